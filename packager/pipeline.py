@@ -34,7 +34,9 @@ def build(
     output: PathLike,
     *,
     target: str = "host",
+    target_host: str | None = None,
     libc: str | None = None,
+    precision: str = "fp32",
     opt_level: int = 3,
     name: str | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
@@ -54,7 +56,7 @@ def build(
     as the build goes.
     """
     report = progress or (lambda *_: None)
-    best, *fallbacks = resolve_variants(target, libc)
+    best, *fallbacks = resolve_variants(target, libc, host=target_host, precision=precision)
     if name is None:
         name = default_name("model" if isinstance(model, onnx.ModelProto) else Path(model).stem)
     check_name(name)

@@ -8,6 +8,32 @@ KIB = 1024
 
 
 @dataclass(frozen=True)
+class Gpu:
+    """An NVIDIA architecture's limits, and the size of one GPU that has it."""
+
+    capability: int  # 75 for sm_75; NAME_open refuses an older GPU
+    ptx: int  # 65 for PTX ISA 6.5: the oldest that serves, so that old drivers can read it
+    multiprocessors: int
+    threads_per_multiprocessor: int
+    blocks_per_multiprocessor: int
+    shared_bytes_per_multiprocessor: int
+    cores_per_multiprocessor: int  # float32 multiply-adds in a cycle
+    registers_per_block: int = 64 * KIB
+    registers_per_multiprocessor: int = 64 * KIB
+    registers_per_thread: int = 255
+    threads_per_block: int = 1024
+    shared_bytes_per_block: int = 48 * KIB  # all that a kernel may declare
+    largest_grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
+    largest_block: tuple[int, int, int] = (1024, 1024, 64)
+    warp: int = 32
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Whether it has `mma.sync` on half. The form that sm_70 has is another."""
+        return self.capability >= 75
+
+
+@dataclass(frozen=True)
 class Target:
     name: str  # resolves to this target again
     features: tuple[str, ...]  # LLVM's names; NAME_open checks that the CPU has each
@@ -26,10 +52,19 @@ class Target:
     # 10; the low figure keeps enlarged Winograd weights to where they surely pay.
     stream_bytes_per_cycle: float = 4.0
     l2_bytes_per_cycle: float = 32.0
+    # With a GPU, the fields above describe that, but for `link_triple`, which is the host's.
+    gpu: Gpu | None = None
+    host: Target | None = None  # the CPU beside the GPU
+    precision: str = "fp32"  # or fp16: how float32 tensors are stored between kernels
+
+    @property
+    def cpu(self) -> Target:
+        """What runs the library."""
+        return self.host or self
 
     @property
     def architecture(self) -> str:
-        """x86_64, aarch64 or armv7."""
+        """x86_64, aarch64, armv7 or nvptx64."""
         return self.llvm_triple.partition("-")[0]
 
     @property
@@ -42,12 +77,13 @@ class Target:
 
     @property
     def has_fma(self) -> bool:
-        return self.architecture == "aarch64" or not {"fma", "vfp4"}.isdisjoint(self.features)
+        is_built_in = self.architecture in ("aarch64", "nvptx64")
+        return is_built_in or not {"fma", "vfp4"}.isdisjoint(self.features)
 
     @property
     def has_rounding(self) -> bool:
         """Whether floor, ceil, trunc and round are instructions."""
-        return self.architecture == "aarch64" or "sse4.1" in self.features
+        return self.architecture in ("aarch64", "nvptx64") or "sse4.1" in self.features
 
     @property
     def has_mask_registers(self) -> bool:

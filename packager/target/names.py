@@ -10,11 +10,13 @@ from packager.system import process_architecture, process_libc
 from packager.target.catalog import BOARDS, CPUS, LEVELS, PORTABLE, PORTABLE_LEVELS, family
 from packager.target.description import Target
 from packager.target.features import with_features
+from packager.target.gpus import GPU_NAMES, Board, gpu_target
 from packager.target.host import host_target
 from packager.target.spelling import did_you_mean
-from packager.target.tvm import parse_tvm_target
+from packager.target.tvm import parse_tvm_cuda, parse_tvm_target
 
 LIBCS = ("glibc", "musl")
+PRECISIONS = ("fp32", "fp16")
 
 _NAMED = {
     # A core that runs both kinds of ARM code means the 64-bit kind, which is listed first.
@@ -25,13 +27,57 @@ _NAMED = {
 }
 
 
-def resolve_variants(name: str, libc: str | None = None) -> tuple[Target, ...]:
+def resolve_variants(
+    name: str, libc: str | None = None, *, host: str | None = None, precision: str = "fp32"
+) -> tuple[Target, ...]:
     """Return the targets, best first, whose code a bundle for this `--target` string holds.
 
     The C library is glibc by default, or for `host` this machine's.
     """
     if libc not in (None, *LIBCS):
         raise PackagerError(f"unknown C library {libc!r}\n  use --libc glibc or --libc musl")
+    if precision not in PRECISIONS:
+        raise PackagerError(
+            f"unknown precision {precision!r}\n  use --precision fp32 or --precision fp16"
+        )
+    if board := _gpu_named(name):
+        return (gpu_target(board, _cpu_beside_gpu(host or board.host, libc), precision),)
+    targets = _cpu_variants(name, libc)
+    if host is not None:
+        raise PackagerError(
+            f"--target-host names the CPU beside a GPU, and the target {name!r} is a CPU\n"
+            "  leave it out, or add --target cuda"
+        )
+    if precision != "fp32":
+        raise PackagerError(
+            f"the target {name!r} has no {precision} precision: only CUDA targets do\n"
+            "  leave out --precision, or use --target cuda"
+        )
+    return targets
+
+
+def _gpu_named(name: str) -> Board | None:
+    return parse_tvm_cuda(name) if name.split()[:1] == ["cuda"] else GPU_NAMES.get(name)
+
+
+def _cpu_beside_gpu(name: str | None, libc: str | None) -> Target:
+    if name is not None and _gpu_named(name):
+        raise PackagerError(
+            f"--target-host must be a CPU, and {name!r} is a GPU\n  use x86-64 or aarch64"
+        )
+    if name is None:
+        name = "aarch64" if process_architecture() in ("aarch64", "arm64") else PORTABLE
+    cpu = _cpu_variants(name, libc)[0]
+    if cpu.is_32_bit or cpu.libc == "musl":
+        raise PackagerError(
+            f"NVIDIA has no driver for {'32-bit ARM' if cpu.is_32_bit else 'musl'}\n"
+            "  build for glibc, with --target-host x86-64 or --target-host aarch64"
+        )
+    # The host only launches kernels, so its code needs no feature.
+    return LEVELS["aarch64" if cpu.architecture == "aarch64" else "x86-64-v1"]
+
+
+def _cpu_variants(name: str, libc: str | None) -> tuple[Target, ...]:
     if name.split()[:1] == ["llvm"]:
         targets, implied = parse_tvm_target(name)
         if libc and implied and libc != implied:
@@ -48,9 +94,11 @@ def resolve_variants(name: str, libc: str | None = None) -> tuple[Target, ...]:
     return tuple(map(_on_musl, targets)) if libc == "musl" else targets
 
 
-def resolve_target(name: str, libc: str | None = None) -> Target:
+def resolve_target(
+    name: str, libc: str | None = None, *, host: str | None = None, precision: str = "fp32"
+) -> Target:
     """Return one target: of several variants, the one that this machine would run, or the best."""
-    variants = resolve_variants(name, libc)
+    variants = resolve_variants(name, libc, host=host, precision=precision)
     if len(variants) == 1 or (sys.platform, process_architecture()) != ("linux", "x86_64"):
         return variants[0]
     present = set(host_target().features)
@@ -70,9 +118,9 @@ def _named(name: str) -> Target:
             "  add them to a level, as in x86-64-v2+avx"
         )
     if name not in _NAMED:
-        general = ["host", PORTABLE, *LEVELS]
+        general = ["host", PORTABLE, *LEVELS, "cuda"]
         raise PackagerError(
-            f"unknown target {name!r}{did_you_mean(name, [*general, *_NAMED])}\n"
-            f"  use {', '.join(general)}, or a board or CPU that `packager targets` lists"
+            f"unknown target {name!r}{did_you_mean(name, [*general, *_NAMED, *GPU_NAMES])}\n"
+            f"  use {', '.join(general)}, or a board, CPU or GPU that `packager targets` lists"
         )
     return _NAMED[name]

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from packager.errors import PackagerError
 from packager.target.catalog import CPUS, LEVELS, PORTABLE_LEVELS, family
 from packager.target.description import Target
 from packager.target.features import with_features
+from packager.target.gpus import GPU_NAMES, Board, architecture_named
 from packager.target.host import host_architecture, host_target
 from packager.target.spelling import did_you_mean
 
@@ -14,6 +18,12 @@ _OPTIONS = ("mtriple", "target", "mcpu", "mattr", "mfloat-abi", "device")
 _IDLE_OPTIONS = (
     *("keys", "libs", "model", "num-cores", "opt-level", "system-lib", "link-params", "runtime"),
     *("executor", "interface-api", "unpacked-api"),
+)
+_CUDA_OPTIONS = ("arch", "mcpu", "model")
+# TVM is told the limits that follow from the architecture here.
+_IDLE_CUDA_OPTIONS = (
+    *("keys", "libs", "device", "max_num_threads", "max_threads_per_block", "thread_warp_size"),
+    *("max_shared_memory_per_block", "registers_per_block", "l2_cache_size_bytes"),
 )
 _ARCHITECTURES = {
     **dict.fromkeys(("x86_64", "amd64"), "x86_64"),
@@ -26,7 +36,7 @@ _PLAINEST = {"x86_64": "x86-64-v1", "aarch64": "aarch64", "armv7": "armv7"}
 
 def parse_tvm_target(text: str) -> tuple[tuple[Target, ...], str | None]:
     """The targets of the bundle's variants, and the C library if the string names one."""
-    options = _options(text)
+    options = _options(text, _OPTIONS, _IDLE_OPTIONS, "-mtriple=, -mcpu= and -mattr=")
     triple = options.get("mtriple") or options.get("target")
     cpu = options.get("mcpu", "generic")
     changes = [change for change in options.get("mattr", "").split(",") if change]
@@ -39,17 +49,34 @@ def parse_tvm_target(text: str) -> tuple[tuple[Target, ...], str | None]:
     return (with_features(_cpu(architecture, cpu), changes),), libc
 
 
-def _options(text: str) -> dict[str, str]:
+def parse_tvm_cuda(text: str) -> Board:
+    """Reads `cuda`, `cuda -arch=sm_75` or `cuda -model=tx2`."""
+    options = _options(text, _CUDA_OPTIONS, _IDLE_CUDA_OPTIONS, "-arch=, as in -arch=sm_75")
+    # To TVM a model is only a label, so one that is not known is no fault.
+    label = options.get("model", "").lower().replace("-", "").removesuffix("gpu")
+    spellings = {f"{series}{label}" for series in ("", "gtx", "rtx", "jetson")}
+    boards = (
+        b for n, b in GPU_NAMES.items() if n.replace("-", "").removesuffix("gpu") in spellings
+    )
+    board = next(boards, None)
+    if not (named := options.get("arch") or options.get("mcpu")):
+        return board or architecture_named("sm_61")
+    plain = architecture_named(named)
+    if board and board.gpu.capability == plain.gpu.capability:
+        return board
+    return replace(plain, host=board.host) if board and board.host else plain
+
+
+def _options(text: str, used: Sequence[str], idle: Sequence[str], advice: str) -> dict[str, str]:
     options: dict[str, str] = {}
     for word in text.split()[1:]:
         key, _, value = word.lstrip("-").partition("=")
-        if not word.startswith("-") or key not in (*_OPTIONS, *_IDLE_OPTIONS):
-            guess = did_you_mean(f"-{key}", (f"-{name}" for name in (*_OPTIONS, *_IDLE_OPTIONS)))
+        if not word.startswith("-") or key not in (*used, *idle):
+            guess = did_you_mean(f"-{key}", (f"-{name}" for name in (*used, *idle)))
             raise PackagerError(
-                f"the target {text!r} has the unknown option {word!r}{guess}\n"
-                "  use -mtriple=, -mcpu= and -mattr="
+                f"the target {text!r} has the unknown option {word!r}{guess}\n  use {advice}"
             )
-        if key in _OPTIONS and not value:
+        if key in used and not value:
             raise PackagerError(f"the target {text!r} gives no value for {word}\n  write -{key}=…")
         value = value.strip("'\"")
         options[key] = f"{options[key]},{value}" if key == "mattr" and key in options else value
