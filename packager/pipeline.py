@@ -21,6 +21,7 @@ from packager.import_.inputs import Bindings
 from packager.import_.model_file import read_model
 from packager.ir.graph import Graph
 from packager.passes import chosen_passes, run_passes
+from packager.passes.device import CPU, Device
 from packager.target import resolve_variants
 from packager.topi.selection import default_choice
 from packager.tune.advice import Advice
@@ -91,15 +92,16 @@ def lower(
     disable_pass: Sequence[str],
     dump: Dump,
     report: Progress,
+    device: Device = CPU,
 ) -> Lowered:
-    passes = chosen_passes(opt_level, _as_list(disable_pass))
+    passes = chosen_passes(opt_level, _as_list(disable_pass), device)
     report("importing", 0, 1)
     if isinstance(model, onnx.ModelProto):
         graph, fixed = import_model(model, None, bindings)
     else:
         graph, fixed = import_model(read_model(model), Path(model).parent, bindings)
     dump.graph(0, "import", graph)
-    for number, (stage, graph) in enumerate(run_passes(graph, passes), 1):  # noqa: B020
+    for number, (stage, graph) in enumerate(run_passes(graph, passes, device), 1):  # noqa: B020
         report("optimising", number, len(passes))
         dump.graph(number, stage, graph)
     constants = {value.name: value.data.tolist() for value in fixed if value.data is not None}

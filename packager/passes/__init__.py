@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from packager.passes import (
     products,
     rewrites,
 )
+from packager.passes.device import CPU, Device, anywhere
 from packager.topi.registry import infer
 
 OPT_LEVELS = range(4)
@@ -26,12 +28,18 @@ OPT_LEVELS = range(4)
 
 @dataclass(frozen=True)
 class Pass:
-    run: Callable[[Graph], Graph]
+    run: Callable[[Graph], Graph] | Callable[[Graph, Device], Graph]
     level: int  # the lowest that runs it; the passes of level 0 cannot be disabled
+    runs: Callable[[Device], bool] = anywhere
 
     @property
     def name(self) -> str:
         return self.run.__name__
+
+    def apply(self, graph: Graph, device: Device) -> Graph:
+        """A pass asks for the device by having a parameter of that name."""
+        run: Callable[..., Graph] = self.run
+        return run(graph, device) if "device" in inspect.signature(run).parameters else run(graph)
 
 
 PASSES = (
@@ -48,7 +56,7 @@ PASSES = (
 )
 
 
-def chosen_passes(opt_level: int, disabled: Collection[str]) -> list[Pass]:
+def chosen_passes(opt_level: int, disabled: Collection[str], device: Device = CPU) -> list[Pass]:
     if opt_level not in OPT_LEVELS:
         raise PackagerError(f"there is no opt level {opt_level!r}\n  use 0, 1, 2 or 3")
     optional = [each.name for each in PASSES if each.level]
@@ -57,14 +65,17 @@ def chosen_passes(opt_level: int, disabled: Collection[str]) -> list[Pass]:
             raise PackagerError(
                 f"there is no pass {name!r} to disable\n  use one of: {', '.join(optional)}"
             )
-    return [each for each in PASSES if each.level <= opt_level and each.name not in disabled]
+    wanted = (each for each in PASSES if each.level <= opt_level and each.name not in disabled)
+    return [each for each in wanted if each.runs(device)]
 
 
-def run_passes(graph: Graph, passes: Collection[Pass]) -> Iterator[tuple[str, Graph]]:
+def run_passes(
+    graph: Graph, passes: Collection[Pass], device: Device = CPU
+) -> Iterator[tuple[str, Graph]]:
     """Yield the verified graph after each pass, with the pass's name."""
     expected = interface(graph)
     for each in passes:
-        graph = each.run(graph)
+        graph = each.apply(graph, device)
         for fault in faults(graph, expected, infer):
             way_out = f"build with --disable-pass {each.name}, and " if each.level else ""
             raise PackagerError(

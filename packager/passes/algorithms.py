@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from packager.ir.graph import Graph, Node
-from packager.topi.cpu import PLAIN_TEMPLATES, WINOGRAD_TEMPLATES
+from packager.passes.device import CPU, Device
+from packager.topi import cpu, cuda
 from packager.topi.selection import needs_of
+from packager.topi.template import Template
 
 
-def select_templates(graph: Graph) -> Graph:
-    return graph.rewritten(map(_with_template, graph.nodes))
+def select_templates(graph: Graph, device: Device = CPU) -> Graph:
+    templates = cuda.PLAIN_TEMPLATES if device.is_gpu else cpu.PLAIN_TEMPLATES
+    return graph.rewritten(_with_template(node, templates) for node in graph.nodes)
 
 
-def winograd(graph: Graph) -> Graph:
-    return graph.rewritten(map(_with_winograd, graph.nodes))
+def winograd(graph: Graph, device: Device = CPU) -> Graph:
+    templates = cuda.WINOGRAD_TEMPLATES if device.is_gpu else cpu.WINOGRAD_TEMPLATES
+    if device.stores_half:
+        templates = cuda.HALF_WINOGRAD_TEMPLATES
+    return graph.rewritten(_with_winograd(node, templates) for node in graph.nodes)
 
 
-def _with_template(node: Node) -> Node:
-    for template in PLAIN_TEMPLATES:
+def _with_template(node: Node, templates: Sequence[type[Template[Any]]]) -> Node:
+    for template in templates:
         if needs := template.needs(node):
             # Packed weights become a value of their own, as others may read them unpacked.
             inputs = tuple(
@@ -29,9 +37,9 @@ def _with_template(node: Node) -> Node:
     return node
 
 
-def _with_winograd(node: Node) -> Node:
+def _with_winograd(node: Node, templates: Sequence[type[Template[Any]]]) -> Node:
     if not node.algorithms:
         return node
     # Layouts are settled before any schedule is, so all of a node's algorithms must agree.
-    more = [t.algorithm for t in WINOGRAD_TEMPLATES if t.needs(node) == needs_of(node)]
+    more = [t.algorithm for t in templates if t.needs(node) == needs_of(node)]
     return replace(node, algorithms=(*node.algorithms, *more))

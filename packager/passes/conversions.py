@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from packager.ir.graph import LAYOUT_TRANSFORM, Graph, Node, Value, fused
 from packager.ir.layout import Layout, is_innermost, is_row_major, row_major, with_innermost
-from packager.topi.cpu.image import writes_planes
 from packager.topi.selection import needs_of
 
 
@@ -35,7 +34,7 @@ def _with_planar_outputs(graph: Graph) -> Graph:
 
 
 def _writes_planes(node: Node) -> bool:
-    return node.anchor is not None and writes_planes(node.anchor)
+    return node.anchor is not None and needs_of(node.anchor).writes_planes
 
 
 class _Converter:
@@ -79,7 +78,7 @@ class _Converter:
             members.append(replace(member, inputs=tuple(inputs)))
         is_planar = output in self._outputs and is_row_major(output.layout, output.shape)
         if is_innermost(needs.output_axis, output.layout, output.shape) or (
-            is_planar and writes_planes(anchor)
+            is_planar and needs.writes_planes
         ):
             self.nodes.append(fused(members))
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
@@ -9,14 +10,20 @@ from typing import Any, TypeAlias
 from packager.ir.graph import Node
 from packager.kernel.builder import Kernel
 from packager.target import Target
+from packager.topi import cuda
 from packager.topi.cpu import PLAIN_TEMPLATES, WINOGRAD_TEMPLATES
 from packager.topi.generic import operation_count, write_generic
 from packager.topi.template import Needs, Template
 from packager.topi.workload import Workload
 
-TEMPLATES: Mapping[str, type[Template[Any]]] = {
+TEMPLATES: dict[str, type[Template[Any]]] = {  # for CPUs
     template.algorithm: template for template in (*PLAIN_TEMPLATES, *WINOGRAD_TEMPLATES)
 }
+CUDA_TEMPLATES: dict[str, type[Template[Any]]] = {
+    template.algorithm: template for template in (*cuda.PLAIN_TEMPLATES, *cuda.WINOGRAD_TEMPLATES)
+}
+# No two templates share a name, so a node's algorithms say which device it is meant for.
+ALL_TEMPLATES: Mapping[str, type[Template[Any]]] = ChainMap(TEMPLATES, CUDA_TEMPLATES)
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ Chooser: TypeAlias = Callable[[Workload, Target], Choice]
 def candidates(workload: Workload, target: Target) -> list[Template[Any]]:
     """The templates that the passes allow for a workload."""
     allowed = workload.anchor.algorithms if workload.anchor else ()
-    return [TEMPLATES[algorithm](workload, target) for algorithm in allowed]
+    return [ALL_TEMPLATES[algorithm](workload, target) for algorithm in allowed]
 
 
 def default_choice(workload: Workload, target: Target) -> Choice:
@@ -65,6 +72,6 @@ def default_choice(workload: Workload, target: Target) -> Choice:
 
 def needs_of(anchor: Node) -> Needs:
     """What the templates that may compute a node ask of it."""
-    needs = TEMPLATES[anchor.algorithms[0]].needs(anchor)
+    needs = ALL_TEMPLATES[anchor.algorithms[0]].needs(anchor)
     assert needs is not None
     return needs

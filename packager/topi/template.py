@@ -26,6 +26,8 @@ class Needs:
     output_axis: int  # must be innermost
     input_axes: Mapping[int, int] = field(default_factory=dict)  # likewise, by input
     packed_input: int | None = None  # the constant that `pack` rearranges
+    # It can also write a row-major output. A node's first template speaks for the others.
+    writes_planes: bool = field(default=False, compare=False)
 
 
 class Template(ABC, Generic[Schedule]):

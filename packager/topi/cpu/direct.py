@@ -20,7 +20,7 @@ from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import Accumulators, Lookahead, Panels, pack_panels
-from packager.topi.cpu.image import CHANNELS, Image, conv_epilogue, is_packable_conv
+from packager.topi.cpu.image import CHANNELS, Image, conv_epilogue, is_packable_conv, writes_planes
 from packager.topi.cpu.product import Product, ProductTemplate, Tile
 from packager.topi.template import Needs
 from packager.topi.window import Slide
@@ -36,7 +36,8 @@ class Direct(ProductTemplate):
         if not is_packable_conv(node):
             return None
         any_layout = node.operands[0].shape[CHANNELS] <= _FEW_CHANNELS
-        return Needs(CHANNELS, {} if any_layout else {0: CHANNELS}, packed_input=1)
+        inputs = {} if any_layout else {0: CHANNELS}
+        return Needs(CHANNELS, inputs, packed_input=1, writes_planes=writes_planes(node))
 
     @cached_property
     def image(self) -> Image:

@@ -72,11 +72,10 @@ def is_packable_conv(node: Node) -> bool:
     return node.op == "Conv" and is_float_image(node) and node.operands[1].data is not None
 
 
-def writes_planes(anchor: Node) -> bool:
-    """Whether each template that may compute the node can also write a row-major output."""
+def writes_planes(conv: Node) -> bool:
+    """Whether the templates that make a product of it can also write a row-major output."""
     # A kernel of one tap may run its tiles on from one row of the image to the next.
-    is_product = anchor.op == "Conv" and "depthwise" not in anchor.algorithms
-    return is_product and min(math.prod(anchor.operands[1].shape[2:]), anchor.output.shape[-1]) > 1
+    return min(math.prod(conv.operands[1].shape[2:]), conv.output.shape[-1]) > 1
 
 
 def conv_epilogue(k: Kernel, template: Template[Any]) -> Epilogue:
