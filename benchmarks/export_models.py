@@ -1,4 +1,4 @@
-"""Export well-known architectures to ONNX at batch size 1.
+"""Export well-known architectures to ONNX, at batch size 1 unless the name says otherwise.
 
 The torchvision models get seeded random weights with calibrated BatchNorm
 statistics, so that their outputs are well scaled and depend on the input.
@@ -58,7 +58,8 @@ TORCHVISION = {
     "lraspp_mobilenet_v3_large": Architecture(520, {"weights_backbone": None}),
     "vit_b_16": Architecture(),
 }
-NAMES = [*TORCHVISION, "resnet18_pretrained", "minilm", "single_conv"]
+BATCHED = {"resnet50_batch8": ("resnet50", 8)}
+NAMES = [*TORCHVISION, *BATCHED, "resnet18_pretrained", "minilm", "single_conv"]
 
 
 class MainOutput(nn.Module):
@@ -144,8 +145,9 @@ def build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
 
         pretrained = timm.create_model("resnet18.a1_in1k", pretrained=True)
         return pretrained.eval(), (1, 3, 224, 224)
+    name, batch = BATCHED.get(name, (name, 1))
     spec = TORCHVISION[name]
-    shape = (1, 3, spec.size, spec.size)
+    shape = (batch, 3, spec.size, spec.size)
     model = torchvision.models.get_model(name, weights=None, **spec.options)
     if name.startswith("lraspp"):
         model = MainOutput(model)
@@ -181,7 +183,7 @@ def export(name: str, path: Path, *, legacy: bool) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Export models to ONNX at batch 1.")
+    parser = argparse.ArgumentParser(description="Export models to ONNX.")
     parser.add_argument("out_dir", nargs="?", type=Path, metavar="OUT_DIR")
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
     parser.add_argument("--list", action="store_true", help="print the model names")

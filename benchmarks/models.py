@@ -19,6 +19,7 @@ NETWORKS = (
     "inception_v3",
     "mobilenet_v2",
     "mobilenet_v3_large",
+    "efficientnet_b0",
 )
 DIMENSIONS = {"batch": 1, "batch_size": 1, "sequence_length": 128}
 

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Sequence
 
 from benchmarks.inner_loops import Loop, product_loops
-from benchmarks.speed import print_markdown
+from benchmarks.tables import markdown
 from packager import PackagerError
 from packager.commands.exits import exit_status
 
@@ -56,7 +56,7 @@ def main() -> None:
     }
     algorithms = list(shares[CORES[0]])
     rows = [[core, *(f"{shares[core][name]:.0%}" for name in algorithms)] for core in CORES]
-    print_markdown(["core", *algorithms], rows)
+    print(markdown(["core", *algorithms], rows))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import numpy as np
 
 import packager
 from benchmarks.models import find_models, fixed_dimensions
-from benchmarks.speed import print_markdown
+from benchmarks.tables import markdown
 from packager.commands.exits import exit_status
 from packager.commands.inputs import gather_inputs
 from packager.commands.timing import cpu_name, seconds_of
@@ -93,7 +93,7 @@ def main() -> None:
                 rows.append([model.stem, level, *row(bundles, options.threads, options.rounds)])
     print(f"{cpu_name()}, threads: {options.threads}\n")
     ratios = (f"over {name}" for name in BUILDS[1:])
-    print_markdown(["model", "level", "portable, ms", *ratios, "algorithms that differ"], rows)
+    print(markdown(["model", "level", "portable, ms", *ratios, "algorithms that differ"], rows))
 
 
 if __name__ == "__main__":
