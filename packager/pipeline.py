@@ -22,7 +22,7 @@ from packager.import_.model_file import read_model
 from packager.ir.graph import Graph
 from packager.passes import chosen_passes, run_passes
 from packager.passes.device import CPU, Device
-from packager.target import resolve_variants
+from packager.target import Target, resolve_variants
 from packager.topi.selection import default_choice
 from packager.tune.advice import Advice
 
@@ -66,7 +66,7 @@ def build(
     dump = Dump(None if dump_ir is None else Path(dump_ir))
 
     bindings = bindings_of(input_shapes, dim, const, output_names)
-    lowered = lower(model, bindings, opt_level, disable_pass, dump, report)
+    lowered = lower(model, bindings, opt_level, disable_pass, dump, report, device_of(best))
     workloads = [call.workload for call in lowered.calls]
     if fallbacks:
         choose = advice.shared_chooser(workloads, (best, *fallbacks))
@@ -112,6 +112,10 @@ def emit(lowered: Lowered, settings: Settings, output: Path) -> None:
     plan = plan_program(lowered.graph, lowered.calls, settings, lowered.constants)
     settings.progress("linking", 0, 1)
     write_bundle(plan, output)
+
+
+def device_of(target: Target) -> Device:
+    return Device(is_gpu=target.gpu is not None, stores_half=target.precision == "fp16")
 
 
 def bindings_of(

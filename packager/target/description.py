@@ -17,7 +17,10 @@ class Gpu:
     threads_per_multiprocessor: int
     blocks_per_multiprocessor: int
     shared_bytes_per_multiprocessor: int
-    cores_per_multiprocessor: int  # float32 multiply-adds in a cycle
+    float_lanes: int  # a multiprocessor's float32 multiply-adds in a cycle
+    tensor_lanes: int  # and those of `mma.sync` on half, with float32 sums
+    memory_bytes_per_cycle: int  # of the whole GPU
+    l2_bytes: int
     registers_per_block: int = 64 * KIB
     registers_per_multiprocessor: int = 64 * KIB
     registers_per_thread: int = 255
@@ -30,7 +33,7 @@ class Gpu:
     @property
     def has_tensor_cores(self) -> bool:
         """Whether it has `mma.sync` on half. The form that sm_70 has is another."""
-        return self.capability >= 75
+        return self.tensor_lanes > 0
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from packager.errors import PackagerError
@@ -19,78 +19,87 @@ class Board:
     host: str | None = None  # the CPU that it is built into, if any
 
 
-def _architecture(
-    capability: int, ptx: int, size: int, threads: int, blocks: int, shared_kib: int, cores: int
-) -> Board:
-    gpu = Gpu(capability, ptx, size, threads, blocks, shared_kib * KIB, cores)
-    if capability == 62:
-        gpu = replace(gpu, registers_per_block=32 * KIB)
-    is_jetson = capability in (62, 72, 87, 110)
-    return Board(f"cuda-sm_{capability}", gpu, "aarch64" if is_jetson else None)
-
-
-# Capability, PTX version, a typical GPU's multiprocessors, then for each multiprocessor:
-# threads, blocks, KiB of shared memory and float32 cores.
-ARCHITECTURES: Mapping[int, Board] = {
-    row[0]: _architecture(*row)
-    for row in (
-        (61, 60, 20, 2048, 32, 96, 128),
-        (62, 60, 2, 2048, 32, 64, 128),
-        (70, 60, 80, 2048, 32, 96, 64),
-        (72, 61, 8, 2048, 32, 96, 64),
-        (75, 65, 40, 1024, 16, 64, 64),
-        (80, 70, 108, 2048, 32, 164, 64),
-        (86, 71, 68, 1536, 16, 100, 128),
-        (87, 74, 16, 1536, 16, 164, 128),
-        (89, 78, 60, 1536, 24, 100, 128),
-        (90, 78, 132, 2048, 32, 228, 128),
-        (100, 78, 148, 2048, 32, 228, 128),
-        (103, 78, 148, 2048, 32, 228, 128),
-        (110, 78, 20, 1536, 24, 228, 128),
-        (120, 78, 84, 1536, 24, 100, 128),
-        (121, 78, 48, 1536, 24, 100, 128),
-    )
-}
-
-# Name, capability, multiprocessors, and TVM's tag. A Jetson's plain name is that of its CPU.
-_BOARDS = (
-    ("gtx-1060", 61, 10, "geforce-gtx-1060"),
-    ("gtx-1070", 61, 15, "geforce-gtx-1070"),
-    ("gtx-1080", 61, 20, "geforce-gtx-1080"),
-    ("gtx-1080-ti", 61, 28, "geforce-gtx-1080-ti"),
-    ("rtx-2060", 75, 30, "geforce-rtx-2060"),
-    ("rtx-2080-ti", 75, 68, "geforce-rtx-2080-ti"),
-    ("rtx-3060", 86, 28, "geforce-rtx-3060"),
-    ("rtx-3070", 86, 46, "geforce-rtx-3070"),
-    ("rtx-3080", 86, 68, "geforce-rtx-3080"),
-    ("rtx-3090", 86, 82, "geforce-rtx-3090"),
-    ("rtx-4070", 89, 46, "geforce-rtx-4070"),
-    ("rtx-4090", 89, 128, "geforce-rtx-4090"),
-    ("rtx-5090", 120, 170, "geforce-rtx-5090"),
-    ("v100", 70, 80, "nvidia-v100"),
-    ("t4", 75, 40, "nvidia-t4"),
-    ("a10", 86, 72, "nvidia-a10"),
-    ("a100", 80, 108, "nvidia-a100"),
-    ("l4", 89, 58, "nvidia-l4"),
-    ("l40s", 89, 142, "nvidia-l40s"),
-    ("h100", 90, 132, "nvidia-h100"),
-    ("h200", 90, 132, "nvidia-h200"),
-    ("b200", 100, 148, "nvidia-b200"),
-    ("jetson-tx2-gpu", 62, 2, "jetson-tx2"),
-    ("jetson-xavier-gpu", 72, 8, "jetson-agx-xavier"),
-    ("jetson-orin-gpu", 87, 16, "jetson-agx-orin-64gb"),
-    ("jetson-orin-nano-gpu", 87, 8, "jetson-orin-nano"),
+# Capability, PTX version, then for each multiprocessor: threads, blocks, KiB of shared memory,
+# float lanes and tensor lanes. Last, the size of a typical GPU, as in _BOARDS.
+_ARCHITECTURES = (
+    (61, 60, 2048, 32, 96, 128, 0, (20, 190, 2048)),
+    (62, 60, 2048, 32, 64, 128, 0, (2, 45, 512)),
+    (70, 60, 2048, 32, 96, 64, 0, (80, 600, 6144)),
+    (72, 61, 2048, 32, 96, 64, 0, (8, 100, 512)),
+    (75, 65, 1024, 16, 64, 64, 512, (40, 200, 4096)),
+    (80, 70, 2048, 32, 164, 64, 1024, (108, 1100, 40960)),
+    (86, 71, 1536, 16, 100, 128, 512, (68, 440, 5120)),
+    (87, 74, 1536, 16, 164, 128, 1024, (16, 160, 4096)),
+    (89, 78, 1536, 24, 100, 128, 512, (60, 200, 49152)),
+    (90, 78, 2048, 32, 228, 128, 2048, (132, 1700, 51200)),
+    (100, 78, 2048, 32, 228, 128, 2048, (148, 4000, 129024)),
+    (103, 78, 2048, 32, 228, 128, 2048, (148, 4000, 129024)),
+    (110, 78, 1536, 24, 228, 128, 1024, (20, 170, 32768)),
+    (120, 78, 1536, 24, 100, 128, 512, (84, 370, 65536)),
+    (121, 78, 1536, 24, 100, 128, 512, (48, 110, 24576)),
 )
 
 
-def _board(name: str, capability: int, multiprocessors: int) -> Board:
-    plain = ARCHITECTURES[capability]
-    return Board(name, replace(plain.gpu, multiprocessors=multiprocessors), plain.host)
+def _architectures() -> Iterator[Board]:
+    for capability, ptx, threads, blocks, shared, floats, tensors, size in _ARCHITECTURES:
+        count, rate, l2 = size
+        gpu = Gpu(
+            capability, ptx, count, threads, blocks, shared * KIB, floats, tensors, rate, l2 * KIB
+        )
+        if capability == 62:
+            gpu = replace(gpu, registers_per_block=32 * KIB)
+        is_jetson = capability in (62, 72, 87, 110)
+        yield Board(f"cuda-sm_{capability}", gpu, "aarch64" if is_jetson else None)
+
+
+ARCHITECTURES: Mapping[int, Board] = {board.gpu.capability: board for board in _architectures()}
+# Plain `cuda` has the oldest code, but will mostly meet newer and larger GPUs.
+ANY_GPU = Board(
+    "cuda", replace(ARCHITECTURES[61].gpu, multiprocessors=64, memory_bytes_per_cycle=400)
+)
+
+# Name, capability, size and TVM's tag. The size only steers default schedules, so it may be rough:
+# multiprocessors, bytes from memory in a cycle, and KiB of L2.
+# A Jetson's plain name is that of its CPU.
+_BOARDS = (
+    ("gtx-1060", 61, (10, 115, 1536), "geforce-gtx-1060"),
+    ("gtx-1070", 61, (15, 150, 2048), "geforce-gtx-1070"),
+    ("gtx-1080", 61, (20, 190, 2048), "geforce-gtx-1080"),
+    ("gtx-1080-ti", 61, (28, 300, 2816), "geforce-gtx-1080-ti"),
+    ("rtx-2060", 75, (30, 200, 3072), "geforce-rtx-2060"),
+    ("rtx-2080-ti", 75, (68, 400, 5632), "geforce-rtx-2080-ti"),
+    ("rtx-3060", 86, (28, 200, 3072), "geforce-rtx-3060"),
+    ("rtx-3070", 86, (46, 260, 4096), "geforce-rtx-3070"),
+    ("rtx-3080", 86, (68, 440, 5120), "geforce-rtx-3080"),
+    ("rtx-3090", 86, (82, 550, 6144), "geforce-rtx-3090"),
+    ("rtx-4070", 89, (46, 200, 36864), "geforce-rtx-4070"),
+    ("rtx-4090", 89, (128, 400, 73728), "geforce-rtx-4090"),
+    ("rtx-5090", 120, (170, 740, 98304), "geforce-rtx-5090"),
+    ("v100", 70, (80, 600, 6144), "nvidia-v100"),
+    ("t4", 75, (40, 200, 4096), "nvidia-t4"),
+    ("a10", 86, (72, 350, 6144), "nvidia-a10"),
+    ("a100", 80, (108, 1100, 40960), "nvidia-a100"),
+    ("l4", 89, (58, 150, 49152), "nvidia-l4"),
+    ("l40s", 89, (142, 340, 98304), "nvidia-l40s"),
+    ("h100", 90, (132, 1700, 51200), "nvidia-h100"),
+    ("h200", 90, (132, 2400, 51200), "nvidia-h200"),
+    ("b200", 100, (148, 4000, 129024), "nvidia-b200"),
+    ("jetson-tx2-gpu", 62, (2, 45, 512), "jetson-tx2"),
+    ("jetson-xavier-gpu", 72, (8, 100, 512), "jetson-agx-xavier"),
+    ("jetson-orin-gpu", 87, (16, 160, 4096), "jetson-agx-orin-64gb"),
+    ("jetson-orin-nano-gpu", 87, (8, 110, 2048), "jetson-orin-nano"),
+)
+
+
+def _board(name: str, capability: int, size: tuple[int, int, int]) -> Board:
+    plain, (count, rate, l2) = ARCHITECTURES[capability], size
+    gpu = replace(plain.gpu, multiprocessors=count, memory_bytes_per_cycle=rate, l2_bytes=l2 * KIB)
+    return Board(name, gpu, plain.host)
 
 
 GPU_BOARDS: Mapping[str, Board] = {row[0]: _board(*row[:3]) for row in _BOARDS}
 GPU_NAMES: Mapping[str, Board] = {
-    **{board.name: board for board in ARCHITECTURES.values()},
+    **{board.name: board for board in (ANY_GPU, *ARCHITECTURES.values())},
     **GPU_BOARDS,
     **{f"nvidia/{tag}": GPU_BOARDS[name] for name, _, _, tag in _BOARDS},
 }

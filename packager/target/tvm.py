@@ -9,7 +9,7 @@ from packager.errors import PackagerError
 from packager.target.catalog import CPUS, LEVELS, PORTABLE_LEVELS, family
 from packager.target.description import Target
 from packager.target.features import with_features
-from packager.target.gpus import GPU_NAMES, Board, architecture_named
+from packager.target.gpus import ANY_GPU, GPU_NAMES, Board, architecture_named
 from packager.target.host import host_architecture, host_target
 from packager.target.spelling import did_you_mean
 
@@ -60,7 +60,7 @@ def parse_tvm_cuda(text: str) -> Board:
     )
     board = next(boards, None)
     if not (named := options.get("arch") or options.get("mcpu")):
-        return board or architecture_named("sm_61")
+        return board or ANY_GPU
     plain = architecture_named(named)
     if board and board.gpu.capability == plain.gpu.capability:
         return board
