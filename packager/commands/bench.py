@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,12 +23,15 @@ from packager.commands.terminal import (
     report,
 )
 from packager.commands.timing import cpu_name, repeat, seconds_of
+from packager.errors import PackagerError
 from packager.manifest import variant_of
 
 FORMAT_VERSION = 1  # of what --json prints
 WARM_UP_SECONDS = 0.2
 SECONDS = 1.0
 MIN_RUNS = 5
+PROBE_SECONDS = 0.3
+MOST_PROBED_BYTES = 1 << 28  # beyond any cache
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,22 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Roofline:
+    """What the threads can do at best, as measured."""
+
+    peak_gflop_per_s: float
+    weights_gb_per_s: float  # over as much memory as the whole model takes
+    tensors_gb_per_s: float  # over as much as its arena
+
+    def least_ms(self, node: Mapping[str, Any]) -> tuple[float, str]:
+        """A kernel's shortest possible time, and what sets it."""
+        arithmetic = node["flops"] / self.peak_gflop_per_s
+        memory = _count(node, "weight_bytes") / self.weights_gb_per_s
+        memory += _count(node, "tensor_bytes") / self.tensors_gb_per_s
+        return max((arithmetic / 1e6, "arithmetic"), (memory / 1e6, "memory"))
+
+
+@dataclass(frozen=True)
 class KernelTiming:
     name: str
     ops: Sequence[str]
@@ -53,6 +73,8 @@ class KernelTiming:
     median_ms: float
     share: float
     gflop_per_s: float
+    roofline_ms: float | None
+    bound: str | None
 
 
 @runtime_checkable
@@ -99,20 +121,56 @@ def main(
     with open_bundle(bundle, threads, runner, ssh) as model:
         manifest = variant_of(runtime.read_manifest(bundle), runtime.variant_index(model))
         feed = gather_inputs(model.inputs, inputs)
-        outputs = model.run(feed)
-        clock = model if isinstance(model, _Clock) else _LocalClock(model, feed, outputs)
+        clock = _clock(model, feed)
         if clock.is_emulated:
             report("warning", "this runs under an emulator, so its times say nothing of a real CPU")
         timing = _time_model(clock, runtime.thread_count(model), manifest)
-        kernels = _time_kernels(clock, manifest) if profile else None
+        steps = clock.time_steps(SECONDS, MIN_RUNS) if profile else None
+    kernels = roofline = None
+    if steps is not None:
+        roofline = None if timing.emulated else _roofline(manifest, timing.threads, runner, ssh)
+        kernels = _kernel_timings(steps, manifest, roofline)
 
     if as_json:
-        profiled = {} if kernels is None else {"kernels": [asdict(kernel) for kernel in kernels]}
+        profiled: dict[str, object] = {}
+        if kernels is not None:
+            profiled["roofline"] = roofline and asdict(roofline)
+            profiled["kernels"] = [asdict(kernel) for kernel in kernels]
         print(json.dumps({"format_version": FORMAT_VERSION} | asdict(timing) | profiled, indent=2))
         return
     if kernels is not None:
         _print_kernels(kernels)
     _print_timing(timing)
+    if kernels and roofline:
+        _print_roofline(roofline, kernels)
+
+
+def _clock(model: runtime.Model, feed: Mapping[str, np.ndarray]) -> _Clock:
+    outputs = model.run(feed)
+    return model if isinstance(model, _Clock) else _LocalClock(model, feed, outputs)
+
+
+def _roofline(
+    manifest: Mapping[str, Any], threads: int, runner: str | None, ssh: str | None
+) -> Roofline | None:
+    """None for a GPU, or with a warning where the probe cannot be built or run."""
+    arena = manifest["arena_bytes"]
+    sizes = [min(size, MOST_PROBED_BYTES) for size in (manifest["params_bytes"] + arena, arena)]
+    try:
+        from packager.commands.probe import write_probe  # 32-bit ARM has only the loader
+        from packager.target import resolve_variants
+
+        target = resolve_variants(manifest["target"], manifest["libc"])[0]
+        if target.gpu:
+            return None
+        with tempfile.TemporaryDirectory() as folder:
+            work = write_probe(Path(folder), target, threads, sizes)
+            with open_bundle(Path(folder), threads, runner, ssh) as probe:
+                seconds = np.min(_clock(probe, {}).time_steps(PROBE_SECONDS, MIN_RUNS), axis=0)
+    except (ImportError, PackagerError) as error:
+        report("warning", f"there is no roofline, as its probe cannot be built or run: {error}")
+        return None
+    return Roofline(*(np.divide(work[::2], seconds[::2]) / 1e9).tolist())
 
 
 def _time_model(clock: _Clock, threads: int, manifest: Mapping[str, Any]) -> Timing:
@@ -133,9 +191,12 @@ def _time_model(clock: _Clock, threads: int, manifest: Mapping[str, Any]) -> Tim
     )
 
 
-def _time_kernels(clock: _Clock, manifest: Mapping[str, Any]) -> list[KernelTiming]:
-    medians = np.median(clock.time_steps(SECONDS, MIN_RUNS), axis=0).tolist()
+def _kernel_timings(
+    steps: Sequence[Sequence[float]], manifest: Mapping[str, Any], roofline: Roofline | None
+) -> list[KernelTiming]:
+    medians = np.median(steps, axis=0).tolist()
     total = sum(medians)
+    limits = [roofline.least_ms(node) if roofline else (None, None) for node in manifest["nodes"]]
     return [
         KernelTiming(
             name=node["name"],
@@ -145,9 +206,16 @@ def _time_kernels(clock: _Clock, manifest: Mapping[str, Any]) -> list[KernelTimi
             median_ms=seconds * 1e3,
             share=_ratio(seconds, total),
             gflop_per_s=_ratio(node["flops"] / 1e9, seconds),
+            roofline_ms=least,
+            bound=bound,
         )
-        for node, seconds in zip(manifest["nodes"], medians, strict=True)
+        for node, seconds, (least, bound) in zip(manifest["nodes"], medians, limits, strict=True)
     ]
+
+
+def _count(node: Mapping[str, Any], key: str) -> int:
+    """Bundles of version 0.1 do not say how many bytes a kernel moves."""
+    return count if isinstance(count := node.get(key), int) else 0
 
 
 def _ratio(amount: float, seconds: float) -> float:
@@ -161,6 +229,7 @@ def _print_kernels(kernels: Sequence[KernelTiming]) -> None:
             f"{kernel.median_ms:.3f}",
             f"{kernel.share:.1%}",
             f"{kernel.gflop_per_s:.1f}",
+            *_beside_roofline(kernel),
             kernel.algorithm,
             format_shape(kernel.output_shape),
             format_ops(kernel.ops),
@@ -168,9 +237,25 @@ def _print_kernels(kernels: Sequence[KernelTiming]) -> None:
         )
         for position, kernel in enumerate(kernels)
     ]
-    header = ("#", "ms", "share", "GFLOP/s", "algorithm", "output", "ops", "name")
-    print_table([header, *rows], ">>>><<<<")
+    limits = ("roofline", "reached", "bound") if kernels and kernels[0].bound else ()
+    header = ("#", "ms", "share", "GFLOP/s", *limits, "algorithm", "output", "ops", "name")
+    print_table([header, *rows], ">>>>" + ">><"[: len(limits)] + "<<<<")
     print()
+
+
+def _beside_roofline(kernel: KernelTiming) -> tuple[str, ...]:
+    if kernel.roofline_ms is None or kernel.bound is None:
+        return ()
+    reached = _ratio(kernel.roofline_ms, kernel.median_ms)
+    return f"{kernel.roofline_ms:.3f}", f"{reached:.0%}", kernel.bound
+
+
+def _print_roofline(roofline: Roofline, kernels: Sequence[KernelTiming]) -> None:
+    print(
+        f"roofline {sum(kernel.roofline_ms or 0 for kernel in kernels):.3f} ms, at "
+        f"{roofline.peak_gflop_per_s:.1f} GFLOP/s, {roofline.weights_gb_per_s:.1f} GB/s for "
+        f"weights and {roofline.tensors_gb_per_s:.1f} GB/s for other tensors"
+    )
 
 
 def _print_timing(timing: Timing) -> None:
