@@ -126,16 +126,18 @@ def _write_functions(
     return functions
 
 
-def packed_argument(node: Node, choice: Choice) -> int | None:
+def packed_arguments(node: Node, choice: Choice) -> tuple[int, ...]:
     """Which of the kernel's arguments its template packs."""
-    slot = needs_of(node.anchor).packed_input if node.anchor else None
-    return None if slot is None or choice.template is None else choice.template.stage.inputs[slot]
+    pairs = zip(node.members, choice.workload.stages, strict=True) if choice.template else ()
+    slots = ((needs_of(member).packed_input, stage) for member, stage in pairs if stage.algorithms)
+    numbers = (stage.inputs[slot] for slot, stage in slots if slot is not None)
+    return tuple(number for number in numbers if number is not None)
 
 
 def _addresses(
     call: Call, choice: Choice, arena: Mapping[Block, int], weights: Weights
 ) -> tuple[Address, ...]:
-    packed = packed_argument(call.node, choice)
+    packed = packed_arguments(call.node, choice)
     addresses = []
     for number, place in enumerate(call.places):
         block, start = place.block, 0
@@ -143,9 +145,9 @@ def _addresses(
             start = arena[block]
         elif block.value.data is not None:
             data = block.value.data.transpose(block.value.layout)
-            start = weights.add(
-                choice.template.pack(data) if choice.template and number == packed else data
-            )
+            if choice.template and number in packed:
+                data = choice.template.pack_argument(number, data)
+            start = weights.add(data)
         offset = start + place.offset * block.value.dtype.size
         addresses.append(Address(block.region, offset, block.index))
     return tuple(addresses)

@@ -68,6 +68,10 @@ class Template(ABC, Generic[Schedule]):
         """The weights as the kernel reads them, whatever the schedule."""
         return weights
 
+    def pack_argument(self, number: int, weights: np.ndarray) -> np.ndarray:
+        """As `pack`, for a template of several operators that have weights."""
+        return self.pack(weights)
+
     def view(self, slot: int) -> View:
         """One of the operator's inputs."""
         number = self.stage.inputs[slot]

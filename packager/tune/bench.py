@@ -51,7 +51,8 @@ class _Data:
 
     inputs: list[np.ndarray]
     expected: list[np.ndarray] = field(default_factory=list)
-    packed: dict[str, tuple[np.ndarray, int]] = field(default_factory=dict)  # by algorithm
+    # By algorithm and argument.
+    packed: dict[tuple[str, int], tuple[np.ndarray, int]] = field(default_factory=dict)
     allowed_mismatches: int | None = None
 
     @property
@@ -119,7 +120,7 @@ class Bench:
         if data is None:
             rng = np.random.default_rng(0)
             inputs = enumerate(self._inputs)
-            data = _Data([each.random(rng, is_weight=n == problem.packed) for n, each in inputs])
+            data = _Data([each.random(rng, is_weight=n in problem.packed) for n, each in inputs])
         self._kept[problem] = data
         return data
 
@@ -141,8 +142,7 @@ class Bench:
             for number, operand in enumerate(self._inputs)
             if operand.is_constant
         }
-        if self._problem.packed is not None:
-            constants[self._problem.packed] = self._packed(recipe, self._problem.packed)
+        constants |= {number: self._packed(recipe, number) for number in self._problem.packed}
         sizes = [content.size for content, _ in constants.values()]
         size = max(1, sum(map(aligned, sizes)))
         room = min(self._problem.footprint // 2, _MOST_COPIED_BYTES)
@@ -162,12 +162,12 @@ class Bench:
         return _Weights(recipe.template.algorithm, arguments, size)
 
     def _packed(self, recipe: Recipe, number: int) -> tuple[np.ndarray, int]:
-        algorithm = recipe.template.algorithm
-        if algorithm not in self._data.packed:
+        key = (recipe.template.algorithm, number)
+        if key not in self._data.packed:
             template = recipe.template(self._problem.workload, self._problem.target)
             weights = self._inputs[number].tensor(self._data.inputs[number])
-            self._data.packed[algorithm] = with_margins(template.pack(weights))
-        return self._data.packed[algorithm]
+            self._data.packed[key] = with_margins(template.pack_argument(number, weights))
+        return self._data.packed[key]
 
     def _run_reference(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The generic tier shares no loops with a template, and reads the weights unpacked."""

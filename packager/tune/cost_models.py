@@ -12,7 +12,7 @@ import numpy as np
 
 from packager.errors import PackagerError
 from packager.target import resolve_target
-from packager.topi.selection import TEMPLATES
+from packager.topi.selection import ALL_TEMPLATES
 from packager.tune.keys import shapes_in
 from packager.tune.records import Record
 from packager.tune.tasks import Task
@@ -72,7 +72,7 @@ class BoostedModel:
         self._unmeasured: dict[tuple[Task, int], np.ndarray] = {}
 
     def learn(self, record: Record) -> None:
-        template = TEMPLATES.get(record.candidate.algorithm)
+        template = ALL_TEMPLATES.get(record.candidate.algorithm)
         is_current = template and template.version == record.candidate.template_version
         if is_current and record.timing.estimate and record.baseline.estimate:
             self._rows.append(self._features(record))
@@ -111,7 +111,7 @@ class BoostedModel:
             for each in (timing, baseline)
         )
         own = {name: knobs.get(name, math.nan) for name in self._knobs}
-        algorithms = {name: number for number, name in enumerate(TEMPLATES)}
+        algorithms = {name: number for number, name in enumerate(ALL_TEMPLATES)}
         return [
             math.log(timing.estimate / baseline.estimate),
             math.log(timing.estimate / (record.flops or 1)),

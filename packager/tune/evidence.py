@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from packager.topi.selection import TEMPLATES
+from packager.topi.selection import ALL_TEMPLATES
 from packager.tune.records import Candidate, Record, Stage
 from packager.tune.space import Space
 
@@ -49,9 +49,9 @@ def misfit(candidate: Candidate, space: Space) -> Reason | None:
     """Why a candidate is not in today's space."""
     if candidate in space.points:
         return None
-    if candidate.algorithm not in TEMPLATES:
+    if candidate.algorithm not in ALL_TEMPLATES:
         return Reason.TEMPLATE
-    if candidate.template_version != TEMPLATES[candidate.algorithm].version:
+    if candidate.template_version != ALL_TEMPLATES[candidate.algorithm].version:
         return Reason.VERSION
     if candidate.algorithm not in space.knob_names:
         return Reason.NOT_ALLOWED

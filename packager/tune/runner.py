@@ -28,7 +28,7 @@ class Problem:
     workload: Workload
     target: Target
     threads: int
-    packed: int | None  # the argument that the template packs
+    packed: tuple[int, ...]  # the arguments that the template packs
     footprint: int  # bytes that the model touches between two calls of this kernel
     default: Recipe
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from packager.emit.arena import plan_arena
-from packager.emit.program import packed_argument
+from packager.emit.program import packed_arguments
 from packager.emit.storage import Call
 from packager.target import Target
 from packager.topi.selection import Choice, default_choice
@@ -37,7 +37,7 @@ class Task:
             replace(call.workload),  # without what it has cached, which cannot be pickled
             target,
             threads,
-            packed_argument(call.node, choice),
+            packed_arguments(call.node, choice),
             footprint,
             self.recipe(self.default),
         )
