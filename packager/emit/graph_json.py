@@ -52,6 +52,8 @@ def _node(step: Step) -> dict[str, object]:
         "schedule_source": step.schedule_source,
         "output_shape": step.output_shape,
         "flops": step.flops,
+        "weight_bytes": step.traffic[0],
+        "tensor_bytes": step.traffic[1],
         "tasks": step.tasks,
     }
 

@@ -59,6 +59,7 @@ class Step:
     failures: tuple[str, ...]
     flops: int  # of the plain algorithm, so that rates compare across algorithms
     output_shape: tuple[int, ...]
+    traffic: tuple[int, int] = (0, 0)  # bytes of weights, and of other tensors
 
 
 @dataclass(frozen=True)

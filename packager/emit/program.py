@@ -11,6 +11,7 @@ from packager.emit.arena import plan_arena
 from packager.emit.dump import Dump
 from packager.emit.plan import Address, Plan, Port, Region, Step, Variant
 from packager.emit.storage import Block, Call
+from packager.emit.traffic import traffic
 from packager.emit.weights import Weights
 from packager.ir.graph import Graph, Node
 from packager.kernel.access import Failure
@@ -71,7 +72,7 @@ def plan_program(
                 settings.dump.write(f"{function.symbol}.s", compiled.assembly)
                 objects.append(compiled.object_file)
         pairs = zip(calls, addresses, strict=True)
-        steps = tuple(_step(call.node, functions[call.workload], at) for call, at in pairs)
+        steps = tuple(_step(c.node, functions[c.workload], at, weights) for c, at in pairs)
         scratch_bytes = max((function.scratch_bytes for function in functions.values()), default=0)
         variants.append(Variant(target, steps, scratch_bytes))
     best = variants[0]
@@ -153,7 +154,9 @@ def _addresses(
     return tuple(addresses)
 
 
-def _step(node: Node, function: _Function, addresses: tuple[Address, ...]) -> Step:
+def _step(
+    node: Node, function: _Function, addresses: tuple[Address, ...], weights: Weights
+) -> Step:
     members, choice = node.members, function.choice
     return Step(
         name=node.name,
@@ -170,4 +173,5 @@ def _step(node: Node, function: _Function, addresses: tuple[Address, ...]) -> St
         ),
         flops=function.flops,
         output_shape=node.output.shape,
+        traffic=traffic(node, addresses, weights),
     )

@@ -14,6 +14,7 @@ class Weights:
     def __init__(self) -> None:
         self.params: list[Param] = []
         self._offsets: dict[bytes, int] = {}
+        self.bytes_at: dict[int, int] = {}  # each param's size, by its offset
         self.size = 0  # bytes
 
     def add(self, array: np.ndarray) -> int:
@@ -23,5 +24,6 @@ class Weights:
         if digest not in self._offsets:
             self._offsets[digest] = self.size
             self.params.append(Param(self.size, data))
+            self.bytes_at[self.size] = data.nbytes
             self.size = aligned(self.size + data.nbytes)
         return self._offsets[digest]
