@@ -80,6 +80,8 @@ def rebuild(old: Expr, args: Sequence[Expr]) -> Expr:
         case "floordiv" | "mod":
             divisor: int = old.payload
             return args[0] // divisor if old.op == "floordiv" else args[0] % divisor
+        case "assumed":
+            return e.assumed_below(args[0], old.payload)
         case "lt" | "le" | "eq":
             return e.compare(old.op, *args)
         case "cast" | "bitcast":

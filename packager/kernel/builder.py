@@ -15,7 +15,9 @@ from packager.kernel.expr import Expr, Index, Operand
 from packager.kernel.memory import Buffer, Space, View
 from packager.target import Target
 
-Statement: TypeAlias = "Loop | Branch | Get | Set | Load | Store | Prefetch | Fence | Fail"
+Statement: TypeAlias = (
+    "Loop | Branch | Get | Set | Load | Store | Prefetch | Fence | Fail | DeviceStatement"
+)
 # Which lanes of a vector touch memory: all, the first few, or those where a vector is true.
 Mask: TypeAlias = Expr | int | None
 
@@ -85,6 +87,10 @@ class Fence:
 @dataclass(frozen=True)
 class Fail:
     code: int
+
+
+class DeviceStatement:
+    """One of those that only a GPU has."""
 
 
 class Kernel:

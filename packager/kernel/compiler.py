@@ -27,7 +27,7 @@ _MOST_WORKERS = 8  # one process writes the IR, and cannot keep more than these 
 @dataclass(frozen=True)
 class Compiled:
     object_file: bytes
-    assembly: str  # empty unless listings were asked for
+    assembly: str  # a GPU's PTX; for a CPU, empty unless listings were asked for
 
 
 class _Worker:

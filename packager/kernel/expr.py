@@ -164,6 +164,15 @@ def axis(extent: int) -> Expr:
     return index(0) if extent == 1 else variable(extent)
 
 
+def assumed_below(value: Expr, stop: int) -> Expr:
+    """An index with a tighter bound, for code that runs only where the bound holds."""
+    if value.high < stop:
+        return value
+    if value.low == stop - 1:
+        return index(value.low)
+    return node("assumed", DType.INDEX, (value,), stop, 1, (value.low, stop - 1))
+
+
 def splat(value: Expr, lanes: int) -> Expr:
     return value if value.lanes == lanes else node("splat", value.dtype, (value,), lanes=lanes)
 

@@ -12,8 +12,9 @@ from packager.ir.dtype import DType
 from packager.kernel import builder as b
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
-from packager.kernel.legalize import fits_word, replacement
-from packager.kernel.llvm_values import ValueWriter, type_name, type_suffix
+from packager.kernel.legalize import replacement
+from packager.kernel.llvm_control import ControlWriter, stored_type, table_text
+from packager.kernel.llvm_values import type_name, type_suffix
 from packager.kernel.memory import Buffer, Space
 
 
@@ -24,23 +25,18 @@ def module_text(kernel: b.Kernel, symbol: str) -> str:
     return writer.finish(symbol)
 
 
-def _stored_type(dtype: DType) -> DType:
-    return DType.UINT8 if dtype is DType.BOOL else dtype
-
-
 def _is_lane(vector: Expr) -> bool:
     return vector.op == "shuffle" and len(set(vector.payload)) == 1
 
 
-class _FunctionWriter(ValueWriter):
+class _FunctionWriter(ControlWriter):
     def __init__(self, kernel: b.Kernel) -> None:
-        super().__init__()
+        super().__init__(counts_in_words=kernel.target.is_32_bit)
         self.kernel = kernel
-        self.entry = ["  %status = alloca i32", "  store i32 0, ptr %status"]
+        self.entry += ["  %status = alloca i32", "  store i32 0, ptr %status"]
         self.tables: list[str] = []
-        self.pointers: dict[Buffer | b.Local, str] = {}
+        self.pointers: dict[Buffer, str] = {}
         self.parameters: dict[str, str] = {}  # of the body: how the entry point gets each
-        self.label = "entry"
         self.bind(kernel.previous_task, "%previous")
         if kernel.task.op == "var":
             self.bind(kernel.task, "%task")
@@ -75,30 +71,20 @@ class _FunctionWriter(ValueWriter):
             ]
         )
 
-    def block(self, statements: Sequence[b.Statement]) -> None:
-        for statement in statements:
-            match statement:
-                case b.Get(result, local):
-                    kind = type_name(local.dtype, local.lanes)
-                    self.bind(result, self.assign(f"load {kind}, ptr {self._local(local)}"))
-                case b.Set(local, value):
-                    self._instruction(f"store {self.typed(value)}, ptr {self._local(local)}")
-                case b.Load():
-                    self._load(statement)
-                case b.Store():
-                    self._store(statement)
-                case b.Loop():
-                    self._loop(statement)
-                case b.Branch():
-                    self._branch(statement)
-                case b.Prefetch(buffer, offset, level):
-                    hints = [("i32", "0"), ("i32", str(4 - level)), ("i32", "1")]
-                    address = ("ptr", self._address(buffer, offset))
-                    self._instruction(self.call("void", "prefetch.p0", [address, *hints]))
-                case b.Fence():
-                    self._instruction('call void asm sideeffect "", "~{memory}"()')
-                case b.Fail(code):
-                    self._instruction(f"store i32 {code}, ptr %status")
+    def _statement(self, statement: b.Statement) -> None:
+        match statement:
+            case b.Load():
+                self._load(statement)
+            case b.Store():
+                self._store(statement)
+            case b.Prefetch(buffer, offset, level):
+                hints = [("i32", "0"), ("i32", str(4 - level)), ("i32", "1")]
+                address = ("ptr", self._address(buffer, offset))
+                self._instruction(self.call("void", "prefetch.p0", [address, *hints]))
+            case b.Fence():
+                self._instruction('call void asm sideeffect "", "~{memory}"()')
+            case b.Fail(code):
+                self._instruction(f"store i32 {code}, ptr %status")
 
     def _write(self, expr: Expr) -> str:
         target = self.kernel.target
@@ -110,52 +96,6 @@ class _FunctionWriter(ValueWriter):
             operands = [(kind, self.name(arg)) for arg in expr.args]
             return self.assign(self.call(kind, f"fma.{suffix}", operands))
         return super()._write(expr)
-
-    def _instruction(self, text: str) -> None:
-        self.lines.append(f"  {text}")
-
-    def _start(self, label: str) -> None:
-        self.lines.append(f"{label}:")
-        self.label = label
-
-    def _loop(self, loop: b.Loop) -> None:
-        is_short = self.kernel.target.is_32_bit and fits_word(loop.start) and fits_word(loop.stop)
-        dtype = DType.INT32 if is_short else DType.INDEX
-        kind = type_name(dtype)
-        start, stop = (self.name(e.cast(bound, dtype)) for bound in (loop.start, loop.stop))
-        body, latch, after = (self.fresh(prefix) for prefix in ("loop", "latch", "after"))
-        counter, following = self.fresh("%i"), self.fresh("%i")
-        self._instruction(f"br {self.typed(loop.start < loop.stop)}, label %{body}, label %{after}")
-        before = self.label
-        self._start(body)
-        self._instruction(f"{counter} = phi {kind} [{start}, %{before}], [{following}, %{latch}]")
-        with self.scope():
-            wide = self.assign(f"sext i32 {counter} to i64") if is_short else counter
-            self.bind(loop.variable, wide)
-            self.block(loop.body)
-        self._instruction(f"br label %{latch}")
-        self._start(latch)
-        self._instruction(f"{following} = add nsw {kind} {counter}, 1")
-        again = self.assign(f"icmp slt {kind} {following}, {stop}")
-        self._instruction(f"br i1 {again}, label %{body}, label %{after}")
-        self._start(after)
-
-    def _branch(self, branch: b.Branch) -> None:
-        if branch.condition is e.const(False, DType.BOOL):
-            return
-        body, after = self.fresh("then"), self.fresh("after")
-        self._instruction(f"br {self.typed(branch.condition)}, label %{body}, label %{after}")
-        self._start(body)
-        with self.scope():
-            self.block(branch.body)
-        self._instruction(f"br label %{after}")
-        self._start(after)
-
-    def _local(self, local: b.Local) -> str:
-        if local not in self.pointers:
-            name = self.pointers[local] = self.fresh("%local")
-            self.entry.append(f"  {name} = alloca {type_name(local.dtype, local.lanes)}")
-        return self.pointers[local]
 
     def _base(self, buffer: Buffer) -> str:
         if buffer in self.pointers:
@@ -175,19 +115,15 @@ class _FunctionWriter(ValueWriter):
             size = buffer.position * buffer.dtype.size
             self.entry.append(f"  {name} = alloca [{size} x i8], align 64")
         else:
-            assert buffer.data is not None
             name = self.fresh("@table")
-            digits = buffer.data.tobytes().hex("\\")
-            text = f"\\{digits}" if digits else ""
-            kind = f"[{buffer.data.nbytes} x i8]"
-            self.tables.append(f'{name} = private unnamed_addr constant {kind} c"{text}", align 64')
+            self.tables.append(f"{name} = private unnamed_addr {table_text(buffer)}")
         self.pointers[buffer] = name
         return name
 
     def _address(self, buffer: Buffer, offset: Expr) -> str:
         # Unrolled accesses differ only in the constant, so they share a base register.
         constant = e.linear_form(offset)[1]
-        step = f"getelementptr {type_name(_stored_type(buffer.dtype))}, ptr"
+        step = f"getelementptr {type_name(stored_type(buffer.dtype))}, ptr"
         address = self.assign(f"{step} {self._base(buffer)}, {self.typed(offset - constant)}")
         return self.assign(f"{step} {address}, i64 {constant}") if constant else address
 
@@ -196,7 +132,7 @@ class _FunctionWriter(ValueWriter):
         return type_name(DType.BOOL, lanes), self.name(vector)
 
     def _load(self, load: b.Load) -> None:
-        dtype, lanes = _stored_type(load.buffer.dtype), load.result.lanes
+        dtype, lanes = stored_type(load.buffer.dtype), load.result.lanes
         kind, suffix = type_name(dtype, lanes), type_suffix(dtype, lanes)
         alignment = f"align {dtype.size}"
         zero = (kind, "zeroinitializer")
@@ -228,7 +164,7 @@ class _FunctionWriter(ValueWriter):
         self.bind(load.result, value)
 
     def _store(self, store: b.Store) -> None:
-        dtype, lanes = _stored_type(store.buffer.dtype), store.value.lanes
+        dtype, lanes = stored_type(store.buffer.dtype), store.value.lanes
         kind, value = type_name(dtype, lanes), self.name(e.cast(store.value, dtype))
         alignment = f"align {dtype.size}"
         address = self._address(store.buffer, store.offset)

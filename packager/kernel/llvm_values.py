@@ -128,6 +128,8 @@ class ValueWriter:
         match op:
             case "const":
                 return _literal(expr)
+            case "assumed":
+                return self.name(args[0])
             case "iota":
                 return f"<{', '.join(f'i64 {lane}' for lane in range(expr.lanes))}>"
             case "splat" if args[0].op == "const":

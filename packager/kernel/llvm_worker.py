@@ -14,7 +14,7 @@ from llvmlite import binding
 def compile_module(
     text: str, triple: str, cpu: str, features: str, listings: bool
 ) -> tuple[bytes, str]:
-    """Return the object file and, if asked for, the assembly."""
+    """Return the object file and, if asked for, the assembly. For a GPU there is only the PTX."""
     machine = binding.Target.from_triple(triple).create_target_machine(
         cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
     )
@@ -27,6 +27,8 @@ def compile_module(
     options.loop_unrolling = options.loop_interleaving = False
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
+    if triple.startswith("nvptx"):
+        return b"", machine.emit_assembly(module)
     assembly = machine.emit_assembly(module.clone()) if listings else ""
     return machine.emit_object(module), assembly
 
@@ -37,6 +39,7 @@ def main() -> None:
     # out-of-order core hides anyway, a full register tile spills.
     binding.set_option("packager", "-enable-misched=false")
     binding.set_option("packager", "-pre-RA-sched=source")
+    binding.set_option("packager", "-nvptx-short-ptr")  # shared memory needs no more than 32 bits
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     with suppress(EOFError):

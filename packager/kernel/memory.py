@@ -15,8 +15,9 @@ from packager.kernel.expr import Expr, Index, weighted_sum
 
 class Space(Enum):
     ARGUMENT = auto()  # `position` counts the kernel's arguments
-    SCRATCH = auto()  # the thread's own; `position` is a byte offset
+    SCRATCH = auto()  # the thread's own, or on a GPU the kernel's; `position` is a byte offset
     STACK = auto()  # small, and gone when the task ends; `position` is the length
+    SHARED = auto()  # a GPU block's own; `position` is a byte offset
     TABLE = auto()  # `data`, compiled into the library
 
 

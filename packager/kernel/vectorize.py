@@ -139,7 +139,7 @@ class Emitter:
         for inner in unguarded_reductions(body):
             if inner.free <= expr.free:
                 self.emit(inner)
-        if self.lane is None:
+        if self.lane is None and self.k.target.gpu is None:
             along = contiguous_variable(body, variables)
             if along is not None:
                 return self._reduce_along(kind, body, along, variables)

@@ -6,19 +6,17 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from packager.ir.layout import from_strides, long_axes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
-from packager.kernel.memory import Buffer, View
 from packager.kernel.vectorize import Emitter, contiguous_variable, transpose, unguarded_reductions
-from packager.topi.tensor import Routine, Tensor
+from packager.topi.nest import Nest, nests_of, transposed_variable
+from packager.topi.tensor import Routine
 from packager.topi.workload import Workload
 
 _TASK_WORK = 1 << 16  # element operations in one task: a few microseconds
 _MOST_TASKS = 1024
-_LONGEST_TRANSPOSED = 40  # terms of an expression that a transposing tile repeats for each lane
 # A transpose walks many rows at once, more than the hardware's prefetcher follows. So its
 # runs are long, and it prefetches along them.
 _TRANSPOSED_RUN = 2560  # elements
@@ -30,8 +28,7 @@ def write_generic(k: Kernel, workload: Workload) -> None:
     if isinstance(result, Routine):
         result.write(k, workload.output_views)
         return
-    pairs = zip(result, workload.output_views, strict=True)
-    plans = [_plan(k, _Nest.of(tensor, view)) for tensor, view in pairs if tensor.size]
+    plans = [_plan(k, nest) for nest in nests_of(result, workload.output_views)]
     (task,) = k.parallel(sum(plan.tasks for plan in plans))
     first = 0
     for plan in plans:
@@ -45,65 +42,9 @@ def operation_count(workload: Workload) -> int:
     result = workload.define()
     if isinstance(result, Routine):
         return 0
-    nests = [_Nest.of(t, view) for t, view in zip(result, workload.output_views, strict=True)]
+    nests = [Nest.of(t, view) for t, view in zip(result, workload.output_views, strict=True)]
     arithmetic = {"add": 1, "sub": 1, "mul": 1, "div": 1, "fma": 2, "sqrt": 1, "reduce": 1}
     return sum(n.work(lambda x: x.dtype.is_float * arithmetic.get(x.op, 0)) for n in nests)
-
-
-@dataclass(frozen=True)
-class _Nest:
-    """One output as loops over `variables`, outermost first."""
-
-    variables: tuple[Expr, ...]
-    value: Expr
-    buffer: Buffer
-    offset: Expr
-
-    @staticmethod
-    def of(tensor: Tensor, view: View) -> _Nest:
-        """Neighbouring axes that every access walks through evenly become one loop."""
-        order = long_axes(from_strides(view.strides), view.shape)
-        apart = _Nest._grouped(tensor, view, [[axis] for axis in order])
-        groups: list[list[int]] = []
-        for n, axis in enumerate(order):
-            if n and apart._can_merge(*apart.variables[n - 1 : n + 1]):
-                groups[-1].append(axis)
-            else:
-                groups.append([axis])
-        return apart if len(groups) == len(order) else _Nest._grouped(tensor, view, groups)
-
-    @staticmethod
-    def _grouped(tensor: Tensor, view: View, groups: Sequence[Sequence[int]]) -> _Nest:
-        position = [e.index(0)] * tensor.rank
-        variables = []
-        for group in groups:
-            extents = [tensor.shape[axis] for axis in group]
-            variables.append(e.variable(math.prod(extents)))
-            for axis, i in zip(group, e.unravel(variables[-1], extents), strict=True):
-                position[axis] = i
-        return _Nest(tuple(variables), tensor.stored(position), view.buffer, view.offset(position))
-
-    def _can_merge(self, outer: Expr, inner: Expr) -> bool:
-        terms = list(e.walk(self.value, lambda term: () if term.op == "load" else term.args))
-        if outer in terms or inner in terms:
-            return False
-        for offset in [self.offset, *(term.args[0] for term in terms if term.op == "load")]:
-            step = access.stride_along(offset, inner)
-            if step is None or access.stride_along(offset, outer) != step * inner.payload:
-                return False
-        return True
-
-    def work(self, weight: Callable[[Expr], int]) -> int:
-        """The sum of each term's weight, times how many different values the term takes."""
-        total = 0
-        for term in e.walk(self.value):
-            varying = term.args[0].free if term.op == "reduce" else term.free
-            total += weight(term) * math.prod(variable.payload for variable in varying)
-        return total
-
-    def substitute(self, values: dict[Expr, Expr]) -> _Nest:
-        value, offset = (access.substitute(part, values) for part in (self.value, self.offset))
-        return _Nest(self.variables, value, self.buffer, offset)
 
 
 @dataclass(frozen=True)
@@ -112,12 +53,12 @@ class _Plan:
     write: Callable[[Expr], None]  # given the task's number
 
 
-def _plan(k: Kernel, nest: _Nest) -> _Plan:
+def _plan(k: Kernel, nest: Nest) -> _Plan:
     size = math.prod(variable.payload for variable in nest.variables)
     work = size + nest.work(lambda term: term.op != "const")
     wanted = max(1, min(work // _TASK_WORK, _MOST_TASKS))
     vector = _vector_variable(nest)
-    across = None if vector is None else _transposed_variable(nest, vector)
+    across = None if vector is None else transposed_variable(nest, vector)
     if vector is not None and across is not None:
         return _transposing_plan(k, nest, vector, across, wanted)
     # Loops that no reduction depends on go inside, so that each reduction is computed once.
@@ -127,13 +68,13 @@ def _plan(k: Kernel, nest: _Nest) -> _Plan:
     spread = [v for v in outer if v is not vector]
     is_split = vector is not None and vector in outer
 
-    def finish(emitter: Emitter, part: _Nest, lane: Expr | None) -> None:
+    def finish(emitter: Emitter, part: Nest, lane: Expr | None) -> None:
         if lane is None:
             k.store(part.buffer, part.offset, emitter.emit(part.value))
         else:
             k.store(part.buffer, part.offset - lane, emitter.vector(part.value), lane.payload)
 
-    def write_unit(part: _Nest, first: Expr, stop: Expr) -> None:
+    def write_unit(part: Nest, first: Expr, stop: Expr) -> None:
         emitter = Emitter.at(k)
         emitter.hoist(part.value, part.value.free - {vector, *inner})
         with k.loop_over(() if is_split else inner):
@@ -152,12 +93,12 @@ def _plan(k: Kernel, nest: _Nest) -> _Plan:
 
 def _spread(
     k: Kernel,
-    nest: _Nest,
+    nest: Nest,
     variables: Sequence[Expr],
     vectors: int,
     may_split: bool,
     wanted: int,
-    write_unit: Callable[[_Nest, Expr, Expr], None],
+    write_unit: Callable[[Nest, Expr, Expr], None],
 ) -> _Plan:
     """Deal the values of `variables` to tasks, and pieces of a run of vectors if too few."""
     extents = [variable.payload for variable in variables]
@@ -175,13 +116,13 @@ def _spread(
     return _Plan(math.ceil(units / each), write)
 
 
-def _transposing_plan(k: Kernel, nest: _Nest, written: Expr, read: Expr, wanted: int) -> _Plan:
+def _transposing_plan(k: Kernel, nest: Nest, written: Expr, read: Expr, wanted: int) -> _Plan:
     """For inputs that are contiguous along another axis than the output: square tiles."""
     shorter, longer = sorted((written, read), key=lambda variable: variable.payload)
     size = math.prod(variable.payload for variable in nest.variables)
     is_large = 4 * size * nest.buffer.dtype.size > k.target.l2_bytes
 
-    def prefetch(part: _Nest, across: tuple[Expr, Expr], along: Expr) -> None:
+    def prefetch(part: Nest, across: tuple[Expr, Expr], along: Expr) -> None:
         loads = [(load.payload, load.args[0]) for load in access.loads(part.value)]
         for buffer, offset in (*loads, (part.buffer, part.offset)):
             steps = [access.stride_along(offset, variable) for variable in (shorter, longer)]
@@ -191,7 +132,7 @@ def _transposing_plan(k: Kernel, nest: _Nest, written: Expr, read: Expr, wanted:
                 for line in range(count):
                     k.prefetch(buffer, first + line * math.prod(filter(None, steps)), level=1)
 
-    def write_unit(part: _Nest, first: Expr, stop: Expr) -> None:
+    def write_unit(part: Nest, first: Expr, stop: Expr) -> None:
         for across in _vectors(k, shorter.payload, e.index(0), e.index(shorter.payload)):
             for along in _vectors(k, longer.payload, first, stop):
                 tile = {shorter: across, longer: along}
@@ -227,7 +168,7 @@ def _vectors(k: Kernel, extent: int, first: Expr, stop: Expr) -> Iterator[tuple[
             yield e.index(whole * k.lanes), e.variable(rest)
 
 
-def _vector_variable(nest: _Nest) -> Expr | None:
+def _vector_variable(nest: Nest) -> Expr | None:
     """The loop to vectorise. None leaves the vectors to the reductions, which read better."""
     if not nest.variables or access.stride_along(nest.offset, nest.variables[-1]) != 1:
         return None
@@ -238,19 +179,3 @@ def _vector_variable(nest: _Nest) -> Expr | None:
         if not strides <= {0, 1} and contiguous_variable(body, reduction.payload[1]) is not None:
             return None
     return innermost
-
-
-def _transposed_variable(nest: _Nest, vector: Expr) -> Expr | None:
-    terms = list(e.walk(nest.value))
-    if len(terms) > _LONGEST_TRANSPOSED or any(term.op in ("reduce", "guard") for term in terms):
-        return None
-    offsets = [term.args[0] for term in terms if term.op == "load"]
-
-    def gathers(variable: Expr) -> int:
-        return sum(access.stride_along(offset, variable) not in (0, 1) for offset in offsets)
-
-    def reads_along(variable: Expr) -> bool:
-        return any(access.stride_along(offset, variable) == 1 for offset in offsets)
-
-    candidates = [v for v in nest.variables if reads_along(v) and gathers(v) < gathers(vector)]
-    return min(candidates, key=gathers, default=None)

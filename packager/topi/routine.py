@@ -11,11 +11,13 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import View
+from packager.kernel.task_kernel import TaskKernel
 from packager.kernel.vectorize import Emitter
 from packager.topi.tensor import Position
 
 _TASK_WORK = 1 << 16  # element operations in one task
 _MOST_TASKS = 1024
+_GPU_SHARE = 32  # a GPU has tasks that are so many times as small, and as many
 _ALWAYS = e.equal(0, 0)
 
 
@@ -37,7 +39,8 @@ def tasks(
 
     The axes in `whole` are never cut, and the last axis keeps `run` positions together.
     """
-    wanted = min(max(work // _TASK_WORK, 1), _MOST_TASKS)
+    finer = _GPU_SHARE if k.target.gpu else 1
+    wanted = min(max(work * finer // _TASK_WORK, 1), _MOST_TASKS * finer)
     sizes, counts = list(shape), [1] * len(shape)
     ragged = None
     for axis, extent in enumerate(shape):
@@ -95,6 +98,11 @@ def assign(k: Kernel, view: View, extents: Sequence[int], entry: Callable[..., W
     loops = [i for i in position if i.op == "var"]
     write = entry(*position)
     offset, value = view.offset(write.position), e.cast(write.value, view.buffer.dtype)
+    if isinstance(k, TaskKernel):
+        apart = _independent(loops, view, write)
+        in_order = [i for i in loops if i not in apart]
+        k.share(apart, in_order, view.buffer, offset, value, write.is_wanted)
+        return
     inner = loops[-1] if loops and _suits_vectors(loops[-1], offset, write) else None
     with k.loop_over([i for i in loops if i is not inner]):
         emitter = Emitter.at(k)
@@ -118,6 +126,25 @@ def fill(k: Kernel, view: View, element: Callable[..., Expr]) -> None:
 def put(k: Kernel, view: View, position: Sequence[Index], value: Expr) -> None:
     """Set one element."""
     assign(k, view, (), lambda: Write(position, value))
+
+
+def _independent(loops: Sequence[Expr], view: View, write: Write) -> list[Expr]:
+    """The variables whose values touch different elements, so that their order is free."""
+    offset = view.offset(write.position)
+    parts = (write.value, write.is_wanted, offset)
+    read = {x.args[0] for part in parts for x in access.loads(part) if x.payload is view.buffer}
+    if read - {offset}:
+        loops_apart = [i for i in loops[-1:] if access.stride_along(offset, i) == 1]
+    else:
+        loops_apart = list(loops)
+    return [
+        variable
+        for variable in loops_apart
+        if any(
+            access.stride_along(i, variable) and i.free.intersection(loops) == {variable}
+            for i in map(e.index, write.position)
+        )
+    ]
 
 
 def _suits_vectors(variable: Expr, offset: Expr, write: Write) -> bool:

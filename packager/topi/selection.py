@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 
 from packager.ir.graph import Node
 from packager.kernel.builder import Kernel
+from packager.kernel.gpu import GpuKernel
 from packager.target import Target
 from packager.topi import cuda
 from packager.topi.cpu import PLAIN_TEMPLATES, WINOGRAD_TEMPLATES
+from packager.topi.cuda.generic import write_generic_grid
 from packager.topi.generic import operation_count, write_generic
 from packager.topi.template import Needs, Template
 from packager.topi.workload import Workload
@@ -51,6 +53,14 @@ class Choice:
             self.template.write(k, self.schedule)
         else:
             write_generic(k, self.workload)
+        return k
+
+    def gpu_kernel(self, target: Target) -> GpuKernel:
+        k = GpuKernel(target, len(self.workload.views))
+        if self.template:
+            self.template.write(k, self.schedule)
+        else:
+            write_generic_grid(k, self.workload)
         return k
 
 

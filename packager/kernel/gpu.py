@@ -1,0 +1,215 @@
+"""The GPU's side of the kernel language: launches, shared memory, and what threads do together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from packager.ir.dtype import DType
+from packager.kernel import expr as e
+from packager.kernel.builder import Branch, DeviceStatement, Kernel, Statement
+from packager.kernel.expr import Expr, Index
+from packager.kernel.memory import Buffer, Space, View
+from packager.target import Target
+
+WARP = 32
+WIDEST_ACCESS = 16  # bytes that a thread moves with one instruction, if they are so aligned
+_ASYNC_CAPABILITY = 80
+
+
+@dataclass(frozen=True)
+class Barrier(DeviceStatement):
+    pass
+
+
+@dataclass(frozen=True)
+class Exchange(DeviceStatement):
+    result: Expr
+    word: Expr
+    distance: int
+
+
+@dataclass(frozen=True)
+class AsyncCopy(DeviceStatement):
+    destination: tuple[Buffer, Expr]
+    source: tuple[Buffer, Expr]
+    count: int
+    is_wanted: Expr
+
+
+@dataclass(frozen=True)
+class Commit(DeviceStatement):
+    pass
+
+
+@dataclass(frozen=True)
+class Wait(DeviceStatement):
+    pending: int
+
+
+@dataclass(frozen=True)
+class LoadMatrices(DeviceStatement):
+    results: tuple[Expr, ...]
+    buffer: Buffer
+    offset: Expr
+    is_transposed: bool
+
+
+@dataclass(frozen=True)
+class MultiplyMatrices(DeviceStatement):
+    results: tuple[Expr, ...]
+    factors: tuple[Expr, ...]  # the words of A, then those of B
+    sums: tuple[Expr, ...]
+
+
+@dataclass
+class Launch:
+    """One grid. It and its blocks have a single dimension."""
+
+    blocks: int
+    threads: int
+    block: Expr
+    thread: Expr
+    body: list[Statement] = field(default_factory=list)
+    shared_bytes: int = 0
+    scratch_start: Expr = field(default_factory=lambda: e.index(0))  # bytes, for this thread
+
+
+class GpuKernel(Kernel):
+    """Collects the launches of one workload, which run in turn and share its scratch memory."""
+
+    def __init__(self, target: Target, arguments: int) -> None:
+        assert target.gpu is not None
+        super().__init__(target)
+        self.gpu, self.arguments = target.gpu, arguments
+        self.launches: list[Launch] = []
+        self._shared_used = 0
+
+    def launch(self, blocks: int, threads: int) -> tuple[Expr, Expr]:
+        """Begin the next launch. Returns the block's number, and the thread's within it."""
+        assert 0 < blocks <= self.gpu.largest_grid[0] and 0 < threads <= self.gpu.threads_per_block
+        launch = Launch(blocks, threads, e.axis(blocks), e.axis(threads))
+        self.launches.append(launch)
+        self._block, self._shared_used = launch.body, 0
+        return launch.block, launch.thread
+
+    def launch_each(self, count: int, threads: int) -> Expr:
+        """Begin a launch with one thread for each of `count` items. Returns the thread's item."""
+        threads = min(threads, math.ceil(count / WARP) * WARP)
+        block, thread = self.launch(math.ceil(count / threads), threads)
+        item = block * threads + thread
+        is_needed = Branch(item < count)
+        self._block.append(is_needed)
+        self._block = is_needed.body
+        return e.assumed_below(item, count)
+
+    @contextmanager
+    def vectors(self, lanes: int) -> Iterator[None]:
+        """Within this, an Emitter's vectors have so many lanes, all of them in one thread."""
+        outer, self.lanes = self.lanes, lanes
+        yield
+        self.lanes = outer
+
+    def shared(self, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> View:
+        """Memory of this block's own."""
+        buffer, launch = Buffer(dtype, Space.SHARED, self._shared_used), self.launches[-1]
+        self._shared_used += round_up(math.prod(shape) * dtype.size, WIDEST_ACCESS)
+        launch.shared_bytes = max(launch.shared_bytes, self._shared_used)
+        assert launch.shared_bytes <= self.gpu.shared_bytes_per_block
+        return View.dense(buffer, shape)
+
+    def release_shared(self) -> None:
+        """Let later calls of `shared` have the same memory, once the block is through with it."""
+        self.barrier()
+        self._shared_used = 0
+
+    def barrier(self) -> None:
+        """Wait for the whole block, all of which must come here, and see what it has written."""
+        if not (self._block and isinstance(self._block[-1], Barrier)):
+            self._block.append(Barrier())
+
+    def exchange(self, value: Expr, distance: int) -> Expr:
+        """The value in the thread whose number differs in the bits of `distance`, in one warp."""
+        dtype = value.dtype
+        if dtype.size == 8:
+            bits = e.bitcast(value, DType.UINT64)
+            low, high = (
+                e.cast(self.exchange(e.cast(part, DType.UINT32), distance), DType.UINT64)
+                for part in (bits, bits >> 32)
+            )
+            return e.bitcast(low | (high << 32), dtype)
+        convert = e.bitcast if dtype.size == 4 else e.cast
+        carrier = DType.FLOAT32 if dtype.is_float else DType.INT32
+        result = Expr("value", DType.INT32)
+        word = e.bitcast(convert(value, carrier), DType.INT32)
+        self._block.append(Exchange(result, word, distance))
+        return convert(e.bitcast(result, carrier), dtype)
+
+    def copy_async(
+        self,
+        destination: tuple[Buffer, Expr],
+        source: tuple[Buffer, Expr],
+        count: int,
+        is_wanted: Expr,
+    ) -> None:
+        """Start moving elements into shared memory, or zeros unless `is_wanted`."""
+        assert copies_asynchronously(self.target)
+        self._block.append(AsyncCopy(destination, source, count, is_wanted))
+
+    def commit_copies(self) -> None:
+        """Close a group of this thread's asynchronous copies."""
+        if copies_asynchronously(self.target):
+            self._block.append(Commit())
+
+    def wait_for_copies(self, pending: int) -> None:
+        """Wait until no more than the latest `pending` groups are under way."""
+        if copies_asynchronously(self.target):
+            self._block.append(Wait(pending))
+
+    def load_matrices(self, buffer: Buffer, offset: Index, transposed: bool) -> tuple[Expr, ...]:
+        """A warp reads four 8 by 8 matrices of halves. Each thread names one of their rows."""
+        results = tuple(Expr("value", DType.INT32) for _ in range(4))
+        self._block.append(LoadMatrices(results, buffer, e.index(offset), transposed))
+        return results
+
+    def multiply_matrices(
+        self, a: Sequence[Expr], b: Sequence[Expr], sums: Sequence[Expr]
+    ) -> Sequence[Expr]:
+        """A warp adds the product of 16 by 16 and 16 by 8 halves to its float32 sums."""
+        is_shallow = self.gpu.capability < _ASYNC_CAPABILITY  # sm_75 takes a depth of 8 at a time
+        for factors in ((*a[:2], b[0]), (*a[2:], b[1])) if is_shallow else ((*a, *b),):
+            results = tuple(Expr("value", DType.FLOAT32) for _ in sums)
+            self._block.append(MultiplyMatrices(results, factors, tuple(sums)))
+            sums = results
+        return sums
+
+
+def copies_asynchronously(target: Target) -> bool:
+    return target.gpu is not None and target.gpu.capability >= _ASYNC_CAPABILITY
+
+
+def register_limit(target: Target, threads: int) -> int:
+    """The most that each thread of such a block may have. They are dealt in eights."""
+    assert target.gpu is not None
+    # A block takes as much from each of the four quarters of a multiprocessor.
+    share = target.gpu.registers_per_block // round_up(threads, 4 * WARP) // 8 * 8
+    return min(share, target.gpu.registers_per_thread)
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def lanes_of(vector: Expr) -> list[Expr]:
+    if vector.lanes == 1:
+        return [vector]
+    return [e.shuffle(vector, vector, [lane]) for lane in range(vector.lanes)]
+
+
+def packed(scalars: Sequence[Expr]) -> Expr:
+    """The inverse of `lanes_of`."""
+    if len(scalars) == 1:
+        return scalars[0]
+    return e.node("pack", scalars[0].dtype, tuple(scalars), lanes=len(scalars))

@@ -1,0 +1,146 @@
+"""Threads of one block that share out the terms of a reduction, and all learn its result."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from packager.kernel import access
+from packager.kernel import expr as e
+from packager.kernel.expr import Expr
+from packager.kernel.gpu import WARP, GpuKernel
+from packager.kernel.vectorize import Emitter, fold_lanes
+
+_WIDTHS = (4, 2)
+_MOST_WRITTEN_OUT = 8  # turns; the compiler then keeps in registers what a later pass reads again
+
+
+def vector_width(value: Expr, variable: Expr, widths: Sequence[int] = _WIDTHS) -> int:
+    """How many neighbours along `variable` a thread can compute with plain vector loads."""
+    terms = e.walk(
+        value,
+        lambda term: () if term.op == "load" else term.args,
+        lambda term: variable not in term.free,
+    )
+    for term in terms:
+        if term.op == "load" and access.stride_along(term.args[0], variable) != 1:
+            return 1
+        if term is variable:
+            return 1
+        if term.op in ("guard", "check") and variable in term.args[0].free:
+            return 1
+    return next((width for width in widths if variable.payload % width == 0), 1)
+
+
+def emit_vector(emitter: Emitter, value: Expr, variable: Expr, first: Expr, width: int) -> Expr:
+    """`value` for `width` neighbours along `variable`, a number that `vector_width` allows."""
+    k = emitter.k
+    assert isinstance(k, GpuKernel)
+    if width == 1:
+        inner = emitter.inside()
+        inner.known[variable] = first
+        return inner.emit(value)
+    lane = e.variable(width)
+    with k.vectors(width):
+        return emitter.across(lane).vector(access.substitute(value, {variable: first + lane}))
+
+
+def smallest_stride(value: Expr, variable: Expr) -> float:
+    """Of the loads that move along the variable."""
+    strides = (access.stride_along(load.args[0], variable) for load in access.loads(value))
+    return min((abs(stride) for stride in strides if stride), default=math.inf)
+
+
+def outermost_reductions(value: Expr, bound: frozenset[Expr]) -> list[Expr]:
+    """The reductions that `value` is sure to need and that depend only on `bound`, inner first."""
+    terms = e.walk(value, lambda term: term.args[:1] if term.op == "guard" else term.args)
+    return [term for term in terms if term.op == "reduce" and term.free <= bound]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A reduction over a single variable, which follows memory as far as it can."""
+
+    kind: str
+    body: Expr
+    variable: Expr
+    width: int
+
+    @staticmethod
+    def of(reduction: Expr) -> Terms:
+        (kind, variables), body = reduction.payload, reduction.args[0]
+        ordered = sorted(variables, key=lambda variable: -smallest_stride(body, variable))
+        extents = [variable.payload for variable in ordered]
+        flat = e.variable(math.prod(extents))
+        body = access.substitute(body, dict(zip(ordered, e.unravel(flat, extents), strict=True)))
+        return Terms(kind, body, flat, vector_width(body, flat))
+
+    @property
+    def vectors(self) -> int:
+        return int(self.variable.payload) // self.width
+
+
+@dataclass(frozen=True)
+class Team:
+    """`size` threads that are `spacing` apart in a block of `threads`. All are powers of two."""
+
+    k: GpuKernel
+    thread: Expr
+    threads: int
+    size: int
+    spacing: int = 1
+
+    @property
+    def member(self) -> Expr:
+        return self.thread // self.spacing % self.size
+
+    @property
+    def number(self) -> Expr:
+        """Of this team in its block."""
+        return self.thread // (self.spacing * self.size) * self.spacing + self.thread % self.spacing
+
+    def turns(self, count: int, part: e.Index = 0, parts: int = 1) -> Iterator[tuple[Expr, Expr]]:
+        """Share out `count` items, of which `parts` teams take one part each.
+
+        Yields this thread's item and whether it has one. If not, the item is still a valid one.
+        """
+        turns = math.ceil(count / (self.size * parts))
+
+        def item(turn: e.Index) -> tuple[Expr, Expr]:
+            number = (e.index(part) * turns + turn) * self.size + self.member
+            return e.minimum(number, count - 1), number < count
+
+        if turns <= _MOST_WRITTEN_OUT:
+            yield from map(item, range(turns))
+        else:
+            with self.k.loop(turns) as turn:
+                yield item(turn)
+
+    def reduce(self, emitter: Emitter, terms: Terms, part: e.Index = 0, parts: int = 1) -> Expr:
+        """Every thread of the block must come here. The order of the terms is fixed."""
+        k, combine = self.k, access.COMBINE[terms.kind]
+        neutral = access.identity(terms.kind, terms.body.dtype)
+        total = k.local(e.splat(neutral, terms.width))
+        for number, is_own in self.turns(terms.vectors, part, parts):
+            value = emit_vector(
+                emitter, terms.body, terms.variable, number * terms.width, terms.width
+            )
+            k.set(total, combine(k.get(total), e.select(is_own, value, neutral)))
+        return self._combined(terms.kind, fold_lanes(terms.kind, k.get(total)))
+
+    def _combined(self, kind: str, value: Expr) -> Expr:
+        k, combine = self.k, access.COMBINE[kind]
+        in_warp = min(self.size, max(WARP // self.spacing, 1))
+        for step in range(in_warp.bit_length() - 1):
+            value = combine(value, k.exchange(value, self.spacing << step))
+        if in_warp == self.size:
+            return value
+        warps = self.size // in_warp
+        board = k.shared([warps, self.threads // self.size], value.dtype)
+        with k.when(e.equal(self.member % in_warp, 0)):
+            k.store(board.buffer, board.offset((self.member // in_warp, self.number)), value)
+        k.barrier()
+        values = [k.load(board.buffer, board.offset((n, self.number))) for n in range(warps)]
+        return functools.reduce(combine, values)

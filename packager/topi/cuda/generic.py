@@ -1,0 +1,79 @@
+"""The generic tier: any definition as a grid of threads."""
+
+from __future__ import annotations
+
+import math
+
+from packager.kernel import access
+from packager.kernel import expr as e
+from packager.kernel.gpu import WARP, GpuKernel
+from packager.kernel.team import emit_vector, vector_width
+from packager.kernel.vectorize import Emitter
+from packager.topi.cuda.routines import write_routine
+from packager.topi.cuda.rows import Rows
+from packager.topi.nest import Nest, nests_of, transposed_variable
+from packager.topi.tensor import Routine
+from packager.topi.workload import Workload
+
+_THREADS = 128
+_TILE_ROWS = 8  # of a transposed tile, that its block takes at once
+_SHORTEST_TRANSPOSED = 8
+
+
+def write_generic_grid(k: GpuKernel, workload: Workload) -> None:
+    result = workload.define()
+    if isinstance(result, Routine):
+        write_routine(k, result, workload.output_views)
+        return
+    for nest in nests_of(result, workload.output_views):
+        if rows := Rows.of(nest, k.target):
+            rows.write(k, min(rows.space(), key=rows.cycles))
+        elif (read := _read_variable(nest)) is not None:
+            _write_transposed(k, nest, read)
+        else:
+            _write_elements(k, nest)
+
+
+def _write_elements(k: GpuKernel, nest: Nest) -> None:
+    """Each thread writes one vector, and a warp a run of them."""
+    *outer, inner = nest.variables or (e.variable(1),)
+    is_dense = access.stride_along(nest.offset, inner) == 1
+    width = vector_width(nest.value, inner) if is_dense else 1
+    extents = [*(variable.payload for variable in outer), inner.payload // width]
+    *position, vector = e.unravel(k.launch_each(math.prod(extents), _THREADS), extents)
+    part = nest.substitute(dict(zip(outer, position, strict=True)))
+    value = emit_vector(Emitter.at(k), part.value, inner, vector * width, width)
+    k.store(nest.buffer, access.substitute(part.offset, {inner: vector * width}), value)
+
+
+def _read_variable(nest: Nest) -> e.Expr | None:
+    """The axis that the inputs lie along, if a tile in shared memory pays for turning them."""
+    read = transposed_variable(nest, nest.variables[-1]) if nest.variables else None
+    if read is None or min(read.payload, nest.variables[-1].payload) < _SHORTEST_TRANSPOSED:
+        return None
+    return read
+
+
+def _write_transposed(k: GpuKernel, nest: Nest, read: e.Expr) -> None:
+    written = nest.variables[-1]
+    others = [variable for variable in nest.variables[:-1] if variable is not read]
+    tiles = [math.ceil(variable.payload / WARP) for variable in (read, written)]
+    extents = [*(variable.payload for variable in others), *tiles]
+    block, thread = k.launch(math.prod(extents), _TILE_ROWS * WARP)
+    *position, read_tile, written_tile = e.unravel(block, extents)
+    part = nest.substitute(dict(zip(others, position, strict=True)))
+    tile = k.shared([WARP, WARP + 1], nest.buffer.dtype)  # a column too lies in all of the banks
+    lane, rows = thread % WARP, [thread // WARP + n for n in range(0, WARP, _TILE_ROWS)]
+
+    def place(along_read: e.Expr, along_written: e.Expr) -> dict[e.Expr, e.Expr]:
+        return {read: read_tile * WARP + along_read, written: written_tile * WARP + along_written}
+
+    for row in rows:
+        nearest = {v: e.minimum(i, v.payload - 1) for v, i in place(lane, row).items()}
+        k.store(tile.buffer, tile.offset((row, lane)), Emitter.at(k, nearest).emit(part.value))
+    k.barrier()
+    for row in rows:
+        at = place(row, lane)
+        with k.when(e.all_of(i < variable.payload for variable, i in at.items())):
+            value = k.load(tile.buffer, tile.offset((lane, row)))
+            k.store(nest.buffer, access.substitute(part.offset, at), value)
