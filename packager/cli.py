@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     _bench_flags(command("bench", "time a bundle"))
     _verify_flags(command("verify", "compare a bundle with onnxruntime on its model"))
     _inspect_flags(command("inspect", "describe a bundle, a tuning log, or a model"))
-    command("targets", "list the CPUs and boards that --target knows")
+    command("targets", "list the CPUs, GPUs and boards that --target knows")
     return parser
 
 
@@ -78,7 +78,7 @@ def _build_flags(parser: argparse.ArgumentParser) -> None:
         "--dump-ir",
         type=Path,
         metavar="DIR",
-        help="write the graph after each pass, the LLVM IR and the assembly here",
+        help="write the graph after each pass, the LLVM IR and the assembly or PTX here",
     )
 
 
@@ -112,6 +112,17 @@ def _kernel_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-O", "--opt-level", type=int, choices=range(4), default=3, help="default: 3")
     add("--target", default="host", help="one that `packager targets` lists (default: host)")
+    add(
+        "--target-host",
+        metavar="TARGET",
+        help="the CPU beside a GPU (default: a Jetson's own, or any of this machine's kind)",
+    )
+    add(
+        "--precision",
+        choices=("fp32", "fp16"),
+        default="fp32",
+        help="fp16 stores half and sums in float32, on a GPU (default: fp32)",
+    )
     add("--libc", choices=("glibc", "musl"), help="the target's C library (default: glibc)")
     add(
         "--input-shapes",

@@ -73,6 +73,10 @@ def targets_of(manifest: Mapping[str, Any]) -> list[str]:
     return [variant["target"] for variant in manifest.get("variants") or [manifest]]
 
 
+def precision_of(manifest: Mapping[str, Any]) -> str:
+    return str(manifest.get("precision") or "fp32")
+
+
 def variant_of(manifest: Mapping[str, Any], index: int) -> dict[str, Any]:
     """Return the manifest with the `target` and `nodes` of the variant that a CPU picked."""
     variants = manifest.get("variants") or [{}]
@@ -136,6 +140,7 @@ _NODE = {
     "output_shape": _list_of(_is_count),
     "flops": _is_count,
     "tasks": _is_count,
+    "launches": _optional(_list_of(_record({"blocks": _is_count, "threads": _is_count}))),
 }
 _VARIANT = {
     "target": _is_text,
@@ -149,6 +154,8 @@ _MANIFEST = {
     "bundle_id": _matches("[0-9a-f]{32}"),
     "architecture": _is_text,
     "libc": _is_text,
+    "gpu": _optional(_record({"architecture": _is_text, "cuda": _is_text})),
+    "precision": _optional(_is_text),
     "opt_level": _is_count,
     "arena_bytes": _is_count,
     "scratch_bytes": _is_count,

@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cffi
 import numpy as np
 
+from packager.device_array import DeviceArray
 from packager.errors import PackagerError
 from packager.manifest import (
     COPY_AGAIN,
@@ -42,6 +43,8 @@ typedef int (*run_function)(void *, packager_tensor *, size_t, packager_tensor *
 typedef int (*profile_function)(
     void *, packager_tensor *, size_t, packager_tensor *, size_t, double *, size_t);
 typedef void (*close_function)(void *);
+typedef int (*wait_function)(void *, void *);
+typedef const char *(*name_function)(void *);
 typedef int32_t (*count_function)(void *);
 typedef const char *(*text_function)(void);
 typedef const packager_tensor_info *(*ports_function)(size_t *);
@@ -66,10 +69,18 @@ def _bindings() -> tuple[Any, Any]:
     return ffi, linker
 
 
+class Options(NamedTuple):
+    """The fields of packager_options."""
+
+    threads: int
+    device: int
+    stream: int
+
+
 class NativeModel:
     """An open handle. It closes, and its library unloads, when the last reference goes."""
 
-    def __init__(self, directory: Path, manifest: Mapping[str, Any], threads: int) -> None:
+    def __init__(self, directory: Path, manifest: Mapping[str, Any], options: Options) -> None:
         ffi, linker = _bindings()
         self._ffi = ffi
         self._name = manifest["name"]
@@ -90,16 +101,19 @@ class NativeModel:
             self._blank_tensors = [(ffi.NULL, port.dtype, port.ndim, port.shape) for port in ports]
 
             handle = ffi.new("void **")
-            options = ffi.new("packager_options *", {"threads": threads})
+            stream = ffi.cast("void *", options.stream)
+            fields = ffi.new("packager_options *", (options.threads, options.device, stream))
             params = os.fsencode(directory / PARAMS_FILE)
-            if self._function("open", "open")(params, options, handle):
+            if self._function("open", "open")(params, fields, handle):
                 raise PackagerError(self._error())
             self._handle = handle[0]
             cleanup.callback(self._function("close", "close"), self._handle)
             finalizer = weakref.finalize(self, cleanup.pop_all().close)
             finalizer.atexit = False  # a daemon thread may still be in a run
 
-    def run(self, arrays: Sequence[np.ndarray], seconds: list[float] | None) -> str | None:
+    def run(
+        self, arrays: Sequence[np.ndarray | DeviceArray], seconds: list[float] | None
+    ) -> str | None:
         """Run on the inputs then the outputs, which are dense and of the right dtype and shape.
 
         Returns the error, if any: raising here would keep the handle open for as long as the
@@ -107,9 +121,14 @@ class NativeModel:
         """
         ffi = self._ffi
         tensors = ffi.new(self._tensor_array, self._blank_tensors)
-        buffers = [ffi.from_buffer(array) for array in arrays]
-        for index, buffer in enumerate(buffers):
-            tensors[index].data = buffer
+        for index, array in enumerate(arrays):
+            tensor = tensors[index]
+            if not isinstance(array, DeviceArray):
+                tensor.data = ffi.from_buffer(array)  # `arrays` keeps the memory alive
+            elif array.stream is None or self._wait(array.stream):
+                tensor.data, tensor.device = ffi.cast("void *", array.address), 1
+            else:
+                return self._error()
         arguments = self._handle, tensors, self._n_inputs, tensors + self._n_inputs, self._n_outputs
         if seconds is None:
             status = self._run(*arguments)
@@ -124,6 +143,14 @@ class NativeModel:
 
     def variant(self) -> int:
         return int(self._function("internal_variant", "count")(self._handle))
+
+    def gpu(self) -> str:
+        name = self._function("internal_device", "name")(self._handle)
+        return str(self._ffi.string(name).decode(errors="replace"))
+
+    def _wait(self, stream: int) -> bool:
+        wait = self._function("internal_wait", "wait")
+        return not wait(self._handle, self._ffi.cast("void *", stream))
 
     def _error(self) -> str:
         return str(self._ffi.string(self._last_error()).decode(errors="replace"))

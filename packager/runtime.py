@@ -7,13 +7,14 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
+from packager.device_array import DeviceArray, OnDevice, read_device_array, stream_handle
 from packager.errors import PackagerError
 from packager.manifest import read_manifest
-from packager.native import NativeModel
+from packager.native import NativeModel, Options
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Model",
     "TensorInfo",
+    "gpu_name",
     "load",
     "profile",
     "read_manifest",
@@ -40,18 +42,33 @@ class TensorInfo:
     shape: tuple[int, ...]
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    device: int | None = None,
+    stream: object = None,
+) -> Model:
     """Open the bundle in the folder `path`.
 
-    `threads` defaults to the number of cores that this process may use.
+    `threads` defaults to the number of cores that this process may use. For a CUDA bundle,
+    `device` is the GPU's number, and `stream` the one to run in: a handle, or a stream object
+    of pycuda, PyTorch or CuPy.
     """
-    return Model(path, threads)
+    return Model(path, threads, device=device, stream=stream)
 
 
 class Model:
     """An open bundle, from `load`. Threads may share it: their runs take turns."""
 
-    def __init__(self, path: str | os.PathLike[str], threads: int | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        threads: int | None = None,
+        *,
+        device: int | None = None,
+        stream: object = None,
+    ) -> None:
         if not isinstance(path, str | os.PathLike):
             raise PackagerError(
                 f"the bundle's path is of type {type(path).__name__}\n  give a str or a Path"
@@ -62,10 +79,18 @@ class Model:
         self._outputs = tuple(map(_tensor_info, manifest["outputs"]))
         self._input_names = frozenset(info.name for info in self._inputs)
         self._output_names = frozenset(info.name for info in self._outputs)
-        self._native: NativeModel | None = self._open(Path(path), manifest, _threads(threads))
+        self._has_gpu = manifest.get("gpu") is not None
+        self._stream = stream  # which would be destroyed with its last reference
+        options = Options(_threads(threads), _device(device), stream_handle(stream))
+        if not self._has_gpu and (options.device or options.stream):
+            raise PackagerError(
+                f"{'device' if options.device else 'stream'} is set, but {path} runs on the CPU\n"
+                "  leave it out, or build with --target cuda"
+            )
+        self._native: NativeModel | None = self._open(Path(path), manifest, options)
 
-    def _open(self, directory: Path, manifest: Mapping[str, Any], threads: int) -> NativeModel:
-        return NativeModel(directory, manifest, threads)
+    def _open(self, directory: Path, manifest: Mapping[str, Any], options: Options) -> NativeModel:
+        return NativeModel(directory, manifest, options)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -75,12 +100,25 @@ class Model:
     def outputs(self) -> tuple[TensorInfo, ...]:
         return self._outputs
 
+    @overload
     def run(
-        self, inputs: Mapping[str, ArrayLike], out: Mapping[str, np.ndarray] | None = None
-    ) -> dict[str, np.ndarray]:
+        self,
+        inputs: Mapping[str, ArrayLike | OnDevice],
+        out: Mapping[str, np.ndarray] | None = None,
+    ) -> dict[str, np.ndarray]: ...
+
+    @overload
+    def run(
+        self, inputs: Mapping[str, ArrayLike | OnDevice], out: Mapping[str, np.ndarray | OnDevice]
+    ) -> dict[str, Any]: ...
+
+    def run(
+        self, inputs: Mapping[str, ArrayLike | OnDevice], out: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
         """Return the outputs by name, in the model's order. The caller owns them.
 
         Those named in `out` are written into the arrays given there. Nothing is ever cast.
+        A CUDA bundle also takes arrays on its GPU, by `__cuda_array_interface__`.
         """
         return self._run(inputs, out, None)
 
@@ -111,10 +149,10 @@ class Model:
 
     def _run(
         self,
-        inputs: Mapping[str, ArrayLike],
-        out: Mapping[str, np.ndarray] | None,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None,
         seconds: list[float] | None,
-    ) -> dict[str, np.ndarray]:
+    ) -> dict[str, Any]:
         self._open_native()
         if type(inputs) is not dict or inputs.keys() != self._input_names:
             _check_names("input", inputs, self._inputs, need_all=True)
@@ -123,15 +161,37 @@ class Model:
         elif type(out) is not dict or not out.keys() <= self._output_names:
             _check_names("output", out, self._outputs, need_all=False)
 
-        buffers = [
-            _output_buffer(info, out[info.name]) if info.name in out else _allocate(info)
-            for info in self._outputs
+        results, buffers = {}, []
+        for info in self._outputs:
+            if info.name in out:
+                results[info.name] = given = out[info.name]
+                buffers.append(self._on_gpu("output", info, given) or _output_buffer(info, given))
+            else:
+                results[info.name] = fresh = np.empty(info.shape, info.dtype)
+                buffers.append(fresh)
+        arrays = [
+            self._on_gpu("input", info, inputs[info.name])
+            or _input_array(info, inputs[info.name], out)
+            for info in self._inputs
         ]
-        arrays = [_input_array(info, inputs[info.name], out) for info in self._inputs]
         error = self._open_native().run(arrays + buffers, seconds)
         if error is not None:
             raise PackagerError(error)
-        return {info.name: buffer for info, buffer in zip(self._outputs, buffers, strict=True)}
+        return results
+
+    def _on_gpu(self, role: str, info: TensorInfo, value: object) -> DeviceArray | None:
+        if isinstance(value, np.ndarray):
+            return None
+        subject, is_written = f"{role} {_quoted(info.name)}", role == "output"
+        if self._has_gpu:
+            return read_device_array(subject, value, info.dtype, info.shape, is_written=is_written)
+        # One that can turn itself into a numpy array does so, or says why not.
+        if not hasattr(value, "__array__") and hasattr(value, "__cuda_array_interface__"):
+            raise PackagerError(
+                f"{subject} is on a GPU, and this model runs on the CPU\n"
+                "  pass a numpy array, or build with --target cuda"
+            )
+        return None
 
 
 def profile(model: Model, inputs: Mapping[str, ArrayLike]) -> list[float]:
@@ -149,6 +209,20 @@ def thread_count(model: Model) -> int:
 def variant_index(model: Model) -> int:
     """Return which of graph.json's variants runs on this CPU, or 0 if it lists none."""
     return model._open_native().variant()
+
+
+def gpu_name(model: Model) -> str | None:
+    """Return the name of the GPU that runs a CUDA bundle."""
+    return model._open_native().gpu() if model._has_gpu else None
+
+
+def _device(device: object) -> int:
+    if device is None:
+        return 0
+    number = int(device) if isinstance(device, int | np.integer) else -1
+    if 0 <= number < 2**31 and not isinstance(device, bool):
+        return number
+    raise PackagerError(f"cannot run on device {device!r}\n  give a GPU's number, such as 0")
 
 
 def _threads(threads: object) -> int:
@@ -194,7 +268,7 @@ def _check_names(role: str, given: object, infos: tuple[TensorInfo, ...], need_a
         raise PackagerError(f"{'; '.join(faults)}\n  {known}")
 
 
-def _input_array(info: TensorInfo, value: ArrayLike, out: Mapping[str, np.ndarray]) -> np.ndarray:
+def _input_array(info: TensorInfo, value: ArrayLike, out: Mapping[str, object]) -> np.ndarray:
     """Return the value as a dense, aligned array, which is a copy only if it has to be."""
     try:
         array = np.asarray(value)
@@ -221,7 +295,7 @@ def _input_array(info: TensorInfo, value: ArrayLike, out: Mapping[str, np.ndarra
         return array
     # The library checks for overlap too, but will see only the copy.
     for name, buffer in out.items():
-        if np.shares_memory(array, buffer):
+        if isinstance(buffer, np.ndarray) and np.shares_memory(array, buffer):
             raise PackagerError(
                 f"output {_quoted(name)} overlaps input {_quoted(info.name)}\n"
                 "  give each output a buffer of its own"
@@ -241,10 +315,6 @@ def _shape_fix(given: tuple[int, ...], expected: tuple[int, ...]) -> str:
     if (1, *given) == expected:
         return "add the batch dimension with [None]"
     return "shapes are fixed when a bundle is built: resize the input, or build for this shape"
-
-
-def _allocate(info: TensorInfo) -> np.ndarray:
-    return np.empty(info.shape, info.dtype)
 
 
 def _output_buffer(info: TensorInfo, buffer: object) -> np.ndarray:

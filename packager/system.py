@@ -40,7 +40,8 @@ def check_system(bundle: Path, manifest: Mapping[str, Any]) -> None:
             "  copy it to the machine that it was built for"
         )
     if built != here:
-        rebuild = ", or build it with --target " + here.replace("_", "-")
+        flag = "--target-host" if manifest.get("gpu") else "--target"
+        rebuild = f", or build it with {flag} {here.replace('_', '-')}"
         raise PackagerError(
             f"{bundle} was built for {_IN_WORDS.get(built, built)}, "
             f"and this machine runs {_IN_WORDS.get(here, here)}\n"

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "cpu.h"
+#include "handle.h"
 #include "mapping.h"
 #include "params.h"
 #include "pool.h"
@@ -12,9 +13,7 @@
 #include "system.h"
 #include "tensors.h"
 
-#define MAX_THREADS 1024
 #define SMALL_PAGE 4096
-#define CONTENDED (UINT32_C(1) << 31) /* in `lock`; process ids end at 2^22 */
 
 struct packager_model {
     const packager_program *best;
@@ -28,45 +27,6 @@ struct packager_model {
     _Atomic uint32_t lock;
     void *arguments[]; /* one for each of the program's addresses */
 };
-
-/* The lock holds the id of the process that took it. So a child that was forked in the middle of
- * another thread's run finds it free, with no fork handler (which would outlive dlclose). */
-static void lock_model(packager_model *model, pid_t process) {
-    uint32_t held = (uint32_t)process, taken = held;
-    for (;;) {
-        uint32_t seen = atomic_load_explicit(&model->lock, memory_order_relaxed);
-        bool is_free = (seen & ~CONTENDED) != held;
-        if (!atomic_compare_exchange_weak_explicit(&model->lock, &seen,
-                                                   is_free ? taken : held | CONTENDED,
-                                                   memory_order_acquire, memory_order_relaxed))
-            continue;
-        if (is_free) return;
-        taken = held | CONTENDED; /* others may be waiting behind us */
-        futex_wait(&model->lock, taken);
-    }
-}
-
-static void unlock_model(packager_model *model) {
-    if (atomic_exchange_explicit(&model->lock, 0, memory_order_release) & CONTENDED)
-        futex_wake(&model->lock, 1);
-}
-
-static int check_options(const packager_options *options) {
-    if (options->threads < 0 || options->threads > MAX_THREADS)
-        return packager_fail("cannot run on %" PRId32 " threads\n  ask for 1 to %d, or 0 for the "
-                             "cores that this process may use", options->threads, MAX_THREADS);
-    if (options->device != 0 || options->stream)
-        return packager_fail("options.%s is set, but this model runs on the CPU\n  leave it zero",
-                             options->stream ? "stream" : "device");
-    uint64_t reserved = 0;
-    for (size_t i = 0; i < sizeof options->reserved / sizeof *options->reserved; i++)
-        reserved |= options->reserved[i];
-    if (options->flags || reserved)
-        return packager_fail("options.%s holds a value that this library does not know\n"
-                             "  zero the whole struct before setting its fields",
-                             options->flags ? "flags" : "reserved");
-    return 0;
-}
 
 /* Lists them in `names`. */
 static bool lacks_features(const packager_program *program, char *names, size_t size) {
@@ -134,12 +94,12 @@ int packager_open(const packager_program *best, const char *params_path,
     static const packager_options defaults;
     *opened = NULL;
     if (!options) options = &defaults;
-    if (check_options(options)) return 1;
+    if (check_options(best, options)) return 1;
     const packager_program *program = choose_program(best);
     if (!program) return 1;
 
     packager_model *model = calloc(1, sizeof *model + program->n_addresses * sizeof(void *));
-    if (!model) return packager_fail("out of memory\n  raise the process's memory limit");
+    if (!model) return packager_fail(NO_HOST_MEMORY);
     model->best = best;
     model->program = program;
     model->threads = options->threads ? options->threads : default_threads();
@@ -171,27 +131,19 @@ static int run_step(packager_model *model, packager_pool *pool, const packager_s
     else
         for (int32_t task = 0; task < step->tasks && result == 0; task++)
             result = step->kernel(arguments, model->scratch, task, task - 1);
-
-    if (result == 0) return 0;
-    if ((uint32_t)result > step->n_failures)
-        return packager_fail("node %td of graph.json gave the unknown status %" PRId32 "\n"
-                             "  this is a fault in Packager: please report it",
-                             step - model->program->steps, result);
-    return packager_fail("%s", model->program->failures[step->first_failure + result - 1]);
+    return report_step(model->program, step, result);
 }
 
 int packager_run(const packager_program *best, packager_model *model,
                  const packager_tensor *inputs, size_t n_inputs, const packager_tensor *outputs,
                  size_t n_outputs, double *seconds) {
-    if (!model || model->best != best)
-        return packager_fail("the model is %s\n  pass the handle from this library's open call",
-                             model ? "another library's" : "NULL");
+    if (check_handle(model ? model->best : NULL, best)) return 1;
     const packager_program *program = model->program;
     if (packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs)) return 1;
 
     pid_t process = getpid();
     packager_pool *pool = process == model->opener ? model->pool : NULL;
-    lock_model(model, process);
+    lock_model(&model->lock, process);
     float_mode callers_mode = enter_default_float_mode();
     bind_tensors(model, inputs, outputs);
     int status = 0;
@@ -202,7 +154,7 @@ int packager_run(const packager_program *best, packager_model *model,
     }
     if (pool) packager_pool_rest(pool);
     restore_float_mode(callers_mode);
-    unlock_model(model);
+    unlock_model(&model->lock);
     return status;
 }
 

@@ -17,7 +17,7 @@ typedef struct {
 } packager_address;
 
 typedef struct {
-    packager_kernel *kernel;
+    packager_kernel *kernel; /* NULL on a GPU, where the program lists launches */
     int32_t tasks;
     uint32_t first_argument; /* in the program's addresses */
     uint32_t first_failure;  /* in the program's failures */
@@ -40,8 +40,9 @@ typedef struct packager_program {
     size_t n_addresses;
     const char *const *failures;
     size_t arena_bytes;
-    size_t scratch_bytes; /* for each thread */
+    size_t scratch_bytes; /* for each thread, or for the GPU */
     size_t params_bytes;
+    const struct packager_gpu_program *gpu; /* NULL on the CPU */
 } packager_program;
 
 typedef struct packager_model packager_model;
@@ -67,5 +68,7 @@ const char *packager_last_error(void);
 
 /* Sets this thread's last error, and returns the status of a failed call. */
 int packager_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#define NO_HOST_MEMORY "out of memory\n  raise the process's memory limit"
 
 #endif

@@ -4,8 +4,6 @@
 #include <stdbool.h>
 #include <stdio.h>
 
-/* A name is cut short so that it cannot push the cause out of the message. */
-#define NAMED "%s \"%.400s\""
 #define FOLLOW_HEADER "\n  pass what the model's header describes"
 
 static const struct {
@@ -47,7 +45,7 @@ static phrase shape_phrase(const int64_t *shape, int32_t ndim) {
 }
 
 static int check_tensor(const char *role, const packager_tensor_info *expected,
-                        const packager_tensor *given) {
+                        const packager_tensor *given, bool has_gpu) {
     const char *name = expected->name;
     if (given->dtype != expected->dtype)
         return packager_fail(NAMED " has dtype %s, expected %s" FOLLOW_HEADER, role, name,
@@ -65,7 +63,11 @@ static int check_tensor(const char *role, const packager_tensor_info *expected,
             return packager_fail(NAMED " has shape %s, expected %s" FOLLOW_HEADER, role, name,
                                  shape_phrase(given->shape, given->ndim).text,
                                  shape_phrase(expected->shape, expected->ndim).text);
-    if (given->device != 0)
+    if (has_gpu && given->device != 0 && given->device != 1)
+        return packager_fail(NAMED " is on device %" PRId32 ", expected 0 or 1\n"
+                             "  0 is host memory and 1 the model's GPU, whichever that is",
+                             role, name, given->device);
+    if (!has_gpu && given->device != 0)
         return packager_fail(NAMED " is on device %" PRId32 ", expected 0\n"
                              "  this model runs on the CPU: pass host memory",
                              role, name, given->device);
@@ -82,14 +84,14 @@ static int check_tensor(const char *role, const packager_tensor_info *expected,
 }
 
 static int check_list(const char *role, const packager_tensor_info *expected, size_t n_expected,
-                      const packager_tensor *given, size_t n_given) {
+                      const packager_tensor *given, size_t n_given, bool has_gpu) {
     if (n_given != n_expected)
         return packager_fail("got %zu %s%s, expected %zu" FOLLOW_HEADER, n_given, role,
                              n_given == 1 ? "" : "s", n_expected);
     if (n_given > 0 && !given)
         return packager_fail("the array of %ss is NULL" FOLLOW_HEADER, role);
     for (size_t i = 0; i < n_given; i++)
-        if (check_tensor(role, &expected[i], &given[i])) return 1;
+        if (check_tensor(role, &expected[i], &given[i], has_gpu)) return 1;
     return 0;
 }
 
@@ -111,8 +113,9 @@ static int check_apart(const packager_tensor_info *output, const void *data, con
 
 int packager_check_tensors(const packager_program *program, const packager_tensor *inputs,
                            size_t n_inputs, const packager_tensor *outputs, size_t n_outputs) {
-    if (check_list("input", program->inputs, program->n_inputs, inputs, n_inputs) ||
-        check_list("output", program->outputs, program->n_outputs, outputs, n_outputs))
+    bool has_gpu = program->gpu != NULL;
+    if (check_list("input", program->inputs, program->n_inputs, inputs, n_inputs, has_gpu) ||
+        check_list("output", program->outputs, program->n_outputs, outputs, n_outputs, has_gpu))
         return 1;
     /* Kernels assume that what they write aliases nothing. */
     for (size_t i = 0; i < n_outputs; i++) {

@@ -26,7 +26,7 @@ typedef struct {
     int32_t dtype;
     int32_t ndim;
     const int64_t *shape; /* may be NULL if ndim is 0 */
-    int32_t device;       /* 0: host memory */
+    int32_t device;       /* 0: host memory, 1: the model's GPU */
 } packager_tensor;
 
 /* What a model takes or gives. */
@@ -41,8 +41,8 @@ typedef struct {
 /* All zero means the defaults. A non-zero field that the library does not know is refused. */
 typedef struct {
     int32_t threads; /* 0: the cores this process may use */
-    int32_t device;
-    void *stream;
+    int32_t device;  /* which GPU */
+    void *stream;    /* a CUstream or cudaStream_t; NULL: one of the model's own */
     uint64_t flags;
     uint64_t reserved[8];
 } packager_options;

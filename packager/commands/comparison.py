@@ -10,6 +10,7 @@ import numpy as np
 from packager.commands.terminal import format_shape
 
 TOLERANCE = 1e-3
+HALF_TOLERANCE = 2e-2  # an operator may be off by 5e-3 in fp16, and a model chains many
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,8 @@ class Difference:
     fault: str | None = None  # why the two disagree, if they do
 
 
-def compare(actual: np.ndarray, expected: np.ndarray) -> Difference:
-    """Floats agree to within TOLERANCE. Integers, booleans, NaN and infinity must be equal."""
+def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float = TOLERANCE) -> Difference:
+    """Floats agree to within `tolerance`. Integers, booleans, NaN and infinity must be equal."""
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return Difference(math.inf, f"is {_type_of(actual)}, not {_type_of(expected)}")
 
@@ -35,7 +36,7 @@ def compare(actual: np.ndarray, expected: np.ndarray) -> Difference:
     error = gap / scale if scale else math.inf if gap else 0.0
     if expected.dtype.kind in "biu" and (wrong := actual != expected).any():
         return Difference(error, _describe(actual, expected, int(wrong.argmax())))
-    if error > TOLERANCE:
+    if error > tolerance:
         return Difference(error, _describe(actual, expected, int(gaps.argmax())))
     return Difference(error)
 

@@ -18,7 +18,7 @@ from packager.commands.terminal import (
     print_table,
 )
 from packager.errors import PackagerError
-from packager.manifest import read_manifest, targets_of
+from packager.manifest import precision_of, read_manifest, targets_of
 from packager.tune.log_file import looks_like_log
 
 FORMAT_VERSION = 1  # of what --json prints for a model; for a bundle it prints graph.json
@@ -44,13 +44,17 @@ def _inspect_bundle(path: Path, as_json: bool) -> None:
     facts = [
         ("name", manifest["name"]),
         ("target", ", ".join(targets_of(manifest))),
+        *_gpu_facts(manifest),
         ("C library", manifest["libc"]),
         ("opt level", str(manifest["opt_level"])),
         ("built by", f"packager {manifest['packager_version']}"),
         ("bundle id", manifest["bundle_id"]),
         ("params", format_bytes(manifest["params_bytes"])),
         ("arena", format_bytes(manifest["arena_bytes"])),
-        ("scratch", f"{format_bytes(manifest['scratch_bytes'])} a thread"),
+        (
+            "scratch",
+            format_bytes(manifest["scratch_bytes"]) + ("" if manifest.get("gpu") else " a thread"),
+        ),
     ]
     print_table(facts, "<<")
     for title in ("inputs", "outputs"):
@@ -61,6 +65,16 @@ def _inspect_bundle(path: Path, as_json: bool) -> None:
     _section("fixed by --const", [(name, json.dumps(value)) for name, value in constants.items()])
     for variant in variants or [manifest]:
         _print_kernels(variant["nodes"], f" for {variant['target']}" if variants else "")
+
+
+def _gpu_facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if not (gpu := manifest.get("gpu")):
+        return []
+    return [
+        ("GPU", f"{gpu['architecture']} or newer, with a driver for CUDA {gpu['cuda']} or later"),
+        ("host", manifest["architecture"]),
+        ("precision", precision_of(manifest)),
+    ]
 
 
 def _print_kernels(nodes: Sequence[Mapping[str, Any]], level: str) -> None:

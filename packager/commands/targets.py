@@ -9,6 +9,7 @@ from packager.commands.terminal import print_table
 from packager.errors import PackagerError, explain_missing_compiler
 from packager.target import Target, resolve_target
 from packager.target.catalog import BOARDS, CPUS, LEVELS, PORTABLE, PORTABLE_LEVELS, family
+from packager.target.gpus import ARCHITECTURES, GPU_BOARDS, Board
 
 
 def main() -> None:
@@ -16,10 +17,15 @@ def main() -> None:
     general = [
         ("host", _describe_host()),
         (PORTABLE, f"holds {', '.join(PORTABLE_LEVELS)}, and picks one at load"),
+        ("cuda", "any NVIDIA GPU from sm_61 on"),
     ]
     print_table([*general, *((name, _needs(t)) for name, t in LEVELS.items())], "<<", indent="  ")
     print("\nboards")
     print_table(list(BOARDS.items()), "<<", indent="  ")
+    print("\nGPUs")
+    print_table(
+        [_gpu_row(b) for b in (*ARCHITECTURES.values(), *GPU_BOARDS.values())], "<<<<", indent="  "
+    )
     by_family = defaultdict(list)
     for name, cpu in CPUS.items():
         prefix = family(cpu.architecture)
@@ -29,6 +35,7 @@ def main() -> None:
         for line in textwrap.wrap(" ".join(names), width=96, break_on_hyphens=False):
             print(f"  {line}")
     print('\nTVM\'s strings work too, such as "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72".')
+    print('So do its CUDA strings and tags, such as "cuda -arch=sm_75" and nvidia/jetson-tx2.')
     print("Add --libc musl for a system such as Alpine.")
 
 
@@ -38,6 +45,12 @@ def _describe_host() -> str:
             return f"this machine: {resolve_target('host').name}"
     except PackagerError:
         return "not available on this machine"
+
+
+def _gpu_row(board: Board) -> tuple[str, str, str, str]:
+    gpu = board.gpu
+    driver = "CUDA {}.{} or later".format(*gpu.oldest_cuda)
+    return board.name, f"sm_{gpu.capability}", driver, f"{board.host} host" if board.host else ""
 
 
 def _needs(target: Target) -> str:

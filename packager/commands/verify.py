@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from packager.commands.comparison import TOLERANCE, compare
+from packager.commands.comparison import HALF_TOLERANCE, TOLERANCE, compare
 from packager.commands.inputs import gather_inputs
 from packager.commands.opening import open_bundle
 from packager.commands.reference import import_onnxruntime, reference_outputs
 from packager.commands.terminal import print_table, quote, report
 from packager.errors import PackagerError
-from packager.runtime import read_manifest
+from packager.manifest import precision_of, read_manifest
 
 
 def main(
@@ -22,10 +22,11 @@ def main(
     with open_bundle(bundle, 0, runner, ssh) as packaged:
         feed = gather_inputs(packaged.inputs, inputs)
         actual = packaged.run(feed)
-    constants = read_manifest(bundle).get("constants", {})
-    expected = reference_outputs(model, feed, list(actual), constants)
+    manifest = read_manifest(bundle)
+    tolerance = HALF_TOLERANCE if precision_of(manifest) == "fp16" else TOLERANCE
+    expected = reference_outputs(model, feed, list(actual), manifest["constants"])
 
-    differences = {name: compare(actual[name], expected[name]) for name in actual}
+    differences = {name: compare(actual[name], expected[name], tolerance) for name in actual}
     rows = [
         (name, f"{difference.error:.1e}", "MISMATCH" if difference.fault else "ok")
         for name, difference in differences.items()
@@ -40,4 +41,4 @@ def main(
     for name, array in expected.items():
         if array.size and not np.isfinite(array).any():
             report("note", f"output {quote(name)} has no finite value; try real --inputs")
-    print(f"the bundle matches {peer}, to within {TOLERANCE:g} of each output's largest value")
+    print(f"the bundle matches {peer}, to within {tolerance:g} of each output's largest value")

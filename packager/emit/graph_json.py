@@ -21,8 +21,9 @@ def render_graph_json(plan: Plan, params_bytes: int, bundle_id: str) -> str:
         "name": plan.name,
         "bundle_id": bundle_id,
         "target": plan.target.name,
-        "architecture": plan.target.architecture,
+        "architecture": plan.target.cpu.architecture,
         "libc": plan.target.libc,
+        **_gpu(plan),
         "opt_level": plan.opt_level,
         "arena_bytes": plan.arena_bytes,
         "scratch_bytes": max(variant.scratch_bytes for variant in plan.variants),
@@ -39,11 +40,19 @@ def render_graph_json(plan: Plan, params_bytes: int, bundle_id: str) -> str:
     return _spread(graph, "") + "\n"
 
 
+def _gpu(plan: Plan) -> dict[str, object]:
+    if (gpu := plan.target.gpu) is None:
+        return {}
+    needs = {"architecture": f"sm_{gpu.capability}", "cuda": "{}.{}".format(*gpu.oldest_cuda)}
+    return {"gpu": needs, "precision": plan.target.precision}
+
+
 def _port(port: Port) -> dict[str, object]:
     return {"name": port.name, "dtype": str(port.dtype), "shape": port.shape}
 
 
 def _node(step: Step) -> dict[str, object]:
+    launches = [{"blocks": each.blocks, "threads": each.threads} for each in step.launches]
     return {
         "name": step.name,
         "ops": step.ops,
@@ -55,6 +64,7 @@ def _node(step: Step) -> dict[str, object]:
         "weight_bytes": step.traffic[0],
         "tensor_bytes": step.traffic[1],
         "tasks": step.tasks,
+        **({"launches": launches} if launches else {}),
     }
 
 

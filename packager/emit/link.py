@@ -29,6 +29,7 @@ _COMPILE_FLAGS = (
     *("-std=c11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden"),
     *("-D_GNU_SOURCE", "-D_FILE_OFFSET_BITS=64"),
 )
+_SHARED_WITH_GPU = ("error.c", "mapping.c", "params.c", "tensors.c")
 # Without -s the library would hold paths.
 _LINK_FLAGS = ("-shared", "-s", "-Wl,-z,defs", "-Wl,-z,noexecstack")
 # These would put the machine's own headers and libraries into a bundle, or change zig's output.
@@ -39,7 +40,7 @@ def toolchain_digest(link_triple: str) -> str:
     """Return a hash of all that goes into a library and does not come from the model."""
     settings = (_zig_version(), _compile_flags(link_triple), _LINK_FLAGS)
     digest = hashlib.sha256(repr(settings).encode())
-    for path in sorted(RUNTIME_C.glob("*.[ch]")):
+    for path in sorted(RUNTIME_C.rglob("*.[ch]")):
         digest.update(path.name.encode() + b"\0" + path.read_bytes() + b"\0")
     return digest.hexdigest()
 
@@ -53,13 +54,14 @@ def link_library(plan: Plan, sources: Sources) -> bytes:
     with _zig_for(plan.target.link_triple) as zig:
         (zig.folder / "model.h").write_text(sources.header, encoding="utf-8")
         soname = f"-Wl,-soname,{library_file(plan.name)}"
-        return _link_shared(zig, sources.tables, sources.exports, plan.objects, soname)
+        runtime = _runtime_object(zig, for_gpu=plan.target.gpu is not None)
+        return _link_shared(zig, sources.tables, sources.exports, runtime, plan.objects, soname)
 
 
 def link_module(source: str, exports: str, objects: Sequence[bytes], link_triple: str) -> bytes:
     """A library of one C file, the runtime and the objects. `exports` is a version script."""
     with _zig_for(link_triple) as zig:
-        return _link_shared(zig, source, exports, objects)
+        return _link_shared(zig, source, exports, _runtime_object(zig, for_gpu=False), objects)
 
 
 def link_program(source: str, link_triple: str) -> bytes:
@@ -85,7 +87,7 @@ def _zig_for(triple: str) -> Iterator[_Zig]:
 
 
 def _link_shared(
-    zig: _Zig, source: str, exports: str, objects: Sequence[bytes], *flags: str
+    zig: _Zig, source: str, exports: str, runtime: Path, objects: Sequence[bytes], *flags: str
 ) -> bytes:
     (zig.folder / "tables.c").write_text(source, encoding="utf-8")
     (zig.folder / "exports.map").write_text(exports, encoding="utf-8")
@@ -94,16 +96,23 @@ def _link_shared(
         (zig.folder / name).write_bytes(content)
     zig.cc(
         *(*_LINK_FLAGS, "-Wl,--version-script=exports.map", *flags),
-        *("tables.c", str(_runtime_object(zig)), *kernels, "-o", "model.so"),
+        *("tables.c", str(runtime), *kernels, "-o", "model.so"),
     )
     return (zig.folder / "model.so").read_bytes()
 
 
-def _runtime_object(zig: _Zig) -> Path:
-    key = f"runtime-{toolchain_digest(zig.triple)[:32]}"
+def runtime_sources(*, for_gpu: bool) -> list[Path]:
+    if not for_gpu:
+        return sorted(RUNTIME_C.glob("*.c"))
+    return [*(RUNTIME_C / name for name in _SHARED_WITH_GPU), *sorted(RUNTIME_C.glob("cuda/*.c"))]
+
+
+def _runtime_object(zig: _Zig, *, for_gpu: bool) -> Path:
+    key = f"{'cuda' if for_gpu else 'runtime'}-{toolchain_digest(zig.triple)[:32]}"
     cached = cache_entry(key, last_resort=zig.folder) / "runtime.o"
     if not cached.is_file():
-        includes = (f'#include "{path.name}"\n' for path in sorted(RUNTIME_C.glob("*.c")))
+        files = (path.relative_to(RUNTIME_C) for path in runtime_sources(for_gpu=for_gpu))
+        includes = (f'#include "{file}"\n' for file in files)
         (zig.folder / "runtime.c").write_text("".join(includes), encoding="utf-8")
         zig.cc("-c", "runtime.c", "-o", "runtime.o")
         # Parallel builds all write the same bytes, so any of them may win the rename.

@@ -38,6 +38,15 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """One grid of a step on a GPU. runtime_c/cuda/program.h gives its parameters."""
+
+    entry: str
+    blocks: int
+    threads: int
+
+
+@dataclass(frozen=True)
 class Step:
     """One kernel call.
 
@@ -46,6 +55,8 @@ class Step:
     thread's own. `previous` is the task of this step that the thread ran last, or -1, so that
     a kernel can reuse what it left in scratch. A result n > 0 ends the run with
     `failures[n - 1]`.
+
+    On a GPU, `symbol` names a PTX module, whose `launches` run in order. A task is a block.
     """
 
     name: str
@@ -60,6 +71,7 @@ class Step:
     flops: int  # of the plain algorithm, so that rates compare across algorithms
     output_shape: tuple[int, ...]
     traffic: tuple[int, int] = (0, 0)  # bytes of weights, and of other tensors
+    launches: tuple[Launch, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -86,11 +98,12 @@ class Plan:
     outputs: tuple[Port, ...]
     steps: tuple[Step, ...]
     arena_bytes: int
-    scratch_bytes: int  # for each thread
+    scratch_bytes: int  # for each thread, or for the GPU
     params: tuple[Param, ...]  # by rising offset
     objects: tuple[bytes, ...]  # relocatable ELF files that define the steps' symbols
     constants: Mapping[str, object] = field(default_factory=dict)  # inputs fixed by --const
     fallbacks: tuple[Variant, ...] = ()  # for CPUs that lack one of the target's features
+    modules: Mapping[str, str] = field(default_factory=dict)  # a GPU's PTX, by the steps' symbols
 
     @property
     def variants(self) -> tuple[Variant, ...]:

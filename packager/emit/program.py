@@ -8,18 +8,16 @@ from dataclasses import dataclass
 
 from packager.emit.address_space import check_fits
 from packager.emit.arena import plan_arena
+from packager.emit.code import Code, cpu_code, gpu_code, unaligned_arguments
 from packager.emit.dump import Dump
 from packager.emit.plan import Address, Plan, Port, Region, Step, Variant
 from packager.emit.storage import Block, Call
 from packager.emit.traffic import traffic
 from packager.emit.weights import Weights
 from packager.ir.graph import Graph, Node
-from packager.kernel.access import Failure
 from packager.kernel.compiler import Compiled, Compiler
-from packager.kernel.llvm_module import module_text
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, needs_of
-from packager.topi.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,7 @@ class _Function:
 
     choice: Choice
     symbol: str
-    tasks: int
-    scratch_bytes: int
-    failures: tuple[Failure, ...]
+    code: Code
     flops: int
     compiled: Future[Compiled]
 
@@ -58,22 +54,26 @@ def plan_program(
     addresses: list[tuple[Address, ...]] = []
     variants: list[Variant] = []
     objects: list[bytes] = []
+    modules: dict[str, str] = {}
     for target in (settings.target, *settings.fallbacks):
         with Compiler(target, listings=settings.dump.is_wanted) as compiler:
             functions = _write_functions(calls, settings, target, compiler)
             if not variants:  # while the workers compile; the fallbacks read the same weights
-                for call in calls:
+                for call, function in zip(calls, functions, strict=True):
                     settings.progress("packing weights", len(addresses), len(calls))
-                    choice = functions[call.workload].choice
-                    addresses.append(_addresses(call, choice, arena, weights))
-            for number, function in enumerate(functions.values()):
-                settings.progress(_stage("compiling", settings, target), number, len(functions))
-                compiled = function.compiled.result()
-                settings.dump.write(f"{function.symbol}.s", compiled.assembly)
-                objects.append(compiled.object_file)
-        pairs = zip(calls, addresses, strict=True)
-        steps = tuple(_step(c.node, functions[c.workload], at, weights) for c, at in pairs)
-        scratch_bytes = max((function.scratch_bytes for function in functions.values()), default=0)
+                    addresses.append(_addresses(call, function.choice, arena, weights))
+            pending = {function.symbol: function.compiled for function in functions}
+            for number, (symbol, future) in enumerate(pending.items()):
+                settings.progress(_stage("compiling", settings, target), number, len(pending))
+                compiled = future.result()
+                settings.dump.write(f"{symbol}.{'ptx' if target.gpu else 's'}", compiled.assembly)
+                if target.gpu:
+                    modules[symbol] = compiled.assembly
+                else:
+                    objects.append(compiled.object_file)
+        triples = zip(calls, functions, addresses, strict=True)
+        steps = tuple(_step(call.node, function, at, weights) for call, function, at in triples)
+        scratch_bytes = max((function.code.scratch_bytes for function in functions), default=0)
         variants.append(Variant(target, steps, scratch_bytes))
     best = variants[0]
     check_fits(best.target, inputs, outputs, arena_bytes + best.scratch_bytes, weights.size)
@@ -90,6 +90,7 @@ def plan_program(
         objects=tuple(objects),
         constants=constants,
         fallbacks=tuple(variants[1:]),
+        modules=modules,
     )
 
 
@@ -104,27 +105,25 @@ def _stage(verb: str, settings: Settings, target: Target) -> str:
 
 def _write_functions(
     calls: Sequence[Call], settings: Settings, target: Target, compiler: Compiler
-) -> dict[Workload, _Function]:
-    workloads = dict.fromkeys(call.workload for call in calls)
+) -> list[_Function]:
+    """One for each call."""
+    keys = [(call.workload, unaligned_arguments(call) if target.gpu else ()) for call in calls]
+    distinct = dict.fromkeys(keys)
     level = f"_{target.name.replace('-', '_')}" if settings.fallbacks else ""
     functions = {}
-    for number, workload in enumerate(workloads):
-        settings.progress(_stage("writing", settings, target), number, len(workloads))
+    for number, (workload, unaligned) in enumerate(distinct):
+        settings.progress(_stage("writing", settings, target), number, len(distinct))
         choice = settings.choose(workload, target)
-        k = choice.kernel(target)
         symbol = f"packager_kernel_{number}_{choice.algorithm}{level}"
-        text = module_text(k, symbol)
-        settings.dump.write(f"{symbol}.ll", text)
-        functions[workload] = _Function(
-            choice,
-            symbol,
-            k.tasks,
-            k.scratch_bytes,
-            tuple(k.failures),
-            choice.flops,
-            compiler.submit(text),
+        code = (
+            gpu_code(choice, target, symbol, unaligned)
+            if target.gpu
+            else cpu_code(choice, target, symbol)
         )
-    return functions
+        settings.dump.write(f"{symbol}.ll", code.text)
+        compiled = compiler.submit(code.text)
+        functions[workload, unaligned] = _Function(choice, symbol, code, choice.flops, compiled)
+    return [functions[key] for key in keys]
 
 
 def packed_arguments(node: Node, choice: Choice) -> tuple[int, ...]:
@@ -165,13 +164,14 @@ def _step(
         schedule=choice.knobs,
         schedule_source=choice.source,
         symbol=function.symbol,
-        tasks=function.tasks,
+        tasks=function.code.tasks,
         arguments=addresses,
         failures=tuple(
             f"{members[failure.node].op} node {members[failure.node].name!r}: {failure.reason}"
-            for failure in function.failures
+            for failure in function.code.failures
         ),
         flops=function.flops,
         output_shape=node.output.shape,
         traffic=traffic(node, addresses, weights),
+        launches=function.code.launches,
     )

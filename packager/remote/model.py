@@ -15,7 +15,7 @@ import numpy as np
 from packager import runtime
 from packager.errors import PackagerError
 from packager.manifest import COPY_AGAIN, DTYPE_NUMBERS, PARAMS_FILE, library_file, variant_of
-from packager.native import check_library
+from packager.native import Options, check_library
 from packager.remote.abi import Abi
 from packager.remote.driver import Driver
 from packager.remote.place import Place
@@ -58,7 +58,7 @@ class RemoteModel(runtime.Model):
         """The same, with the seconds of each step."""
         return list(self._handle.repeat(seconds, at_least, by_step=True)[:, 1:].tolist())
 
-    def _open(self, directory: Path, manifest: Mapping[str, Any], threads: int) -> Any:
+    def _open(self, directory: Path, manifest: Mapping[str, Any], options: Options) -> Any:
         library = directory / library_file(manifest["name"])
         check_library(library, manifest["bundle_id"])
         if not (directory / PARAMS_FILE).is_file():
@@ -69,7 +69,7 @@ class RemoteModel(runtime.Model):
         else:
             self._driver = self._where
         self._handle = _Handle(self._driver, directory, manifest)
-        self._handle.open(threads, (*self.inputs, *self.outputs))
+        self._handle.open(options.threads, (*self.inputs, *self.outputs))
         if self._driver is self._where:  # otherwise all ends with the driver, even if it hangs
             self._cleanup.callback(self._handle.close)
         return self._handle
@@ -109,6 +109,9 @@ class _Handle:
 
     def variant(self) -> int:
         return self._call("internal_variant", self._model)
+
+    def gpu(self) -> str:
+        return self._text("internal_device", self._model)
 
     def run(self, arrays: Sequence[np.ndarray], seconds: list[float] | None) -> str | None:
         """When the steps are timed, nobody wants the outputs, so they stay there."""
@@ -168,7 +171,10 @@ class _Handle:
         return self._driver.call(self._function(suffix), *arguments)
 
     def _error(self) -> str:
+        return self._text("last_error")
+
+    def _text(self, suffix: str, *arguments: int) -> str:
         pointer = self._driver.abi.word_format
         return self._driver.read_text(
-            self._driver.call(self._function("last_error"), returns=pointer)
+            self._driver.call(self._function(suffix), *arguments, returns=pointer)
         )

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 KIB = 1024
+_CUDA_BY_PTX = {
+    60: (9, 0), 61: (9, 1), 65: (10, 2), 70: (11, 0), 71: (11, 1), 74: (11, 4), 78: (11, 8)
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Gpu:
     largest_grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
     largest_block: tuple[int, int, int] = (1024, 1024, 64)
     warp: int = 32
+
+    @property
+    def oldest_cuda(self) -> tuple[int, int]:
+        """The first release whose driver reads this version of PTX."""
+        return _CUDA_BY_PTX[self.ptx]
 
     @property
     def has_tensor_cores(self) -> bool:

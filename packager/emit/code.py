@@ -1,0 +1,49 @@
+"""A chosen kernel as LLVM IR, with what the runtime must know to call it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from packager.emit.plan import Launch
+from packager.emit.storage import Call
+from packager.kernel.access import Failure
+from packager.kernel.llvm_module import module_text
+from packager.kernel.ptx_module import entry_name, ptx_module_text
+from packager.target import Target
+from packager.topi.selection import Choice
+
+_VECTOR_BYTES = 16  # on a GPU every block starts at a multiple of this, the caller's too
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+    tasks: int
+    scratch_bytes: int
+    failures: tuple[Failure, ...]
+    launches: tuple[Launch, ...] = ()
+
+
+def cpu_code(choice: Choice, target: Target, symbol: str) -> Code:
+    k = choice.kernel(target)
+    return Code(module_text(k, symbol), k.tasks, k.scratch_bytes, tuple(k.failures))
+
+
+def gpu_code(choice: Choice, target: Target, symbol: str, unaligned: tuple[int, ...]) -> Code:
+    k = choice.gpu_kernel(target)
+    text = ptx_module_text(k, symbol, unaligned)
+    launches = tuple(
+        Launch(entry_name(symbol, number), launch.blocks, launch.threads)
+        for number, launch in enumerate(k.launches)
+    )
+    blocks = sum(launch.blocks for launch in launches)
+    return Code(text, blocks, k.scratch_bytes, tuple(k.failures), launches)
+
+
+def unaligned_arguments(call: Call) -> tuple[int, ...]:
+    """The views that start where a GPU's vector loads and stores would fault."""
+    return tuple(
+        number
+        for number, place in enumerate(call.places)
+        if place.offset * place.block.value.dtype.size % _VECTOR_BYTES
+    )

@@ -1,0 +1,29 @@
+/* A program's kernels on a GPU, and the graph that replays them. */
+#ifndef PACKAGER_CUDA_LAUNCHES_H
+#define PACKAGER_CUDA_LAUNCHES_H
+
+#include "ports.h"
+
+typedef struct {
+    CUdeviceptr params, arena, scratch;
+    CUdeviceptr statuses; /* an int32_t for each step */
+    packager_port *ports; /* the inputs, then the outputs */
+} packager_places;
+
+typedef struct packager_launches packager_launches;
+
+/* Has the driver compile the PTX. The arguments must outlive the result, which is to be destroyed
+ * after a failure too. */
+int packager_launches_create(const packager_device *device, const packager_program *program,
+                             const packager_places *places, packager_launches **launches);
+
+/* Frees no more than the host's memory unless `has_context`. Does nothing with NULL. */
+void packager_launches_destroy(packager_launches *launches, bool has_context);
+
+/* Queues every kernel, on the addresses that the ports have now. */
+int packager_launches_queue(packager_launches *launches);
+
+/* Runs them one by one instead, and gives each step's time on the GPU. */
+int packager_launches_time(packager_launches *launches, double *seconds);
+
+#endif

@@ -1,0 +1,209 @@
+/* A CUDA model's handle: open, run and close. It takes the place of ../model.c. */
+#include <stdlib.h>
+
+#include "../handle.h"
+#include "../params.h"
+#include "../tensors.h"
+#include "launches.h"
+
+#define PIECE_ALIGNMENT 256 /* that of the driver's allocations */
+
+struct packager_model {
+    const packager_program *program; /* first, as on the CPU, to know another library's handle */
+    packager_device device;
+    packager_places places; /* the params, and one arena with all the rest */
+    packager_launches *launches;
+    int32_t *statuses; /* the host's copy; NULL if no step can fail */
+    bool owns_stream;
+    pid_t opener;
+    _Atomic uint32_t lock;
+    packager_port ports[];
+};
+
+static size_t whole_pieces(size_t bytes) {
+    return (bytes + PIECE_ALIGNMENT - 1) / PIECE_ALIGNMENT * PIECE_ALIGNMENT;
+}
+
+static size_t count_ports(const packager_program *program) {
+    return program->n_inputs + program->n_outputs;
+}
+
+/* The intermediates, the scratch, the statuses, then room for each input and output. */
+static int allocate_arena(packager_model *model) {
+    const packager_program *program = model->program;
+    packager_places *places = &model->places;
+    size_t scratch = whole_pieces(program->arena_bytes);
+    size_t statuses = scratch + whole_pieces(program->scratch_bytes);
+    size_t end = statuses + whole_pieces(program->n_steps * sizeof(int32_t));
+    for (size_t i = 0; i < count_ports(program); i++) {
+        model->ports[i] =
+            i < program->n_inputs
+                ? (packager_port){"input", &program->inputs[i], end, 0}
+                : (packager_port){"output", &program->outputs[i - program->n_inputs], end, 0};
+        end += whole_pieces(model->ports[i].info->bytes);
+    }
+    if (packager_device_allocate(&model->device, end, "tensors", &places->arena)) return 1;
+    places->scratch = places->arena + scratch;
+    places->statuses = places->arena + statuses;
+    places->ports = model->ports;
+    for (size_t i = 0; i < count_ports(program); i++)
+        model->ports[i].address = model->ports[i].staging += places->arena;
+    return 0;
+}
+
+static int upload_params(packager_model *model, const char *payload) {
+    const packager_device *device = &model->device;
+    size_t bytes = model->program->params_bytes;
+    if (bytes == 0) return 0;
+    if (packager_device_allocate(device, bytes, "weights", &model->places.params)) return 1;
+    return packager_device_finish(device, CALL(&device->driver, cuMemcpyHtoDAsync,
+                                               model->places.params, payload, bytes,
+                                               device->stream));
+}
+
+static int choose_stream(packager_model *model, CUstream given) {
+    model->device.stream = given;
+    if (given) return 0;
+    /* A blocking stream, so a run comes after what the caller has queued on the default one. */
+    if (CALL(&model->device.driver, cuStreamCreate, &model->device.stream, 0)) return 1;
+    model->owns_stream = true;
+    return 0;
+}
+
+static int move_in(packager_model *model, const packager_options *options, const char *payload) {
+    packager_device *device = &model->device;
+    if (packager_device_open(device, model->program, options->device) ||
+        packager_device_enter(device))
+        return 1;
+    int status = choose_stream(model, options->stream) || allocate_arena(model) ||
+                 upload_params(model, payload) ||
+                 packager_launches_create(device, model->program, &model->places, &model->launches);
+    return packager_device_leave(device, status);
+}
+
+static int acquire_resources(packager_model *model, const char *params_path,
+                             const packager_options *options) {
+    const packager_program *program = model->program;
+    if (program->failures && !(model->statuses = calloc(program->n_steps, sizeof(int32_t))))
+        return packager_fail(NO_HOST_MEMORY);
+    packager_mapping params = {0};
+    if (packager_map_params(program, params_path, &params)) return 1;
+    int status = move_in(model, options, params.data + PACKAGER_PAYLOAD_OFFSET);
+    packager_unmap(&params);
+    return status;
+}
+
+int packager_open(const packager_program *program, const char *params_path,
+                  const packager_options *options, packager_model **opened) {
+    static const packager_options defaults;
+    *opened = NULL;
+    if (!options) options = &defaults;
+    if (check_options(program, options)) return 1;
+    packager_model *model = calloc(1, sizeof *model + count_ports(program) * sizeof(packager_port));
+    if (!model) return packager_fail(NO_HOST_MEMORY);
+    model->program = program;
+    model->opener = getpid();
+    if (acquire_resources(model, params_path, options)) {
+        packager_close(model);
+        return 1;
+    }
+    *opened = model;
+    return 0;
+}
+
+static int queue_run(packager_model *model, const packager_tensor *inputs,
+                     const packager_tensor *outputs, double *seconds) {
+    const packager_program *program = model->program;
+    const packager_device *device = &model->device;
+    packager_port *in = model->ports, *out = in + program->n_inputs;
+    CUdeviceptr statuses = model->places.statuses;
+
+    for (size_t i = 0; i < program->n_inputs; i++)
+        if (packager_port_place(device, &in[i], &inputs[i])) return 1;
+    for (size_t i = 0; i < program->n_outputs; i++)
+        if (packager_port_place(device, &out[i], &outputs[i])) return 1;
+
+    for (size_t i = 0; i < program->n_inputs; i++)
+        if (packager_port_copy_in(device, &in[i], &inputs[i])) return 1;
+    if (model->statuses &&
+        CALL(&device->driver, cuMemsetD32Async, statuses, 0, program->n_steps, device->stream))
+        return 1;
+    if (seconds ? packager_launches_time(model->launches, seconds)
+                : packager_launches_queue(model->launches))
+        return 1;
+    for (size_t i = 0; i < program->n_outputs; i++)
+        if (packager_port_copy_out(device, &out[i], &outputs[i])) return 1;
+    return model->statuses && CALL(&device->driver, cuMemcpyDtoHAsync, model->statuses, statuses,
+                                   program->n_steps * sizeof(int32_t), device->stream);
+}
+
+static int run_locked(packager_model *model, const packager_tensor *inputs,
+                      const packager_tensor *outputs, double *seconds) {
+    const packager_program *program = model->program;
+    const packager_device *device = &model->device;
+    if (packager_device_enter(device)) return 1;
+    int status = packager_device_finish(device, queue_run(model, inputs, outputs, seconds));
+    status = packager_device_leave(device, status);
+    /* Steps after a failed one have run too, on whatever it left, so the first is the cause. */
+    for (size_t i = 0; model->statuses && i < program->n_steps && status == 0; i++)
+        status = report_step(program, &program->steps[i], model->statuses[i]);
+    return status;
+}
+
+static int check_process(const packager_model *model) {
+    if (getpid() == model->opener) return 0;
+    return packager_fail("the model was opened before a fork, and CUDA does not work across one\n"
+                         "  fork first and open it in the child, or spawn a new process");
+}
+
+int packager_run(const packager_program *program, packager_model *model,
+                 const packager_tensor *inputs, size_t n_inputs, const packager_tensor *outputs,
+                 size_t n_outputs, double *seconds) {
+    if (check_handle(model ? model->program : NULL, program) || check_process(model) ||
+        packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs))
+        return 1;
+    lock_model(&model->lock, model->opener);
+    int status = run_locked(model, inputs, outputs, seconds);
+    unlock_model(&model->lock);
+    return status;
+}
+
+int packager_wait(const packager_model *model, void *stream) {
+    const packager_device *device = &model->device;
+    if (check_process(model)) return 1;
+    if (stream == device->stream) return 0; /* a run is queued behind that work anyway */
+    if (packager_device_enter(device)) return 1;
+    return packager_device_leave(device, CALL(&device->driver, cuStreamSynchronize, stream));
+}
+
+/* The driver's results are dropped: they would hide the error of a failed open. */
+void packager_close(packager_model *model) {
+    if (!model) return;
+    packager_device *device = &model->device;
+    const packager_driver *driver = &device->driver;
+    bool is_ours = getpid() == model->opener;
+    bool has_context = is_ours && device->context && driver->cuCtxPushCurrent(device->context) == 0;
+    packager_launches_destroy(model->launches, has_context);
+    if (has_context) {
+        CUcontext popped;
+        if (model->places.params) driver->cuMemFree(model->places.params);
+        if (model->places.arena) driver->cuMemFree(model->places.arena);
+        if (model->owns_stream) driver->cuStreamDestroy(device->stream);
+        driver->cuCtxPopCurrent(&popped);
+    }
+    if (is_ours) packager_device_close(device);
+    free(model->statuses);
+    free(model);
+}
+
+int32_t packager_threads(const packager_model *model) {
+    (void)model;
+    return 1;
+}
+
+int32_t packager_variant(const packager_model *model) {
+    (void)model;
+    return 0;
+}
+
+const char *packager_device_name(const packager_model *model) { return model->device.name; }

@@ -1,0 +1,70 @@
+/* What a model's handle does alike on the CPU and on a GPU. */
+#ifndef PACKAGER_HANDLE_H
+#define PACKAGER_HANDLE_H
+
+#include <inttypes.h>
+#include <stdbool.h>
+
+#include "runtime.h"
+#include "system.h"
+
+#define MAX_THREADS 1024
+#define CONTENDED (UINT32_C(1) << 31) /* in a lock; process ids end at 2^22 */
+
+/* The lock holds the id of the process that took it. So a child that was forked in the middle of
+ * another thread's run finds it free, with no fork handler (which would outlive dlclose). */
+static inline void lock_model(_Atomic uint32_t *lock, pid_t process) {
+    uint32_t held = (uint32_t)process, taken = held;
+    for (;;) {
+        uint32_t seen = atomic_load_explicit(lock, memory_order_relaxed);
+        bool is_free = (seen & ~CONTENDED) != held;
+        if (!atomic_compare_exchange_weak_explicit(lock, &seen, is_free ? taken : held | CONTENDED,
+                                                   memory_order_acquire, memory_order_relaxed))
+            continue;
+        if (is_free) return;
+        taken = held | CONTENDED; /* others may be waiting behind us */
+        futex_wait(lock, taken);
+    }
+}
+
+static inline void unlock_model(_Atomic uint32_t *lock) {
+    if (atomic_exchange_explicit(lock, 0, memory_order_release) & CONTENDED)
+        futex_wake(lock, 1);
+}
+
+static inline int check_options(const packager_program *program, const packager_options *options) {
+    if (options->threads < 0 || options->threads > MAX_THREADS)
+        return packager_fail("cannot run on %" PRId32 " threads\n  ask for 1 to %d, or 0 for the "
+                             "cores that this process may use", options->threads, MAX_THREADS);
+    if (!program->gpu && (options->device != 0 || options->stream))
+        return packager_fail("options.%s is set, but this model runs on the CPU\n  leave it zero",
+                             options->stream ? "stream" : "device");
+    uint64_t reserved = 0;
+    for (size_t i = 0; i < sizeof options->reserved / sizeof *options->reserved; i++)
+        reserved |= options->reserved[i];
+    if (options->flags || reserved)
+        return packager_fail("options.%s holds a value that this library does not know\n"
+                             "  zero the whole struct before setting its fields",
+                             options->flags ? "flags" : "reserved");
+    return 0;
+}
+
+/* `opened` is the program that the handle was opened for, or NULL if the handle is. */
+static inline int check_handle(const packager_program *opened, const packager_program *best) {
+    if (opened == best) return 0;
+    return packager_fail("the model is %s\n  pass the handle from this library's open call",
+                         opened ? "another library's" : "NULL");
+}
+
+/* Turns what a step's kernel reported into the run's status. */
+static inline int report_step(const packager_program *program, const packager_step *step,
+                              int32_t result) {
+    if (result == 0) return 0;
+    if ((uint32_t)result > step->n_failures)
+        return packager_fail("node %td of graph.json gave the unknown status %" PRId32 "\n"
+                             "  this is a fault in Packager: please report it",
+                             step - program->steps, result);
+    return packager_fail("%s", program->failures[step->first_failure + result - 1]);
+}
+
+#endif
