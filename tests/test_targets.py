@@ -7,6 +7,7 @@ import pytest
 import packager
 from packager.target import resolve_target, resolve_variants
 from packager.target.catalog import BOARDS, CPUS, LEVELS
+from packager.target.gpus import GPU_NAMES
 
 TVM_STRINGS = {
     "llvm -mattr=avx": "x86-64-v2+avx",
@@ -20,6 +21,13 @@ TVM_STRINGS = {
     "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72": "aarch64-cortex-a72",
     "llvm -mtriple=aarch64-linux-gnu -mattr=+v8.2a,+dotprod": "aarch64",
     "llvm -mcpu=neoverse-n1": "aarch64-neoverse-n1",
+    "cuda": "cuda",
+    "cuda -arch=sm_75": "cuda-sm_75",
+    "cuda -keys=cuda,gpu -arch=sm_90a -max_num_threads=1024 -thread_warp_size=32": "cuda-sm_90",
+    "cuda -model=1080ti -libs=cudnn": "gtx-1080-ti",
+    "cuda -model=unknown": "cuda",
+    "cuda -model=tx2 -arch=sm_62": "jetson-tx2-gpu",
+    "nvidia/geforce-gtx-1070": "gtx-1070",
 }
 
 
@@ -43,7 +51,7 @@ def test_avx_alone_has_no_fma():
 
 
 def test_a_resolved_name_resolves_to_the_same_target():
-    for text in (*LEVELS, *CPUS, *BOARDS, *TVM_STRINGS):
+    for text in (*LEVELS, *CPUS, *BOARDS, *GPU_NAMES, *TVM_STRINGS):
         target = resolve_target(text)
         assert resolve_target(target.name) == target
 
@@ -79,6 +87,10 @@ def test_musl_comes_from_the_flag_or_the_triple():
         ("llvm -mtriple=arm64-apple-darwin", "run on Linux"),
         ("x86_64", "did you mean x86-64\\?"),
         ("x86-64+avx", "add them to a level"),
+        ("cuda -arch=sm_53", "sm_53 is too old"),
+        ("cuda -arch=75", "unknown GPU architecture '75'"),
+        ("cuda -arc=sm_75", "did you mean -arch"),
+        ("gtx1070", "did you mean gtx-1070"),
         ("", "unknown target"),
     ],
 )
@@ -86,3 +98,35 @@ def test_a_bad_target_is_refused_before_anything_is_written(text, message, tmp_p
     with pytest.raises(packager.PackagerError, match=message):
         packager.build("never-read.onnx", tmp_path / "out", target=text)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_jetson_is_its_cpu_unless_its_gpu_is_named():
+    assert resolve_target("jetson-tx2").gpu is None
+    for text in ("jetson-tx2-gpu", "nvidia/jetson-tx2", "cuda -arch=sm_62"):
+        target = resolve_target(text)
+        assert (target.llvm_cpu, target.cpu) == ("sm_62", LEVELS["aarch64"])
+
+
+def test_the_host_of_a_gpu_needs_no_feature():
+    assert resolve_target("cuda", host="x86-64-v4").cpu == LEVELS["x86-64-v1"]
+    assert resolve_target("t4", host="llvm -mtriple=aarch64-linux-gnu").cpu == LEVELS["aarch64"]
+
+
+def test_gpus_after_sm_90_get_its_ptx():
+    assert resolve_target("cuda -arch=sm_120").llvm_cpu == "sm_90"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "x86-64", "precision": "fp16"}, "has no fp16 precision"),
+        ({"target": "cuda", "precision": "int8"}, "unknown precision 'int8'"),
+        ({"target": "aarch64", "target_host": "aarch64"}, "the target 'aarch64' is a CPU"),
+        ({"target": "cuda", "target_host": "t4"}, "must be a CPU"),
+        ({"target": "cuda", "target_host": "armv7"}, "no driver for 32-bit ARM"),
+        ({"target": "cuda", "libc": "musl"}, "no driver for musl"),
+    ],
+)
+def test_flags_that_do_not_go_with_the_target(options, message, tmp_path):
+    with pytest.raises(packager.PackagerError, match=message):
+        packager.build("never-read.onnx", tmp_path / "out", **options)

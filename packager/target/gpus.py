@@ -53,9 +53,16 @@ def _architectures() -> Iterator[Board]:
 
 
 ARCHITECTURES: Mapping[int, Board] = {board.gpu.capability: board for board in _architectures()}
-# Plain `cuda` has the oldest code, but will mostly meet newer and larger GPUs.
+# Plain `cuda` has the oldest code, but will mostly meet newer and larger GPUs. Its kernels
+# must fit the registers of sm_62 too.
 ANY_GPU = Board(
-    "cuda", replace(ARCHITECTURES[61].gpu, multiprocessors=64, memory_bytes_per_cycle=400)
+    "cuda",
+    replace(
+        ARCHITECTURES[61].gpu,
+        multiprocessors=64,
+        memory_bytes_per_cycle=400,
+        registers_per_block=32 * KIB,
+    ),
 )
 
 # Name, capability, size and TVM's tag. The size only steers default schedules, so it may be rough:

@@ -51,7 +51,9 @@ static int find_versioned(const packager_driver *driver, const char *name, const
 }
 
 static int find_functions(packager_driver *driver) {
-#define SINCE_11 (driver->version >= 11000 ? "_v2" : "")
+#define V1 ""
+#define V2 "_v2"
+#define SINCE_11 (driver->version >= 11000 ? V2 : V1)
 #define FIND(name, suffix, ...) \
     if (find_versioned(driver, #name, suffix, &driver->name)) return 1;
     DRIVER_FUNCTIONS(FIND)

@@ -54,53 +54,53 @@ typedef struct {
 #define AS_ENUMERATOR(name, value) OUR_##name = value,
 enum { DRIVER_CONSTANTS(AS_ENUMERATOR) };
 
-/* Each with the suffix of its symbol, then its parameters. SINCE_11 is "_v2" from CUDA 11. */
+/* Each with the version of its symbol, then its parameters. SINCE_11 is V2 from CUDA 11. */
 #define DRIVER_FUNCTIONS(X)                                                                     \
-    X(cuInit, "", unsigned)                                                                     \
-    X(cuDriverGetVersion, "", int *)                                                            \
-    X(cuGetErrorName, "", CUresult, const char **)                                              \
-    X(cuGetErrorString, "", CUresult, const char **)                                            \
-    X(cuDeviceGetCount, "", int *)                                                              \
-    X(cuDeviceGet, "", CUdevice *, int)                                                         \
-    X(cuDeviceGetName, "", char *, int, CUdevice)                                               \
-    X(cuDeviceGetAttribute, "", int *, CUdevice_attribute, CUdevice)                            \
-    X(cuDevicePrimaryCtxRetain, "", CUcontext *, CUdevice)                                      \
+    X(cuInit, V1, unsigned)                                                                     \
+    X(cuDriverGetVersion, V1, int *)                                                            \
+    X(cuGetErrorName, V1, CUresult, const char **)                                              \
+    X(cuGetErrorString, V1, CUresult, const char **)                                            \
+    X(cuDeviceGetCount, V1, int *)                                                              \
+    X(cuDeviceGet, V1, CUdevice *, int)                                                         \
+    X(cuDeviceGetName, V1, char *, int, CUdevice)                                               \
+    X(cuDeviceGetAttribute, V1, int *, CUdevice_attribute, CUdevice)                            \
+    X(cuDevicePrimaryCtxRetain, V1, CUcontext *, CUdevice)                                      \
     X(cuDevicePrimaryCtxRelease, SINCE_11, CUdevice)                                            \
-    X(cuCtxPushCurrent, "_v2", CUcontext)                                                       \
-    X(cuCtxPopCurrent, "_v2", CUcontext *)                                                      \
-    X(cuCtxSynchronize, "", void)                                                               \
-    X(cuModuleLoadDataEx, "", CUmodule *, const void *, unsigned, CUjit_option *, void **)      \
-    X(cuModuleGetFunction, "", CUfunction *, CUmodule, const char *)                            \
-    X(cuModuleUnload, "", CUmodule)                                                             \
-    X(cuMemAlloc, "_v2", CUdeviceptr *, size_t)                                                 \
-    X(cuMemFree, "_v2", CUdeviceptr)                                                            \
-    X(cuMemcpyHtoDAsync, "_v2", CUdeviceptr, const void *, size_t, CUstream)                    \
-    X(cuMemcpyDtoHAsync, "_v2", void *, CUdeviceptr, size_t, CUstream)                          \
-    X(cuMemcpyAsync, "", CUdeviceptr, CUdeviceptr, size_t, CUstream)                            \
-    X(cuMemsetD32Async, "", CUdeviceptr, unsigned, size_t, CUstream)                            \
-    X(cuPointerGetAttributes, "", unsigned, CUpointer_attribute *, void **, CUdeviceptr)        \
-    X(cuStreamCreate, "", CUstream *, unsigned)                                                 \
-    X(cuStreamDestroy, "_v2", CUstream)                                                         \
-    X(cuStreamSynchronize, "", CUstream)                                                        \
-    X(cuEventCreate, "", CUevent *, unsigned)                                                   \
-    X(cuEventRecord, "", CUevent, CUstream)                                                     \
-    X(cuEventElapsedTime, "", float *, CUevent, CUevent)                                        \
-    X(cuEventDestroy, "_v2", CUevent)                                                           \
-    X(cuLaunchKernel, "", CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned,         \
+    X(cuCtxPushCurrent, V2, CUcontext)                                                          \
+    X(cuCtxPopCurrent, V2, CUcontext *)                                                         \
+    X(cuCtxSynchronize, V1, void)                                                               \
+    X(cuModuleLoadDataEx, V1, CUmodule *, const void *, unsigned, CUjit_option *, void **)      \
+    X(cuModuleGetFunction, V1, CUfunction *, CUmodule, const char *)                            \
+    X(cuModuleUnload, V1, CUmodule)                                                             \
+    X(cuMemAlloc, V2, CUdeviceptr *, size_t)                                                    \
+    X(cuMemFree, V2, CUdeviceptr)                                                               \
+    X(cuMemcpyHtoDAsync, V2, CUdeviceptr, const void *, size_t, CUstream)                       \
+    X(cuMemcpyDtoHAsync, V2, void *, CUdeviceptr, size_t, CUstream)                             \
+    X(cuMemcpyAsync, V1, CUdeviceptr, CUdeviceptr, size_t, CUstream)                            \
+    X(cuMemsetD32Async, V1, CUdeviceptr, unsigned, size_t, CUstream)                            \
+    X(cuPointerGetAttributes, V1, unsigned, CUpointer_attribute *, void **, CUdeviceptr)        \
+    X(cuStreamCreate, V1, CUstream *, unsigned)                                                 \
+    X(cuStreamDestroy, V2, CUstream)                                                            \
+    X(cuStreamSynchronize, V1, CUstream)                                                        \
+    X(cuEventCreate, V1, CUevent *, unsigned)                                                   \
+    X(cuEventRecord, V1, CUevent, CUstream)                                                     \
+    X(cuEventElapsedTime, V1, float *, CUevent, CUevent)                                        \
+    X(cuEventDestroy, V2, CUevent)                                                              \
+    X(cuLaunchKernel, V1, CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned,         \
       unsigned, unsigned, CUstream, void **, void **)
 
 /* From CUDA 10.1. Later drivers keep these symbols, beside ones that take a longer node. */
 #define GRAPH_FUNCTIONS(X)                                                                      \
-    X(cuGraphCreate, "", CUgraph *, unsigned)                                                   \
-    X(cuGraphAddKernelNode, "", CUgraphNode *, CUgraph, const CUgraphNode *, size_t,            \
+    X(cuGraphCreate, V1, CUgraph *, unsigned)                                                   \
+    X(cuGraphAddKernelNode, V1, CUgraphNode *, CUgraph, const CUgraphNode *, size_t,            \
       const kernel_node *)                                                                      \
     X(cuGraphInstantiate, SINCE_11, CUgraphExec *, CUgraph, CUgraphNode *, char *, size_t)      \
-    X(cuGraphExecKernelNodeSetParams, "", CUgraphExec, CUgraphNode, const kernel_node *)        \
-    X(cuGraphLaunch, "", CUgraphExec, CUstream)                                                 \
-    X(cuGraphExecDestroy, "", CUgraphExec)                                                      \
-    X(cuGraphDestroy, "", CUgraph)
+    X(cuGraphExecKernelNodeSetParams, V1, CUgraphExec, CUgraphNode, const kernel_node *)        \
+    X(cuGraphLaunch, V1, CUgraphExec, CUstream)                                                 \
+    X(cuGraphExecDestroy, V1, CUgraphExec)                                                      \
+    X(cuGraphDestroy, V1, CUgraph)
 
-#define AS_MEMBER(name, suffix, ...) CUresult (*name)(__VA_ARGS__);
+#define AS_MEMBER(name, version, ...) CUresult (*name)(__VA_ARGS__);
 
 typedef struct {
     void *library;
