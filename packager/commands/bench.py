@@ -39,6 +39,7 @@ class Timing:
     name: str
     target: str
     cpu: str
+    gpu: str | None
     emulated: bool
     threads: int
     runs: int
@@ -124,7 +125,7 @@ def main(
         clock = _clock(model, feed)
         if clock.is_emulated:
             report("warning", "this runs under an emulator, so its times say nothing of a real CPU")
-        timing = _time_model(clock, runtime.thread_count(model), manifest)
+        timing = _time_model(clock, runtime.thread_count(model), runtime.gpu_name(model), manifest)
         steps = clock.time_steps(SECONDS, MIN_RUNS) if profile else None
     kernels = roofline = None
     if steps is not None:
@@ -173,7 +174,9 @@ def _roofline(
     return Roofline(*(np.divide(work[::2], seconds[::2]) / 1e9).tolist())
 
 
-def _time_model(clock: _Clock, threads: int, manifest: Mapping[str, Any]) -> Timing:
+def _time_model(
+    clock: _Clock, threads: int, gpu: str | None, manifest: Mapping[str, Any]
+) -> Timing:
     clock.time_runs(WARM_UP_SECONDS, at_least=1)
     seconds = clock.time_runs(SECONDS, MIN_RUNS)
     fastest, median, p90 = np.percentile(seconds, [0, 50, 90]).tolist()
@@ -181,6 +184,7 @@ def _time_model(clock: _Clock, threads: int, manifest: Mapping[str, Any]) -> Tim
         name=manifest["name"],
         target=manifest["target"],
         cpu=clock.cpu,
+        gpu=gpu,
         emulated=clock.is_emulated,
         threads=threads,
         runs=len(seconds),
@@ -259,8 +263,8 @@ def _print_roofline(roofline: Roofline, kernels: Sequence[KernelTiming]) -> None
 
 
 def _print_timing(timing: Timing) -> None:
-    threads = plural(timing.threads, "thread")
-    print(escape(f"{timing.name} for {timing.target}, on {threads} of {timing.cpu}"))
+    place = timing.gpu or f"{plural(timing.threads, 'thread')} of {timing.cpu}"
+    print(escape(f"{timing.name} for {timing.target}, on {place}"))
     print(
         f"median {timing.median_ms:.3f} ms, min {timing.min_ms:.3f} ms, "
         f"p90 {timing.p90_ms:.3f} ms over {timing.runs} runs; {timing.gflop_per_s:.1f} GFLOP/s"
