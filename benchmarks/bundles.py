@@ -12,7 +12,7 @@ from benchmarks.models import fixed_dimensions
 from packager.target import resolve_target
 from packager.tune.log_file import read_log
 
-_SOURCES = ("packager/**/*.py", "runtime_c/*", "templates/*")
+_SOURCES = ("packager/**/*.py", "runtime_c/**/*.[ch]", "templates/*.in")
 
 
 @cache
