@@ -63,6 +63,8 @@ def test_graph_json_says_what_was_built(tmp_path):
         "output_shape": [8],
         "flops": 8,
         "tasks": 8,
+        "weight_bytes": 0,
+        "tensor_bytes": 0,
     }
     assert graph == {
         "packager_version": VERSION,

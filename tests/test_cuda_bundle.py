@@ -13,7 +13,7 @@ import pytest
 from command_line import cli
 from gpu_model import lookup_model
 from handmade import C_FILES, zig_cc
-from support import dynamic_linking
+from support import Net, dynamic_linking
 
 import packager
 from packager.emit.link import runtime_sources
@@ -84,6 +84,15 @@ def test_a_jetson_gets_an_aarch64_library(tmp_path):
     assert struct.unpack_from("<18xH", library) == (183,)  # EM_AARCH64
     assert b".target sm_62" in library
     assert json.loads((tmp_path / "graph.json").read_text())["architecture"] == "aarch64"
+
+
+def test_a_kernel_with_more_arguments_than_a_launch_takes(tmp_path):
+    net = Net()
+    parts = [net.input(f"x{number}", net.randn(1)) for number in range(510)]
+    with pytest.raises(packager.PackagerError, match="a Concat node has 511 inputs and outputs"):
+        packager.build(
+            net.model(net.op("Concat", *parts, axis=0)), tmp_path, target="cuda", opt_level=0
+        )
 
 
 def test_the_driver_api_is_declared_as_in_nvidias_header(tmp_path):

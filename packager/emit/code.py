@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from packager.emit.plan import Launch
 from packager.emit.storage import Call
+from packager.errors import PackagerError
 from packager.kernel.access import Failure
 from packager.kernel.llvm_module import module_text
 from packager.kernel.ptx_module import entry_name, ptx_module_text
@@ -13,6 +14,7 @@ from packager.target import Target
 from packager.topi.selection import Choice
 
 _VECTOR_BYTES = 16  # on a GPU every block starts at a multiple of this, the caller's too
+_MOST_ARGUMENTS = 510  # a launch takes 4 KiB of parameters, with the scratch and the status
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ def cpu_code(choice: Choice, target: Target, symbol: str) -> Code:
 
 
 def gpu_code(choice: Choice, target: Target, symbol: str, unaligned: tuple[int, ...]) -> Code:
+    workload = choice.workload
+    if (count := len(workload.inputs) + len(workload.outputs)) > _MOST_ARGUMENTS:
+        raise PackagerError(
+            f"a {workload.stages[0].op} node has {count} inputs and outputs, and a GPU's kernel "
+            f"takes at most {_MOST_ARGUMENTS}\n  split the node, or build for the CPU"
+        )
     k = choice.gpu_kernel(target)
     text = ptx_module_text(k, symbol, unaligned)
     launches = tuple(

@@ -20,6 +20,8 @@ static const char *remedy(CUresult result) {
         return "update the driver, or build with --target cuda";
     case OUR_CUDA_ERROR_JIT_COMPILATION_DISABLED:
         return "unset CUDA_DISABLE_PTX_JIT";
+    case OUR_CUDA_ERROR_INVALID_HANDLE:
+        return "a stream must be alive and of the primary context, as after pycuda.autoprimaryctx";
     case OUR_CUDA_ERROR_SYSTEM_DRIVER_MISMATCH:
         return "restart the machine if its driver has just been updated";
     default:
