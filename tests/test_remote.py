@@ -134,6 +134,7 @@ def test_run_verify_and_bench_over_ssh_with_one_login_each(board, files, tmp_pat
     ending = succeeds("bench", files / "host", "--profile", "--json", "--ssh", "ssh://board")
     timing = json.loads(ending.out)
     assert not timing["emulated"]
+    assert timing["roofline"]["peak_gflop_per_s"] > 0
     with open("/proc/cpuinfo") as cpuinfo:  # noqa: PTH123
         assert timing["cpu"] == cpu_name_in(cpuinfo.read()) != ""
     assert board.logins == logins + 3

@@ -78,7 +78,6 @@ class KernelTiming:
     bound: str | None
 
 
-@runtime_checkable
 class _Clock(Protocol):
     """Repeats a run where the model is, until both the time and the count are reached."""
 
@@ -91,6 +90,11 @@ class _Clock(Protocol):
     def time_runs(self, seconds: float, at_least: int) -> Sequence[float]: ...
 
     def time_steps(self, seconds: float, at_least: int) -> Sequence[Sequence[float]]: ...
+
+
+@runtime_checkable
+class _Remote(_Clock, Protocol):
+    def load_beside(self, path: Path, threads: int) -> runtime.Model: ...
 
 
 class _LocalClock:
@@ -126,11 +130,11 @@ def main(
         if clock.is_emulated:
             report("warning", "this runs under an emulator, so its times say nothing of a real CPU")
         timing = _time_model(clock, runtime.thread_count(model), runtime.gpu_name(model), manifest)
-        steps = clock.time_steps(SECONDS, MIN_RUNS) if profile else None
-    kernels = roofline = None
-    if steps is not None:
-        roofline = None if timing.emulated else _roofline(manifest, timing.threads, runner, ssh)
-        kernels = _kernel_timings(steps, manifest, roofline)
+        kernels = roofline = None
+        if profile:
+            steps = clock.time_steps(SECONDS, MIN_RUNS)
+            roofline = None if timing.emulated or timing.gpu else _roofline(model, manifest)
+            kernels = _kernel_timings(steps, manifest, roofline)
 
     if as_json:
         profiled: dict[str, object] = {}
@@ -148,25 +152,22 @@ def main(
 
 def _clock(model: runtime.Model, feed: Mapping[str, np.ndarray]) -> _Clock:
     outputs = model.run(feed)
-    return model if isinstance(model, _Clock) else _LocalClock(model, feed, outputs)
+    return model if isinstance(model, _Remote) else _LocalClock(model, feed, outputs)
 
 
-def _roofline(
-    manifest: Mapping[str, Any], threads: int, runner: str | None, ssh: str | None
-) -> Roofline | None:
-    """None for a GPU, or with a warning where the probe cannot be built or run."""
-    arena = manifest["arena_bytes"]
+def _roofline(model: runtime.Model, manifest: Mapping[str, Any]) -> Roofline | None:
+    """None, with a warning, where the probe cannot be built or run."""
+    threads, arena = runtime.thread_count(model), manifest["arena_bytes"]
     sizes = [min(size, MOST_PROBED_BYTES) for size in (manifest["params_bytes"] + arena, arena)]
     try:
         from packager.commands.probe import write_probe  # 32-bit ARM has only the loader
         from packager.target import resolve_variants
 
         target = resolve_variants(manifest["target"], manifest["libc"])[0]
-        if target.gpu:
-            return None
         with tempfile.TemporaryDirectory() as folder:
             work = write_probe(Path(folder), target, threads, sizes)
-            with open_bundle(Path(folder), threads, runner, ssh) as probe:
+            load = model.load_beside if isinstance(model, _Remote) else runtime.load
+            with load(Path(folder), threads) as probe:
                 seconds = np.min(_clock(probe, {}).time_steps(PROBE_SECONDS, MIN_RUNS), axis=0)
     except (ImportError, PackagerError) as error:
         report("warning", f"there is no roofline, as its probe cannot be built or run: {error}")

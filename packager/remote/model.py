@@ -50,6 +50,10 @@ class RemoteModel(runtime.Model):
     def is_emulated(self) -> bool:
         return self._driver.emulator is not None
 
+    def load_beside(self, path: Path, threads: int) -> RemoteModel:
+        """Another bundle on the same connection, to be closed before this one."""
+        return RemoteModel(path, threads, self._driver)
+
     def time_runs(self, seconds: float, at_least: int) -> list[float]:
         """Repeat the last run, timed there, until both the time and the count are reached."""
         return list(self._handle.repeat(seconds, at_least, by_step=False)[:, 0].tolist())
