@@ -54,5 +54,6 @@ def test_model_converted_from_tensorflow(height, width, batch, thinning, level):
     result = check(model, feeds, TOLERANCE, opt_level=level)
     if level == 3:
         body = [ops for ops in result.kernels if "Clip" in ops]
-        assert [ops[:2] for ops in body] == [["Conv", "Clip"]] * 27
-        assert len(result.kernels) <= len(body) + 3, "the first Pad, the mean and the classifier"
+        assert sum("+".join(ops).count("Conv+Clip") for ops in body) == 27
+        assert sum(node["algorithm"] == "chain" for node in result.graph["nodes"]) >= 12
+        assert len(result.kernels) <= 27 // 2 + 4, "the first Pad, the mean and the classifier"

@@ -125,14 +125,20 @@ class Cases:
     def conv(self, name, kernel, channels, filters, group=1, **window):
         extents, attrs = self.window(kernel, **window)
         x = self.source((self.pick((1, 1, 2, 3)), channels * group, *extents), innermost=1)
+        y = self.convolved(x, name, kernel, filters, group, attrs)
+        if min(np.prod(kernel), y.value.shape[-1], channels * filters) > 1:
+            self.planar.add(name)
+        return y, 1
+
+    def convolved(self, x, name, kernel, filters, group=1, attrs=None):
+        channels = x.value.shape[1] // group
+        attrs = attrs or {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
         scale = (channels * np.prod(kernel)) ** -0.5
         w = self.constant(filters * group, channels, *kernel, scale=scale)
         y = float64.conv(x.value, w.value, group=group, **attrs)
-        if min(np.prod(kernel), y.shape[-1], channels * filters) > 1:
-            self.planar.add(name)
         bias = [self.constant(filters * group)] if self.chance(0.7) else []
         y = y + sum(b.value.reshape(-1, *[1] * len(kernel)) for b in bias)
-        return self.op(y, "Conv", x, w, *bias, name=name, group=group, **attrs), 1
+        return self.op(y, "Conv", x, w, *bias, name=name, group=group, **attrs)
 
     def kernel(self, sizes=(1, 2, 3, 3, 3, 4, 5, 7)):
         if self.chance(0.15):
@@ -183,6 +189,44 @@ class Cases:
         x = self.source((self.pick((1, 1, 2)), self.pick(CHANNELS), *extents), innermost=1)
         return self.op(float64.pool(kind, x.value, **attrs), kind, x, name=name, **attrs), 1
 
+    def chain(self, name):
+        """Expand, window and project, where one end may be missing or a gate may come instead."""
+        form = self.pick(("EWP", "EWP", "EW", "WP", "EWG", "WG", "EM", "EMP"))
+        kernel, channels = self.random.choices((1, 2, 3, 3, 3, 5), k=2), self.pick(CHANNELS[1:])
+        (height, width), attrs = self.window(kernel, is_plain=self.chance(0.3))
+        if "M" in form:
+            kernel, attrs = [3, 3], {"strides": [2, 2], "dilations": [1, 1], "pads": [1] * 4}
+        width += 80 if "P" in form else 4 if "G" in form else 0
+        batch = self.pick((1, 1, 2))
+        if "E" in form:
+            stride, taps = self.pick(((1, 1), (1, 1), (2, 1), (2, 3)))
+            shape = (batch, self.pick(CHANNELS[:14]), height * stride, width * stride)
+            steps = {"strides": [stride] * 2, "dilations": [1, 1], "pads": [taps // 2] * 4}
+            x = self.convolved(self.source(shape, 1), name, [taps] * 2, channels, attrs=steps)
+            x, name = self.epilogue(x, 1), f"{name} window"
+        else:
+            x = self.source((batch, channels, height, width), 1)
+        if "M" in form:
+            attrs |= {"kernel_shape": kernel, "ceil_mode": 0}
+            y = self.op(float64.pool("MaxPool", x.value, **attrs), "MaxPool", x, **attrs)
+        else:
+            y = self.convolved(x, name, kernel, 1, channels, attrs)
+        if "P" in form:
+            y = self.epilogue(y, 1)
+            return self.convolved(y, f"{name} project", [1, 1], self.pick(CHANNELS[1:])), 1
+        if "G" in form:
+            y = self.epilogue(y, 1)
+            mean = self.op(y.value.mean((2, 3), keepdims=True), "GlobalAveragePool", y)
+            return self.op(y.value * mean.value, "Mul", y, mean), 1
+        return y, 1
+
+    def prepared_pointwise(self, name):
+        batch, channels = self.pick((1, 1, 2)), self.pick((*CHANNELS[4:], 300))
+        x = self.view((batch, channels, self.pick(EXTENTS), self.pick(EXTENTS)), 1)
+        gate = self.input(batch, channels, 1, 1)
+        x = self.epilogue(self.op(x.value * gate.value, "Mul", x, gate), 1, kinds=3)
+        return self.convolved(x, name, [1, 1], self.pick(CHANNELS[1:])), 1
+
     def dense(self, name):
         rows, columns = self.pick((1, 1, *EXTENTS, 50, 197)), self.pick((*CHANNELS, 300))
         depth = self.pick((*CHANNELS, 300, 1100))
@@ -209,10 +253,10 @@ class Cases:
         attrs = {"alpha": alpha, "beta": beta, "transA": flip_a, "transB": flip_b}
         return self.op(alpha * product + beta * c.value, "Gemm", a, b, c, name=name, **attrs), 1
 
-    def epilogue(self, y, axis):
+    def epilogue(self, y, axis, kinds=6):
         """What networks put after such an operator, whose channels lie along `axis`."""
         shape = y.value.shape
-        for step in self.random.choices(range(6), k=self.pick((0, 1, 2, 3))):
+        for step in self.random.choices(range(kinds), k=self.pick((0, 1, 2, 3))):
             if step == 0:
                 y = self.relu(y)
             elif step == 1:
@@ -285,6 +329,37 @@ def check_random_cases(seed, algorithm, target, threads=None):
             raise
     joined_by_copy = {node["name"] for node in result.graph["nodes"] if "Identity" in node["ops"]}
     assert len(joined_by_copy) < ENDINGS.count("concat"), "no kernel wrote into a Concat"
+
+
+@pytest.mark.parametrize("size", [2, 3, 6])
+def test_max_pooling_keeps_a_nan_from_any_tap(size):
+    net = Net()
+    x = net.randn(1, size * size + 1, 2 * size, 2 * size)
+    for tap in range(size * size):
+        x[0, tap, size // 2 + tap // size, size // 2 + tap % size] = np.nan
+    x[0, -1] = -np.inf
+    attrs = {"kernel_shape": [size] * 2, "strides": [1, 1], "dilations": [1, 1], "pads": [1] * 4}
+    y = net.op("MaxPool", net.input("x", x), **attrs)
+    result = run(net.model(y), net.feeds)
+
+    assert "pooling" in [node["algorithm"] for node in result.graph["nodes"]]
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=-np.inf)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (2, 3))
+    np.testing.assert_array_equal(result.outputs[y], windows.max((4, 5)))
+
+
+def test_a_large_strided_convolution_of_few_channels_takes_winograd():
+    cases, results = Cases("phases"), []
+    for kernel, pads in (([7, 7], [3] * 4), ([7, 8], [0, 3, 1, 4]), ([7, 7], [2, 2, 3, 3])):
+        attrs = {"strides": [2, 2], "dilations": [1, 1], "pads": pads}
+        x = cases.source((len(results) + 1, cases.pick((1, 3, 4)), 44, 38), 1)
+        results.append(cases.convolved(x, f"stem {len(results)}", kernel, 33, attrs=attrs))
+    result = run(cases.net.model(*(y.name for y in results)), cases.net.feeds)
+
+    algorithms = [node["algorithm"] for node in result.graph["nodes"] if "Conv" in node["ops"]]
+    assert [algorithm.partition("_")[0] for algorithm in algorithms] == ["winograd"] * 3
+    for y in results:
+        assert_close(result.outputs[y.name], y.value)
 
 
 @pytest.mark.parametrize("level", LEVELS)

@@ -12,6 +12,7 @@ from packager.ir.verifier import faults, interface
 from packager.passes import (
     algorithms,
     batch_norm,
+    chains,
     composites,
     constants,
     conversions,
@@ -20,7 +21,7 @@ from packager.passes import (
     products,
     rewrites,
 )
-from packager.passes.device import CPU, Device, anywhere
+from packager.passes.device import CPU, Device, anywhere, on_cpu
 from packager.topi.registry import infer
 
 OPT_LEVELS = range(4)
@@ -52,7 +53,8 @@ PASSES = (
     Pass(algorithms.winograd, level=3),
     Pass(layouts.alter_layout, level=3),
     Pass(fusion.fuse, level=2),  # after layout: a template takes only what lies as it does
-    Pass(conversions.convert_layouts, level=0),  # last, so that no copy splits a fused chain
+    Pass(conversions.convert_layouts, level=0),  # late, so that no copy splits a fused group
+    Pass(chains.chain_convolutions, level=3, runs=on_cpu),  # once no copy can come between
 )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from packager.ir.graph import Graph, Node
 from packager.passes.device import CPU, Device
+from packager.passes.phases import split_phases
 from packager.topi import cpu, cuda
 from packager.topi.selection import needs_of
 from packager.topi.template import Template
@@ -22,7 +23,18 @@ def winograd(graph: Graph, device: Device = CPU) -> Graph:
     templates = cuda.WINOGRAD_TEMPLATES if device.is_gpu else cpu.WINOGRAD_TEMPLATES
     if device.stores_half:
         templates = cuda.HALF_WINOGRAD_TEMPLATES
-    return graph.rewritten(_with_winograd(node, templates) for node in graph.nodes)
+    nodes = []
+    for node in graph.nodes:
+        nodes += _as_phases(node, templates) or [_with_winograd(node, templates)]
+    return graph.rewritten(nodes)
+
+
+def _as_phases(node: Node, templates: Sequence[type[Template[Any]]]) -> list[Node] | None:
+    if node.algorithms != ("direct",) or not (nodes := split_phases(node)):
+        return None
+    # Its added zero taps spread a non-finite input, which only Winograd's algorithm may.
+    algorithms = tuple(t.algorithm for t in templates if t.needs(nodes[-1]))
+    return [*nodes[:-1], replace(nodes[-1], algorithms=algorithms)] if algorithms else None
 
 
 def _with_template(node: Node, templates: Sequence[type[Template[Any]]]) -> Node:

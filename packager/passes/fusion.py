@@ -68,7 +68,7 @@ def _stands_alone(node: Node) -> bool:
     return kind_of(node) is Kind.OPAQUE or len(node.outputs) > 1 or node.op == "Concat"
 
 
-def _checks_data(node: Node) -> bool:
+def checks_data(node: Node) -> bool:
     indices = (v for v in node.operands[1:] if v.data is None and not v.dtype.is_float)
     return "check" in OPERATORS[node.op].keywords and any(indices)
 
@@ -91,7 +91,7 @@ def _can_join(node: Node, readers: Sequence[Node], group: _Group, epilogues: set
         return is_aligned and kind is Kind.ELEMENTWISE
     if is_aligned:
         return True
-    if _checks_data(node):  # a reader that skips elements would skip their checks too
+    if checks_data(node):  # a reader that skips elements would skip their checks too
         return False
     # Otherwise its expression is copied for each read, so there must be only the one.
     (reader, *others), size = readers, node.output.type.size

@@ -12,14 +12,16 @@ from packager.kernel.builder import Kernel
 from packager.kernel.gpu import GpuKernel
 from packager.target import Target
 from packager.topi import cuda
-from packager.topi.cpu import PLAIN_TEMPLATES, WINOGRAD_TEMPLATES
+from packager.topi.cpu import JOINED_TEMPLATES, PLAIN_TEMPLATES, WINOGRAD_TEMPLATES
 from packager.topi.cuda.generic import write_generic_grid
 from packager.topi.generic import operation_count, write_generic
+from packager.topi.parts import write_in_turn
 from packager.topi.template import Needs, Template
 from packager.topi.workload import Workload
 
 TEMPLATES: dict[str, type[Template[Any]]] = {  # for CPUs
-    template.algorithm: template for template in (*PLAIN_TEMPLATES, *WINOGRAD_TEMPLATES)
+    template.algorithm: template
+    for template in (*PLAIN_TEMPLATES, *WINOGRAD_TEMPLATES, *JOINED_TEMPLATES)
 }
 CUDA_TEMPLATES: dict[str, type[Template[Any]]] = {
     template.algorithm: template for template in (*cuda.PLAIN_TEMPLATES, *cuda.WINOGRAD_TEMPLATES)
@@ -51,6 +53,8 @@ class Choice:
         k = Kernel(target)
         if self.template:
             self.template.write(k, self.schedule)
+        elif sum(bool(stage.algorithms) for stage in self.workload.stages) > 1:
+            write_in_turn(k, self.workload)
         else:
             write_generic(k, self.workload)
         return k

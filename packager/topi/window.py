@@ -22,6 +22,11 @@ class Slide:
     after: int = 0
     steps: int = 1  # the output's extent
 
+    @property
+    def span(self) -> int:
+        """From a window's first input position to its last."""
+        return (self.taps - 1) * self.dilation + 1
+
     def source(self, step: Any, tap: Any) -> Any:
         """The input position under a tap. Both may be numbers or expressions."""
         return step * self.stride + tap * self.dilation - self.before

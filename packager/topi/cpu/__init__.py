@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from packager.topi.cpu.chain import Chain
 from packager.topi.cpu.dense import Dense
 from packager.topi.cpu.depthwise import Depthwise
 from packager.topi.cpu.direct import Direct, Grouped, Pointwise
 from packager.topi.cpu.pooling import Pooling
+from packager.topi.cpu.prepared import Prepared
 from packager.topi.cpu.winograd import WinogradF2, WinogradF3, WinogradF4
 from packager.topi.template import Template
 
@@ -19,3 +21,5 @@ PLAIN_TEMPLATES: tuple[type[Template[Any]], ...] = (
     Pooling,
 )
 WINOGRAD_TEMPLATES: tuple[type[Template[Any]], ...] = (WinogradF2, WinogradF3, WinogradF4)
+# For kernels that a pass has joined.
+JOINED_TEMPLATES: tuple[type[Template[Any]], ...] = (Chain, Prepared)

@@ -46,9 +46,17 @@ class Depthwise(SlidingTemplate):
     def epilogue(self, k: Kernel) -> Epilogue:
         return conv_epilogue(k, self)
 
+    def _panels(self, k: Kernel) -> Panels:
+        taps = self.image.down.taps * self.image.along.taps
+        return Panels(k, self.view(1).buffer, self.image.channels, taps)
+
+    def prefetch_weights(self, k: Kernel, first: Expr, channels: int) -> None:
+        panels = self._panels(k)
+        with k.loop(math.ceil(channels / k.target.panel) * panels.depth) as line:
+            k.prefetch(panels.buffer, panels.offset(0, first, line))
+
     def compute(self, k: Kernel, strip: Strip) -> list[Expr]:
-        down, along = self.image.down, self.image.along
-        panels = Panels(k, self.view(1).buffer, self.image.channels, down.taps * along.taps)
+        along, panels = self.image.along, self._panels(k)
         sums = [k.local(k.vector(0)) for _ in range(strip.run.size)]
         for tap_row in strip.tap_rows():
             weights = [

@@ -44,7 +44,7 @@ class Direct(ProductTemplate):
         return Image.of(self, self.view(1).shape[2:])
 
     @cached_property
-    def _is_one_line(self) -> bool:
+    def is_one_line(self) -> bool:
         """With one tap and no padding, tiles can run on from one row of the image to the next."""
         return all(
             s.taps == 1 and not s.before + s.after for s in (self.image.down, self.image.along)
@@ -55,15 +55,21 @@ class Direct(ProductTemplate):
         image, groups = self.image, self.attrs.get("group", 1)
         filters, inputs, *taps = self.view(1).shape
         sizes = (filters // groups, inputs * math.prod(taps))
-        if self._is_one_line:
+        if self.is_one_line:
             pixel = e.variable(image.outputs)
-            n, y, x = self._pixel(e.index(0), pixel)
+            n, y, x = self.pixel(e.index(0), pixel)
             offset = image.source.offset((n, 0, image.down.source(y, 0), image.along.source(x, 0)))
             line = Slide(image.outputs, steps=image.outputs)
             return Product(1, line, *sizes, access.stride_along(offset, pixel), inputs, groups)
         stride = image.source.strides[3] * image.along.stride
         floats = inputs * math.prod(min(s.stride, s.taps) for s in (image.down, image.along))
         return Product(image.batch * image.down.steps, image.along, *sizes, stride, floats, groups)
+
+    @property
+    def along_image(self) -> Slide:
+        """A line of the product, but never longer than one image of the batch."""
+        pixels = self.image.outputs // self.image.batch
+        return Slide(pixels, steps=pixels) if self.is_one_line else self.image.along
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         p = self.product
@@ -76,14 +82,14 @@ class Direct(ProductTemplate):
     def epilogue(self, k: Kernel) -> Epilogue:
         return conv_epilogue(k, self)
 
-    def _pixel(self, line: Expr, step: Expr) -> tuple[Expr, ...]:
+    def pixel(self, line: Expr, step: Expr) -> tuple[Expr, ...]:
         image = self.image
-        if self._is_one_line:
+        if self.is_one_line:
             return e.unravel(step, (image.batch, image.down.steps, image.along.steps))
         return (*e.unravel(line, (image.batch, image.down.steps)), step)
 
     def position(self, tile: Tile, row: Index, channel: Index) -> Sequence[Index]:
-        n, y, x = self._pixel(tile.line, tile.start + row)
+        n, y, x = self.pixel(tile.line, tile.start + row)
         first = tile.matrix * self.product.channels + tile.channel
         return self.image.position(n, first + channel, y, x)
 
@@ -92,7 +98,7 @@ class Direct(ProductTemplate):
     ) -> None:
         source, down, along = self.image.source, self.image.down, self.image.along
         inputs, panels = self.view(1).shape[1], self.panels(k)
-        pixels = [self._pixel(tile.line, tile.start + row) for row in range(sums.rows)]
+        pixels = [self.pixel(tile.line, tile.start + row) for row in range(sums.rows)]
 
         def add_taps(tap_row: Expr, tap: Index, count: int, rows: Sequence[int]) -> None:
             def a(row: int, depth: Expr) -> tuple[Buffer, Expr]:
@@ -114,7 +120,7 @@ class Direct(ProductTemplate):
         # Where one tap's channels end at the next one's first, they are a single run in depth.
         adjoin = source.strides[3] * along.dilation == source.strides[1] * inputs > 0
         first, stop = down.taps_between(pixels[0][1], 0, down.extent)
-        with k.loop(*((1,) if self._is_one_line else (stop, first))) as tap_row:
+        with k.loop(*((1,) if self.is_one_line else (stop, first))) as tap_row:
             for rows, group in itertools.groupby(range(along.taps), tile.run.inside.__getitem__):
                 taps = list(group)
                 if rows and adjoin:

@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from packager.ir.dtype import DType
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
+from packager.kernel.memory import Space
 from packager.kernel.vectorize import Emitter, transpose
 from packager.topi.tensor import Position, Routine, Tensor, placed
 from packager.topi.workload import Workload
+
+_SHORT = 6  # operations; a longer epilogue needs the registers to itself
 
 
 def _raw(position: Position) -> Expr:
     """Stands for what the template computed."""
     return e.node("raw", DType.FLOAT32, position)
+
+
+class Result(NamedTuple):
+    """Neighbouring outputs, as the template computed them."""
+
+    position: Sequence[Index]  # of the first
+    raw: Expr
+    lanes: int
+
+
+def interleave(k: Kernel, values: Sequence[Expr]) -> None:
+    """Compute values side by side: a core does not look far enough ahead to overlap long ones."""
+    chains = (e.walk(value, done=lambda term: term.lanes == 1) for value in values)
+    for terms in itertools.zip_longest(*chains):
+        for term in terms:
+            if term is not None:
+                k.local(term)
 
 
 class Epilogue:
@@ -38,10 +61,11 @@ class Epilogue:
         assert not isinstance(result, Routine)
         self._result = result[0]
         sample = self._result.stored([e.axis(extent) for extent in self._view.shape])
-        self.operations = sum(
+        operations = sum(
             term.dtype.is_float and term.op not in ("const", "load", "raw")
             for term in e.walk(sample)
         )
+        self.is_long = operations > _SHORT
         read = {load.payload for load in access.loads(sample)}
         self._residuals = [
             view
@@ -51,8 +75,27 @@ class Epilogue:
 
     def store(self, position: Sequence[Index], raw: Expr, count: int) -> None:
         """Finish the `count` outputs that start at `position`."""
-        value = self._finished(position, raw, count)
-        self._k.store(self._view.buffer, self._view.offset(position), value, count)
+        self.store_all([Result(position, raw, count)])
+
+    @property
+    def at_once(self) -> int:
+        """How many vectors of a long epilogue fit the registers side by side."""
+        return min(8, self._k.target.registers // 3 + 1)
+
+    def store_all(self, results: Sequence[Result]) -> list[Expr]:
+        """Returns the values stored."""
+        stored = []
+        size = math.ceil(len(results) / math.ceil(len(results) / self.at_once))
+        size = size if self.is_long else 1
+        for start in range(0, len(results), size):
+            batch = results[start : start + size]
+            values = [self._finished(*result) for result in batch]
+            if len(values) > 1:
+                interleave(self._k, values)
+            for (position, _, count), value in zip(batch, values, strict=True):
+                self._k.store(self._view.buffer, self._view.offset(position), value, count)
+            stored += values
+        return stored
 
     @property
     def is_planar(self) -> bool:
@@ -81,4 +124,5 @@ class Epilogue:
     def prefetch(self, position: Sequence[Index]) -> None:
         """Start fetching what `store` will touch at that position."""
         for view in (*self._residuals, self._view):
-            self._k.prefetch(view.buffer, view.offset(position))
+            if view.buffer.space is Space.ARGUMENT:
+                self._k.prefetch(view.buffer, view.offset(position))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import operator
+from collections.abc import Sequence
 from functools import cached_property
 
 from packager.ir.dtype import DType
@@ -18,6 +20,23 @@ from packager.topi.operators.pooling import averaged_count
 from packager.topi.template import Needs
 
 _REDUCTIONS = {"MaxPool": "max", "AveragePool": "sum"}
+_UNROLLED_ROWS = 5
+
+
+def _sum(values: Sequence[Expr]) -> Expr:
+    return functools.reduce(operator.add, values)
+
+
+def _largest(values: Sequence[Expr]) -> Expr:
+    """NaN if any is. x86's maximum keeps only its last operand's NaN, and one test finds two."""
+    *others, largest = values
+    if not others:
+        return largest
+    for value in others:
+        largest = e.select(value > largest, value, largest)
+    is_nan = functools.reduce(operator.or_, map(e.is_nan, others))
+    nan_bits = 0 - e.cast(is_nan, DType.INT32)
+    return e.bitcast(e.bitcast(largest, DType.INT32) | nan_bits, DType.FLOAT32)
 
 
 class Pooling(SlidingTemplate):
@@ -45,21 +64,35 @@ class Pooling(SlidingTemplate):
         return Epilogue(k, self.workload, CHANNELS)
 
     def compute(self, k: Kernel, strip: Strip) -> list[Expr]:
-        kind = _REDUCTIONS[self.stage.op]
-        combine = access.COMBINE[kind]
+        kind, down = _REDUCTIONS[self.stage.op], self.image.down
+        combine = _largest if kind == "max" else _sum
         neutral = e.splat(access.identity(kind, DType.FLOAT32), k.lanes)
         columns = {column: k.local(neutral) for column in strip.readers}
-        for tap_row in strip.tap_rows():
+        if kind == "max" and self._may_repeat_rows:
+            first, stop = down.taps_between(strip.row, 0, down.extent)
+            tap_rows = [e.clamp(e.index(tap), first, stop - 1) for tap in range(down.taps)]
             for column, total in columns.items():
-                k.set(total, combine(k.get(total), strip.load(tap_row, column)))
+                k.set(total, combine([strip.load(tap_row, column) for tap_row in tap_rows]))
+        else:
+            for tap_row in strip.tap_rows():
+                for column, total in columns.items():
+                    k.set(total, combine([k.get(total), strip.load(tap_row, column)]))
         windows: list[list[Expr]] = [[] for _ in range(strip.run.size)]
         for column, readers in strip.readers.items():
             for output, _ in readers:
                 windows[output].append(k.get(columns[column]))
-        results = [functools.reduce(combine, window or [neutral]) for window in windows]
+        results = [combine(window or [neutral]) for window in windows]
         if kind == "max":
             return results
         return [total * (1 / self._count(strip, n)) for n, total in enumerate(results)]
+
+    @cached_property
+    def _may_repeat_rows(self) -> bool:
+        """Whether the window is short, and always has a row to take again in place of padding."""
+        down = self.image.down
+        taps = range(down.taps)
+        meets = (any(down.inside(step, tap) for tap in taps) for step in range(down.steps))
+        return down.taps <= _UNROLLED_ROWS and all(meets)
 
     def _count(self, strip: Strip, output: int) -> Expr:
         window, steps = (self.image.down, self.image.along), (strip.row, strip.start + output)

@@ -11,7 +11,7 @@ from functools import cached_property
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
-from packager.topi.cpu.epilogue import Epilogue
+from packager.topi.cpu.epilogue import Epilogue, Result
 from packager.topi.cpu.gemm import (
     FLOAT,
     Accumulators,
@@ -33,7 +33,6 @@ from packager.topi.cpu.tiles import (
 from packager.topi.template import Template
 from packager.topi.window import Slide
 
-_INLINE_EPILOGUE = 6  # operations; a longer one runs in a loop, with registers to itself
 _TILE_CYCLES = 40  # to set up a tile and leave its loop
 
 
@@ -96,36 +95,49 @@ class ProductTemplate(Template[ProductSchedule]):
         p = self.product
         return 2 * p.matrices * p.lines * p.along.steps * p.channels * p.depth
 
-    def space(self) -> Iterator[ProductSchedule]:
+    def register_tiles(self) -> Iterator[tuple[int, int]]:
+        """Vectors and rows, each number of vectors with its most rows last."""
         p = self.product
         for vectors, most in tile_shapes(self.target, p.channels):
             # Rows at uneven distances each need a register for their address.
             sizes = tile_sizes(p.along.steps, most if p.row_stride is not None else min(most, 8))
+            yield from ((vectors, rows) for rows in sizes[len(sizes) // 2 :])
+
+    def space(self) -> Iterator[ProductSchedule]:
+        p = self.product
+        for vectors, rows in self.register_tiles():
             has_groups = vectors * self.target.lanes < p.channels
-            for rows in sizes[len(sizes) // 2 :]:
-                tiles = math.ceil(p.along.steps / rows)
-                for block in Blocks.sizes(p.lines, tiles):
-                    has_blocks = block < p.lines * tiles
-                    for order in (0, *[1] * (has_groups and has_blocks), *[2] * has_groups):
-                        yield ProductSchedule(rows, vectors, block, order)
+            tiles = math.ceil(p.along.steps / rows)
+            for block in Blocks.sizes(p.lines, tiles):
+                has_blocks = block < p.lines * tiles
+                for order in (0, *[1] * (has_groups and has_blocks), *[2] * has_groups):
+                    yield ProductSchedule(rows, vectors, block, order)
+
+    def arithmetic(self, most_rows: int, vectors: int, reused_weights: int | None = None) -> float:
+        """One product's cycles, if memory keeps up. By default a group's weights are reused."""
+        p, target = self.product, self.target
+        tiles = math.ceil(p.along.steps / most_rows)
+        rows = p.along.steps / tiles
+        whole, rest = divmod(math.ceil(p.channels / target.lanes), vectors)
+        reused_weights = reused_weights or vectors * target.lanes * p.depth * FLOAT
+        in_l1 = reused_weights + rows * p.row_floats * FLOAT < 0.75 * target.l1_bytes
+
+        def tile_cycles(count: int) -> float:
+            step = step_cycles(target, rows, count, in_l1)
+            return p.depth * step + 1.5 * rows * count + _TILE_CYCLES if count else 0
+
+        return p.lines * tiles * (whole * tile_cycles(vectors) + tile_cycles(rest))
 
     def cycles(self, schedule: ProductSchedule) -> float:
         p, target = self.product, self.target
         blocks = Blocks(p.lines, math.ceil(p.along.steps / schedule.rows), schedule.block)
         rows, tiles = p.along.steps / blocks.tiles, blocks.lines * blocks.tiles
-        whole, rest = divmod(math.ceil(p.channels / target.lanes), schedule.vectors)
-        groups = whole + bool(rest)
+        groups = math.ceil(p.channels / (schedule.vectors * target.lanes))
         all_weights = p.channels * p.depth * FLOAT
         group_weights = schedule.vectors * target.lanes * p.depth * FLOAT
         reused_weights = all_weights if schedule.order == 2 else group_weights
         tile_input = rows * p.row_floats * FLOAT
-        in_l1 = reused_weights + tile_input < 0.75 * target.l1_bytes
-
-        def tile_cycles(vectors: int) -> float:
-            step = step_cycles(target, rows, vectors, in_l1)
-            return p.depth * step + 1.5 * rows * vectors + _TILE_CYCLES if vectors else 0
-
-        arithmetic = tiles * (whole * tile_cycles(schedule.vectors) + tile_cycles(rest))
+        arithmetic = self.arithmetic(schedule.rows, schedule.vectors, reused_weights)
         if rows_collide(target, schedule.rows, p.row_stride or 0):
             arithmetic *= 1.3
 
@@ -167,7 +179,7 @@ class ProductTemplate(Template[ProductSchedule]):
             matrix, block = k.parallel(p.matrices, blocks.count)
             for line, start, run in blocks.each_tile(k, block, runs):
                 for channel, counts in each_group(k, p.channels, width):
-                    self._write_tile(k, Tile(matrix, line, start, run, channel, counts), epilogue)
+                    self.write_tile(k, Tile(matrix, line, start, run, channel, counts), epilogue)
             return
         if schedule.order == 0:
             matrix, block, group = k.parallel(p.matrices, blocks.count, groups)
@@ -186,9 +198,9 @@ class ProductTemplate(Template[ProductSchedule]):
                 lookahead = Lookahead(k, panels.buffer, first, length, steps)
             for line, start, run in blocks.each_tile(k, block, runs):
                 tile = Tile(matrix, line, start, run, channel, counts)
-                self._write_tile(k, tile, epilogue, lookahead)
+                self.write_tile(k, tile, epilogue, lookahead)
 
-    def _write_tile(
+    def write_tile(
         self, k: Kernel, tile: Tile, epilogue: Epilogue, lookahead: Lookahead | None = None
     ) -> None:
         rows, vectors = range(tile.run.size), range(len(tile.counts))
@@ -202,7 +214,7 @@ class ProductTemplate(Template[ProductSchedule]):
                 raws = [sums.get(row, n) for row in rows]
                 epilogue.store_row(self.position(tile, 0, n * k.lanes), raws, count)
             return
-        if epilogue.operations <= _INLINE_EPILOGUE:
+        if not epilogue.is_long:
             for row in rows:
                 for n, count in enumerate(tile.counts):
                     epilogue.store(self.position(tile, row, n * k.lanes), sums.get(row, n), count)
@@ -211,7 +223,20 @@ class ProductTemplate(Template[ProductSchedule]):
         for row in rows:
             for n in vectors:
                 k.store(saved.buffer, saved.offset((row, n, 0)), sums.get(row, n))
-        with k.loop(len(rows)) as at:
-            for n, count in enumerate(tile.counts):
-                raw = k.load(saved.buffer, saved.offset((at, n, 0)), k.lanes)
-                epilogue.store(self.position(tile, at, n * k.lanes), raw, count)
+
+        def finish(first: Index, count: int) -> None:
+            epilogue.store_all([
+                Result(
+                    self.position(tile, first + row, n * k.lanes),
+                    k.load(saved.buffer, saved.offset((first + row, n, 0)), k.lanes),
+                    lanes,
+                )
+                for row in range(count)
+                for n, lanes in enumerate(tile.counts)
+            ])  # fmt: skip
+
+        each = min(len(rows), max(1, epilogue.at_once // len(vectors)))
+        with k.loop(len(rows) // each) as trip:
+            finish(trip * each, each)
+        if rest := len(rows) % each:
+            finish(len(rows) - rest, rest)

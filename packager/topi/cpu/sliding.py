@@ -10,8 +10,9 @@ from functools import cached_property
 
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
-from packager.kernel.expr import Expr
-from packager.topi.cpu.epilogue import Epilogue
+from packager.kernel.expr import Expr, Index
+from packager.kernel.memory import Space
+from packager.topi.cpu.epilogue import Epilogue, Result
 from packager.topi.cpu.gemm import FLOAT
 from packager.topi.cpu.image import Image
 from packager.topi.cpu.tiles import (
@@ -63,17 +64,21 @@ class Strip:
         with self.k.loop(stop, first) as tap_row:
             yield tap_row
 
-    def prefetch_next(self, epilogue: Epilogue) -> None:
-        """What the next tile along will touch, and the tile above this one has not."""
+    def prefetch(self, epilogue: Epilogue, channels: int, rows: int, columns: int = 0) -> None:
+        """What the tile that far on will touch, and the tile above it has not."""
         source, down, along = self.image.source, self.image.down, self.image.along
-        first = self.start + self.run.size
-        for tap_row in range(max(0, down.taps - down.stride), down.taps):
-            y = down.source(self.row, tap_row)
+        channel, row, start = self.channel + channels, self.row + rows, self.start + columns
+        new_rows = range(max(0, down.taps - down.stride), down.taps)
+        for tap_row in new_rows if source.buffer.space is Space.ARGUMENT else ():
             for column in range(self.run.size * along.stride):
-                at = (self.n, self.channel, y, first * along.stride + column)
+                at = (self.n, channel, down.source(row, tap_row), start * along.stride + column)
                 self.k.prefetch(source.buffer, source.offset(at))
         for column in range(self.run.size):
-            epilogue.prefetch(self.image.position(self.n, self.channel, self.row, first + column))
+            epilogue.prefetch(self.image.position(self.n, channel, row, start + column))
+
+    def position(self, column: int) -> tuple[Index, ...]:
+        """Of one of the tile's outputs."""
+        return self.image.position(self.n, self.channel, self.row, self.start + column)
 
     def load(self, tap_row: Expr, column: int) -> Expr:
         source, down, along = self.image.source, self.image.down, self.image.along
@@ -106,22 +111,37 @@ class SlidingTemplate(Template[SlidingSchedule]):
     def _lines(self) -> int:
         return self.image.batch * self.image.down.steps
 
-    def space(self) -> Iterator[SlidingSchedule]:
-        width, available = self.image.along.steps, self.target.registers
-        for columns in tile_sizes(width, available // 2):
-            if columns == 1 or self.registers(columns) <= available:
-                for block in Blocks.sizes(self._lines, math.ceil(width / columns)):
-                    yield SlidingSchedule(columns, block)
+    def prefetch_weights(self, k: Kernel, first: Expr, channels: int) -> None:
+        """Start fetching those of some channels, if the window has any."""
 
-    def cycles(self, schedule: SlidingSchedule) -> float:
+    def _tile_widths(self) -> list[int]:
+        available = self.target.registers
+        sizes = tile_sizes(self.image.along.steps, available // 2)
+        return [size for size in sizes if size == 1 or self.registers(size) <= available]
+
+    @cached_property
+    def best_columns(self) -> int:
+        return min(self._tile_widths(), key=self.arithmetic)
+
+    def space(self) -> Iterator[SlidingSchedule]:
+        for columns in self._tile_widths():
+            for block in Blocks.sizes(self._lines, math.ceil(self.image.along.steps / columns)):
+                yield SlidingSchedule(columns, block)
+
+    def arithmetic(self, most_columns: int) -> float:
+        """The cycles, if memory keeps up."""
         down, along = self.image.down, self.image.along
-        blocks = Blocks(self._lines, math.ceil(along.steps / schedule.columns), schedule.block)
-        columns = along.steps / blocks.tiles
+        tiles = math.ceil(along.steps / most_columns)
+        columns = along.steps / tiles
         loads = (columns - 1) * min(along.stride, along.taps) + 2 * along.taps
         row = max(columns * along.taps / 2, loads / 2, 4 * along.taps) + loads / 4
         vectors = math.ceil(self.image.channels / self.target.lanes)
-        total = blocks.lines * blocks.tiles * vectors * (down.taps * row + columns + _TILE_CYCLES)
-        return (total + blocks.count * TASK_CYCLES) * imbalance(blocks.count)
+        return self._lines * tiles * vectors * (down.taps * row + columns + _TILE_CYCLES)
+
+    def cycles(self, schedule: SlidingSchedule) -> float:
+        tiles = math.ceil(self.image.along.steps / schedule.columns)
+        tasks = Blocks(self._lines, tiles, schedule.block).count
+        return (self.arithmetic(schedule.columns) + tasks * TASK_CYCLES) * imbalance(tasks)
 
     def write(self, k: Kernel, schedule: SlidingSchedule) -> None:
         image, epilogue = self.image, self.epilogue(k)
@@ -134,7 +154,13 @@ class SlidingTemplate(Template[SlidingSchedule]):
                 strip = Strip(k, image, n, row, start, run, channel, count)
                 if image.outgrows(k.target, image.channels):
                     with k.when(e.equal(channel % (k.target.cache_line // FLOAT), 0)):
-                        strip.prefetch_next(epilogue)
-                results = self.compute(k, strip)
-                for column, raw in enumerate(results):
-                    epilogue.store(image.position(n, channel, row, start + column), raw, count)
+                        strip.prefetch(epilogue, 0, 0, run.size)
+                self.write_strip(strip, epilogue)
+
+    def write_strip(self, strip: Strip, epilogue: Epilogue) -> list[Expr]:
+        """Returns the values stored."""
+        results = [
+            Result(strip.position(column), raw, strip.count)
+            for column, raw in enumerate(self.compute(strip.k, strip))
+        ]
+        return epilogue.store_all(results)

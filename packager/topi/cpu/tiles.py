@@ -55,6 +55,13 @@ def tile_runs(slide: Slide, most: int) -> list[Run]:
     return runs
 
 
+def each_tile(k: Kernel, runs: Sequence[Run]) -> Iterator[tuple[Expr, Run]]:
+    """Loop over a line's tiles: yields the first output and the tile's run."""
+    for run in runs:
+        with k.loop(run.count) as tile:
+            yield run.start + tile * run.size, run
+
+
 @dataclass(frozen=True)
 class Blocks:
     """Lines of tiles, dealt to tasks `size` tiles at a time: whole lines, or part of one."""

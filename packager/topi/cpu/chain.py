@@ -1,0 +1,286 @@
+"""A convolution, a window that keeps channels apart, and a pointwise convolution, as one kernel.
+
+That is MobileNet's expand, depthwise and project. The wide tensors between them never leave the
+thread's own cache. The first or the last may be missing, and in place of the last the kernel
+can give the mean of each output row, which starts a squeeze-and-excite.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from packager.ir.dtype import DType
+from packager.ir.graph import Node
+from packager.ir.layout import dense_strides, with_innermost
+from packager.kernel import expr as e
+from packager.kernel.builder import Kernel
+from packager.kernel.expr import Expr, Index
+from packager.kernel.memory import Buffer, Space, View
+from packager.target import Target
+from packager.topi.cpu.depthwise import Depthwise
+from packager.topi.cpu.direct import Direct
+from packager.topi.cpu.gemm import FLOAT, Lookahead
+from packager.topi.cpu.image import CHANNELS
+from packager.topi.cpu.pooling import Pooling
+from packager.topi.cpu.product import Tile
+from packager.topi.cpu.sliding import SlidingTemplate, Strip
+from packager.topi.cpu.tiles import TASK_CYCLES, each_group, each_tile, imbalance, tile_runs
+from packager.topi.parts import Part, spans
+from packager.topi.template import Needs, Template
+from packager.topi.workload import Workload
+
+_GROUP_VECTORS = 4  # in a group of channels, where no product sets its width
+
+
+@dataclass(frozen=True)
+class ChainSchedule:
+    rows: int  # of the first convolution's register tile
+    vectors: int  # in that tile, and so in the group of channels that goes through at a time
+    # Output rows in a task, which takes all channels one row at a time. With 0, a task takes
+    # one group of channels through the whole image.
+    band: int
+    last_vectors: int  # of the last convolution's register tile; 0 if there is none
+
+
+@dataclass(frozen=True)
+class _Ring(View):
+    """The latest `depth` rows of an image, each group of `width` channels by itself."""
+
+    width: int
+    depth: int
+    group_stride: int
+
+    def offset(self, position: Sequence[Index]) -> Expr:
+        _, channel, row, column = map(e.index, position)
+        turn = row if self.depth >= self.shape[2] else row % self.depth
+        place = super().offset((0, channel % self.width, turn, column))
+        return channel // self.width * self.group_stride + place
+
+
+class _RowByRow(Direct):
+    @cached_property
+    def is_one_line(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class _Links:
+    """The templates of the three operators, each over its own part of the workload."""
+
+    first: Direct | None
+    window: SlidingTemplate
+    last: Direct | None
+
+
+class Chain(Template[ChainSchedule]):
+    algorithm = "chain"
+
+    def __init__(self, workload: Workload, target: Target) -> None:
+        super().__init__(workload, target)
+        parts = spans(workload)[: 1 - len(workload.outputs) or None]
+        at = int(self.attrs.get("group", 1) == 1)  # the window's place
+        self._first, self._window = parts[0] if at else None, parts[at]
+        self._last = parts[-1] if parts[at + 1 :] else None
+        self._window_template = Depthwise if workload.stages[parts[at][0]].op == "Conv" else Pooling
+
+    @classmethod
+    def needs(cls, node: Node) -> Needs | None:
+        """Of the chain's first operator."""
+        return Depthwise.needs(node) or Direct.needs(node)
+
+    def _shape(self, stages: range) -> tuple[int, ...]:
+        return self.workload.stages[stages[-1]].outputs[0].shape
+
+    def _linked(self, before: View | None, after: View | None, *, by_rows: bool) -> _Links:
+        """`before` and `after` the window, the tensors that are not the kernel's own."""
+        whole, output = self.workload, self.workload.output_views[0]
+        first = last = None
+        if self._first and before:
+            part = Part.of_stages(whole, self._first, None, before)
+            first = (_RowByRow if by_rows else Direct)(part, self.target)
+        if self._last:
+            last = _RowByRow(Part.of_stages(whole, self._last, after, output), self.target)
+        part = Part.of_stages(whole, self._window, before, after or output)
+        return _Links(first, self._window_template(part, self.target), last)
+
+    @cached_property
+    def _sketch(self) -> dict[bool, _Links]:
+        """By whether it goes row by row: for sizes and estimates."""
+
+        def plain(stages: range) -> View:
+            shape = self._shape(stages)
+            strides = dense_strides(with_innermost(CHANNELS, len(shape)), shape)
+            return View(Buffer(DType.FLOAT32, Space.SCRATCH), shape, strides)
+
+        before = plain(self._first) if self._first else None
+        after = plain(self._window) if self._last else None
+        return {rows: self._linked(before, after, by_rows=rows) for rows in (False, True)}
+
+    @property
+    def _templates(self) -> list[Direct | SlidingTemplate]:
+        links = self._sketch[True]
+        return [each for each in (links.first, links.window, links.last) if each]
+
+    @property
+    def flops(self) -> int:
+        return sum(template.flops for template in self._templates)
+
+    def pack_argument(self, number: int, weights: np.ndarray) -> np.ndarray:
+        return next(t for t in self._templates if number in t.stage.inputs[1:2]).pack(weights)
+
+    def space(self) -> Iterator[ChainSchedule]:
+        links = self._sketch[True]
+        image = links.window.image
+        lasts = list(dict(links.last.register_tiles())) if links.last else [0]
+        height = image.down.steps
+        bands = sorted({math.ceil(height / 2**power) for power in range(height.bit_length() + 1)})
+        plane = image.down.extent * image.along.extent * FLOAT
+        for band in (0, *bands) if links.first and not links.last else bands:
+            first = self._sketch[band > 0].first
+            for vectors, rows in first.register_tiles() if first else [(_GROUP_VECTORS, 1)]:
+                if band or plane * vectors * self.target.lanes <= self.target.l2_bytes:
+                    yield from (ChainSchedule(rows, vectors, band, last) for last in lasts)
+
+    def _last_rows(self, vectors: int) -> int:
+        last = self._sketch[True].last
+        assert last is not None
+        return dict(last.register_tiles())[vectors]
+
+    def cycles(self, schedule: ChainSchedule) -> float:
+        target, links = self.target, self._sketch[schedule.band > 0]
+        image, width = links.window.image, schedule.vectors * target.lanes
+        down = image.down
+        total = links.window.arithmetic(links.window.best_columns)
+        groups = math.ceil(image.channels / width)
+        tasks = image.batch * (math.ceil(down.steps / schedule.band) if schedule.band else groups)
+        written = math.prod(self.workload.output_views[0].shape) * FLOAT
+        read = math.prod(self.view(0).shape) * FLOAT
+        weights = sum(a.type.size for a in self.workload.inputs if a.is_constant) * FLOAT
+
+        def beyond(working_set: float, cache: int) -> float:
+            return min(1.0, max(0.0, working_set / (0.75 * cache) - 1))
+
+        if schedule.band:  # no time to prefetch the weights, and each thread reads them all
+            ring = down.span * image.along.extent * image.channels * FLOAT
+            again = weights * (1.5 + down.steps * beyond(weights + ring, target.l2_bytes))
+        else:
+            held = down.extent * image.along.extent * width * FLOAT
+            again = 0.5 * read + groups * (read + held) * beyond(read + held, target.l2_bytes)
+            again += 0.5 * written * beyond(2 * written, target.l2_bytes)
+        if links.first:
+            product = links.first.arithmetic(schedule.rows, schedule.vectors)
+            shared_rows = max(0, down.span - down.stride) if schedule.band else 0
+            # Each thread but one makes the rows at its upper edge again, and so does a thief.
+            total += product * (1 + shared_rows * min(tasks - 1, 2) / down.extent)
+        if links.last:
+            vectors = schedule.last_vectors
+            total += links.last.arithmetic(self._last_rows(vectors), vectors)
+        total += (0.3 * (read + written) + again) / target.stream_bytes_per_cycle
+        return (total + tasks * TASK_CYCLES) * imbalance(tasks)
+
+    def write(self, k: Kernel, schedule: ChainSchedule) -> None:
+        image, width = self._sketch[True].window.image, schedule.vectors * k.lanes
+        groups = math.ceil(image.channels / width)
+        before = after = None
+        if self._first:
+            shape = self._shape(self._first)
+            depth = image.down.span if schedule.band else shape[2]
+            plane = depth * shape[3] * width
+            buffer = k.scratch((groups if schedule.band else 1, plane)).buffer
+            strides = (0, 1, shape[3] * width, width)
+            before = _Ring(buffer, shape, strides, width, depth, plane if schedule.band else 0)
+        if self._last:
+            shape, line = self._shape(self._window), k.target.cache_line // FLOAT
+            pixel = (math.ceil(image.channels / line) | 1) * line  # odd, to spread over the sets
+            after = View(k.scratch((shape[3], pixel)).buffer, shape, (0, 1, 0, pixel))
+        links = self._linked(before, after, by_rows=schedule.band > 0)
+        if schedule.band:
+            self._write_band(k, links, schedule)
+        else:
+            self._write_group(k, links, schedule)
+
+    def _write_group(self, k: Kernel, links: _Links, schedule: ChainSchedule) -> None:
+        first, image, width = links.first, links.window.image, schedule.vectors * k.lanes
+        assert first is not None
+        product, panels, epilogue = first.product, first.panels(k), first.epilogue(k)
+        n, group = k.parallel(image.batch, math.ceil(image.channels / width))
+        pixels = image.down.extent * image.along.extent
+        lines, start = (1, n * pixels) if first.is_one_line else (image.down.extent, e.index(0))
+        runs = tile_runs(first.along_image, schedule.rows)
+        steps = lines * sum(run.count for run in runs) * product.depth
+        for channel, counts in each_group(k, image.channels, width, group):
+            following = (channel + width + k.target.panel - 1) // k.target.panel * k.target.panel
+            upcoming = panels.offset(0, following)
+            ahead = Lookahead(k, panels.buffer, upcoming, width * product.depth, steps)
+            links.window.prefetch_weights(k, channel, sum(counts))
+            with k.loop(lines) as line:
+                for at, run in each_tile(k, runs):
+                    tile = Tile(e.index(0), n * lines + line, start + at, run, channel, counts)
+                    first.write_tile(k, tile, epilogue, ahead)
+            with k.loop(image.down.steps) as row:
+                self._slide(k, links.window, (n, channel, row), sum(counts), (width, 0))
+
+    def _write_band(self, k: Kernel, links: _Links, schedule: ChainSchedule) -> None:
+        first, image, last = links.first, links.window.image, links.last
+        down, width = image.down, schedule.vectors * k.lanes
+        n, band = k.parallel(image.batch, math.ceil(down.steps / schedule.band))
+        top = band * schedule.band
+        # The thread's last task may have left the rows above in the ring.
+        goes_on = e.equal(k.previous_task + 1, k.task) & (band > 0)
+        with k.loop(e.minimum(top + schedule.band, down.steps), top) as row:
+            start = down.source(row, 0)
+            kept = e.select(goes_on | (row > top), max(0, down.span - down.stride), 0)
+            new = (e.minimum(start + down.span, down.extent), e.maximum(start + kept, 0))
+            for channel, counts in each_group(k, image.channels, width):
+                if first:
+                    with k.loop(*new) as made:
+                        line = n * down.extent + made
+                        _multiply_line(k, first, line, schedule.rows, channel, counts)
+                self._slide(k, links.window, (n, channel, row), sum(counts), (0, 1))
+            if last:
+                rows, width = (
+                    self._last_rows(schedule.last_vectors),
+                    schedule.last_vectors * k.lanes,
+                )
+                for channel, counts in each_group(k, last.product.channels, width):
+                    _multiply_line(k, last, n * down.steps + row, rows, channel, counts)
+
+    def _slide(
+        self,
+        k: Kernel,
+        window: SlidingTemplate,
+        place: tuple[Expr, Expr, Expr],
+        channels: int,
+        onward: tuple[int, int],
+    ) -> None:
+        """One row of some channels. The next call's place is `onward` by channels and rows."""
+        (n, first, row), image, epilogue = place, window.image, window.epilogue(k)
+        runs = tile_runs(image.along, window.best_columns)
+        means = self.workload.output_views[1:]
+        for offset, (count,) in each_group(k, channels, k.lanes):
+            channel, total = first + offset, k.local(k.vector(0))
+            for start, run in each_tile(k, runs):
+                strip = Strip(k, image, n, row, start, run, channel, count)
+                with k.when(e.equal(channel % (k.target.cache_line // FLOAT), 0)):
+                    strip.prefetch(epilogue, *onward)
+                values = window.write_strip(strip, epilogue)
+                if means:
+                    k.set(total, k.get(total) + functools.reduce(operator.add, values))
+            for view in means:
+                mean = k.get(total) / image.along.steps
+                k.store(view.buffer, view.offset((n, channel, row, 0)), mean, count)
+
+
+def _multiply_line(
+    k: Kernel, conv: Direct, line: Expr, rows: int, channel: Expr, counts: Sequence[int]
+) -> None:
+    epilogue = conv.epilogue(k)
+    for start, run in each_tile(k, tile_runs(conv.product.along, rows)):
+        conv.write_tile(k, Tile(e.index(0), line, start, run, channel, counts), epilogue)
