@@ -80,6 +80,9 @@ class Accumulators:
     def get(self, row: int, vector: int) -> Expr:
         return self._k.get(self._sums[row][vector])
 
+    def add(self, row: int, vector: int, value: Expr) -> None:
+        self._k.set(self._sums[row][vector], self.get(row, vector) + value)
+
     def accumulate(
         self,
         depth: int,

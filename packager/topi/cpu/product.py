@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
@@ -214,29 +214,41 @@ class ProductTemplate(Template[ProductSchedule]):
                 raws = [sums.get(row, n) for row in rows]
                 epilogue.store_row(self.position(tile, 0, n * k.lanes), raws, count)
             return
-        if not epilogue.is_long:
-            for row in rows:
-                for n, count in enumerate(tile.counts):
-                    epilogue.store(self.position(tile, row, n * k.lanes), sums.get(row, n), count)
-            return
-        saved = k.stack((len(rows), len(vectors), k.lanes))
+        store_tile(k, epilogue, sums, tile.counts, partial(self.position, tile))
+
+
+def store_tile(
+    k: Kernel,
+    epilogue: Epilogue,
+    sums: Accumulators,
+    counts: Sequence[int],
+    position: Callable[[Index, Index], Sequence[Index]],
+) -> None:
+    """`position` takes a row and a channel of the tile."""
+    rows, vectors = range(sums.rows), range(sums.vectors)
+    if not epilogue.is_long:
         for row in rows:
-            for n in vectors:
-                k.store(saved.buffer, saved.offset((row, n, 0)), sums.get(row, n))
+            for n, count in enumerate(counts):
+                epilogue.store(position(row, n * k.lanes), sums.get(row, n), count)
+        return
+    saved = k.stack((len(rows), len(vectors), k.lanes))
+    for row in rows:
+        for n in vectors:
+            k.store(saved.buffer, saved.offset((row, n, 0)), sums.get(row, n))
 
-        def finish(first: Index, count: int) -> None:
-            epilogue.store_all([
-                Result(
-                    self.position(tile, first + row, n * k.lanes),
-                    k.load(saved.buffer, saved.offset((first + row, n, 0)), k.lanes),
-                    lanes,
-                )
-                for row in range(count)
-                for n, lanes in enumerate(tile.counts)
-            ])  # fmt: skip
+    def finish(first: Index, count: int) -> None:
+        epilogue.store_all([
+            Result(
+                position(first + row, n * k.lanes),
+                k.load(saved.buffer, saved.offset((first + row, n, 0)), k.lanes),
+                lanes,
+            )
+            for row in range(count)
+            for n, lanes in enumerate(counts)
+        ])  # fmt: skip
 
-        each = min(len(rows), max(1, epilogue.at_once // len(vectors)))
-        with k.loop(len(rows) // each) as trip:
-            finish(trip * each, each)
-        if rest := len(rows) % each:
-            finish(len(rows) - rest, rest)
+    each = min(len(rows), max(1, epilogue.at_once // len(vectors)))
+    with k.loop(len(rows) // each) as trip:
+        finish(trip * each, each)
+    if rest := len(rows) % each:
+        finish(len(rows) - rest, rest)
