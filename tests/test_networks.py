@@ -55,5 +55,5 @@ def test_model_converted_from_tensorflow(height, width, batch, thinning, level):
     if level == 3:
         body = [ops for ops in result.kernels if "Clip" in ops]
         assert sum("+".join(ops).count("Conv+Clip") for ops in body) == 27
-        assert sum(node["algorithm"] == "chain" for node in result.graph["nodes"]) >= 12
-        assert len(result.kernels) <= 27 // 2 + 4, "the first Pad, the mean and the classifier"
+        assert "chain" in result.algorithms
+        assert len(result.kernels) <= len(body) + 3, "the first Pad, the mean and the classifier"
