@@ -2,6 +2,7 @@
 # make demo MODEL=my.onnx    package, verify and time your model; FLAGS go to `packager build`
 # make test                  lint, types and the quick tests
 # make test-full             the same, with the slow tests and all of ONNX's cases too
+# make test-gpu              every test that runs a CUDA kernel, on this machine's GPU
 # make conformance           run all of ONNX's cases, and write the table in docs/operators.md
 
 PYTHON ?= python3
@@ -9,7 +10,7 @@ BIN := .venv/bin
 DEMO := build/demo
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test test-full conformance lint clean
+.PHONY: demo test test-full test-gpu conformance lint clean
 
 demo: .venv/installed-verify
 ifdef MODEL
@@ -33,6 +34,9 @@ test: lint
 test-full: lint
 	$(BIN)/pytest -n 2
 	$(BIN)/python -m conformance -j 2
+
+test-gpu: .venv/installed-dev
+	REAL_GPU=1 $(BIN)/pytest -m gpu
 
 conformance: .venv/installed-dev
 	$(BIN)/python -m conformance -j 2 --table docs/operators.md

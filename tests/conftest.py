@@ -1,5 +1,7 @@
 import os
 
+import pytest
+from gpu import driver, stand_in  # noqa: F401
 from hypothesis import HealthCheck, settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -12,3 +14,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "driver" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)

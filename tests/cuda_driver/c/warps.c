@@ -1,0 +1,97 @@
+/* The instructions that a warp executes together. Each lane's `values` hold its operands, in the
+   instruction's order, and get its results. ptx/collectives.py numbers the variants. */
+#include <math.h>
+
+#include "threads.h"
+
+#define EACH_LANE(lane) for (int lane = 0; lane < WARP; lane++) if (present >> lane & 1)
+
+static void meet(thread *lanes, uint32_t present, int variant) {}
+
+/* a, b, c in; d, p out. A lane that takes no part has no defined value to give. */
+static void shuffle(thread *lanes, uint32_t present, int variant) {
+    enum { UP, DOWN, BUTTERFLY, INDEXED };
+    uint32_t offered[WARP];
+    memset(offered, POISON, sizeof offered);
+    EACH_LANE(lane) offered[lane] = lanes[lane].values[0];
+    EACH_LANE(lane) {
+        uint32_t *values = lanes[lane].values;
+        int b = values[1] & 31, clamp = values[2] & 31, segment = values[2] >> 8 & 31;
+        int bound = (lane & segment) | (clamp & ~segment);
+        int source = variant == UP ? lane - b : variant == DOWN ? lane + b
+                   : variant == BUTTERFLY ? lane ^ b : (lane & segment) | (b & ~segment);
+        bool is_in_range = variant == UP ? source >= bound : source <= bound;
+        values[0] = offered[is_in_range ? source : lane];
+        values[1] = is_in_range;
+    }
+}
+
+static void vote(thread *lanes, uint32_t present, int variant) {
+    uint32_t ayes = 0;
+    EACH_LANE(lane) ayes |= lanes[lane].values[0] << lane;
+    const uint32_t answers[] = {ayes == present, ayes != 0, !ayes || ayes == present, ayes};
+    EACH_LANE(lane) lanes[lane].values[0] = answers[variant]; /* all, any, uni, ballot */
+}
+
+static void require_whole_warp(uint32_t present) {
+    if (present != UINT32_MAX)
+        fault(ILLEGAL_INSTRUCTION, running->line, "needs a whole warp, and has lanes %#x", present);
+}
+
+/* Lanes 8m to 8m+7 give the addresses of matrix m's rows. Each lane gets two neighbours in a row. */
+static void load_matrices(thread *lanes, uint32_t present, int variant) {
+    require_whole_warp(present);
+    int count = variant / 2, is_transposed = variant % 2, line = running->line;
+    uint16_t rows[WARP][8];
+    for (int row = 0; row < 8 * count; row++) {
+        running = &lanes[row];
+        memcpy(rows[row], ptx_shared(running->values[0], 16, READ, line), 16);
+    }
+    EACH_LANE(lane) for (int m = 0; m < count; m++) {
+        uint16_t (*matrix)[8] = rows + 8 * m;
+        int row = lane / 4, column = lane % 4 * 2;
+        uint32_t low = is_transposed ? matrix[column][row] : matrix[row][column];
+        uint32_t high = is_transposed ? matrix[column + 1][row] : matrix[row][column + 1];
+        lanes[lane].values[m] = low | high << 16;
+    }
+}
+
+static float half_at(const uint32_t *registers, int index) {
+    _Float16 half;
+    memcpy(&half, (const char *)registers + 2 * index, 2);
+    return half;
+}
+
+/* m16n8k8 and m16n8k16 on f16, with f32 accumulators; `depth` is k. A lane's group is its row of A
+   and C and its column of B, and its place in the group picks a pair along the other axis. */
+static void multiply_matrices(thread *lanes, uint32_t present, int depth) {
+    require_whole_warp(present);
+    float a[16][16], b[8][16];
+    int a_registers = depth / 4, b_registers = depth / 8;
+    EACH_LANE(lane) {
+        const uint32_t *values = lanes[lane].values;
+        int group = lane / 4, pair = lane % 4 * 2;
+        for (int i = 0; i < 2 * a_registers; i++)
+            a[group + (i & 2 ? 8 : 0)][pair + i % 2 + (i & 4 ? 8 : 0)] = half_at(values, i);
+        for (int i = 0; i < 2 * b_registers; i++)
+            b[group][pair + i % 2 + (i & 2 ? 8 : 0)] = half_at(values + a_registers, i);
+    }
+    EACH_LANE(lane) {
+        float sums[4];
+        memcpy(sums, lanes[lane].values + a_registers + b_registers, sizeof sums);
+        for (int i = 0; i < 4; i++)
+            for (int k = 0; k < depth; k++)
+                sums[i] += a[lane / 4 + (i & 2 ? 8 : 0)][k] * b[lane % 4 * 2 + i % 2][k];
+        memcpy(lanes[lane].values, sums, sizeof sums);
+    }
+}
+
+#define COLLECTIVE(operation, must_converge)                                              \
+    EXPORT void ptx_##operation(int variant, uint32_t members, uint32_t *values, int line) { \
+        wait_for_warp(operation, variant, members, must_converge, values, line);          \
+    }
+COLLECTIVE(meet, false)
+COLLECTIVE(shuffle, false)
+COLLECTIVE(vote, false)
+COLLECTIVE(load_matrices, true)
+COLLECTIVE(multiply_matrices, true)

@@ -1,0 +1,1 @@
+"""Translates PTX to host code, by way of LLVM. It shares no code with the product."""
