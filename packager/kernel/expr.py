@@ -166,7 +166,7 @@ def axis(extent: int) -> Expr:
 
 def assumed_below(value: Expr, stop: int) -> Expr:
     """An index with a tighter bound, for code that runs only where the bound holds."""
-    if value.high < stop:
+    if value.high < stop or value.low >= stop:
         return value
     if value.low == stop - 1:
         return index(value.low)

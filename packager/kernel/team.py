@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from packager.kernel import access
@@ -17,12 +17,15 @@ _WIDTHS = (4, 2)
 _MOST_WRITTEN_OUT = 8  # turns; the compiler then keeps in registers what a later pass reads again
 
 
-def vector_width(value: Expr, variable: Expr, widths: Sequence[int] = _WIDTHS) -> int:
-    """How many neighbours along `variable` a thread can compute with plain vector loads."""
+def vector_width(value: Expr, variable: Expr, given: Expr | None = None) -> int:
+    """How many neighbours along `variable` a thread can compute with plain vector loads.
+
+    The term `given` is at hand as a vector of any width.
+    """
     terms = e.walk(
         value,
         lambda term: () if term.op == "load" else term.args,
-        lambda term: variable not in term.free,
+        lambda term: term is given or variable not in term.free,
     )
     for term in terms:
         if term.op == "load" and access.stride_along(term.args[0], variable) != 1:
@@ -31,7 +34,7 @@ def vector_width(value: Expr, variable: Expr, widths: Sequence[int] = _WIDTHS) -
             return 1
         if term.op in ("guard", "check") and variable in term.args[0].free:
             return 1
-    return next((width for width in widths if variable.payload % width == 0), 1)
+    return next((width for width in _WIDTHS if variable.payload % width == 0), 1)
 
 
 def emit_vector(emitter: Emitter, value: Expr, variable: Expr, first: Expr, width: int) -> Expr:

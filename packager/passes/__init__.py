@@ -18,10 +18,12 @@ from packager.passes import (
     conversions,
     fusion,
     layouts,
+    precision,
     products,
+    reductions,
     rewrites,
 )
-from packager.passes.device import CPU, Device, anywhere, on_cpu
+from packager.passes.device import CPU, Device, anywhere, in_half, on_cpu, on_gpu
 from packager.topi.registry import infer
 
 OPT_LEVELS = range(4)
@@ -55,6 +57,8 @@ PASSES = (
     Pass(fusion.fuse, level=2),  # after layout: a template takes only what lies as it does
     Pass(conversions.convert_layouts, level=0),  # late, so that no copy splits a fused group
     Pass(chains.chain_convolutions, level=3, runs=on_cpu),  # once no copy can come between
+    Pass(precision.store_half, level=0, runs=in_half),  # once it is settled what is stored
+    Pass(reductions.select_reductions, level=1, runs=on_gpu),  # so that they fuse as ever
 )
 
 

@@ -24,3 +24,7 @@ def on_cpu(device: Device) -> bool:
 
 def on_gpu(device: Device) -> bool:
     return device.is_gpu
+
+
+def in_half(device: Device) -> bool:
+    return device.stores_half

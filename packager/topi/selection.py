@@ -24,7 +24,7 @@ TEMPLATES: dict[str, type[Template[Any]]] = {  # for CPUs
     for template in (*PLAIN_TEMPLATES, *WINOGRAD_TEMPLATES, *JOINED_TEMPLATES)
 }
 CUDA_TEMPLATES: dict[str, type[Template[Any]]] = {
-    template.algorithm: template for template in (*cuda.PLAIN_TEMPLATES, *cuda.WINOGRAD_TEMPLATES)
+    template.algorithm: template for template in cuda.TEMPLATES
 }
 # No two templates share a name, so a node's algorithms say which device it is meant for.
 ALL_TEMPLATES: Mapping[str, type[Template[Any]]] = ChainMap(TEMPLATES, CUDA_TEMPLATES)

@@ -42,25 +42,23 @@ class RowSchedule:
     parts: int  # teams that share a row; with several, each reduction takes a launch of its own
 
 
-@dataclass(frozen=True)
+def shared_reductions(nest: Nest) -> list[Expr]:
+    """The reductions of a nest, unless a thread for each output computes them better."""
+    reductions = outermost_reductions(nest.value, frozenset(nest.variables))
+    is_reused = any(all(v not in each.free for each in reductions) for v in nest.variables)
+    lengths = (math.prod(v.payload for v in each.payload[1]) for each in reductions)
+    return reductions if is_reused or max(lengths, default=0) > _LONGEST_ALONE else []
+
+
 class Rows:
     """A nest whose reductions depend on `outer` alone. The other variables run along a row."""
 
-    nest: Nest
-    target: Target
-    reductions: Sequence[Expr]
-    outer: Sequence[Expr]
-
-    @staticmethod
-    def of(nest: Nest, target: Target) -> Rows | None:
-        """None if there is nothing worth sharing."""
-        reductions = outermost_reductions(nest.value, frozenset(nest.variables))
-        outer = [v for v in nest.variables if any(v in each.free for each in reductions)]
-        lengths = [math.prod(v.payload for v in each.payload[1]) for each in reductions]
-        if not lengths or (len(outer) == len(nest.variables) and max(lengths) <= _LONGEST_ALONE):
-            return None
-        outer.sort(key=lambda variable: smallest_stride(reductions[0], variable) == 1)
-        return Rows(nest, target, reductions, outer)
+    def __init__(self, nest: Nest, target: Target) -> None:
+        assert target.gpu is not None
+        self.nest, self.target, self.gpu = nest, target, target.gpu
+        self.reductions = shared_reductions(nest)
+        outer = (v for v in nest.variables if any(v in each.free for each in self.reductions))
+        self.outer = sorted(outer, key=lambda v: smallest_stride(self.reductions[0], v) == 1)
 
     @cached_property
     def _terms(self) -> list[Terms]:
@@ -98,7 +96,6 @@ class Rows:
         ]
 
     def space(self) -> Iterator[RowSchedule]:
-        assert self.target.gpu is not None
         longest = max(vectors for vectors, _, _ in self._passes)
         terms = max(each.variable.payload for each in self._terms)
         for threads, parts in itertools.product(_BLOCKS, _PARTS):
@@ -109,13 +106,12 @@ class Rows:
                 is_too_wide = team >= 2 * longest
                 is_half_empty = threads > _BLOCKS[0] and self._count * team * 2 <= threads
                 is_too_fine = parts > 1 and (
-                    terms < parts * _FEWEST_IN_PART or blocks > 16 * self.target.gpu.multiprocessors
+                    terms < parts * _FEWEST_IN_PART or blocks > 16 * self.gpu.multiprocessors
                 )
                 if not (is_too_wide or is_half_empty or is_too_fine):
                     yield RowSchedule(team, threads, parts)
 
     def cycles(self, schedule: RowSchedule) -> float:
-        assert self.target.gpu is not None
         team, threads, parts = schedule.team, schedule.threads, schedule.parts
         size, teams = self.nest.buffer.dtype.size, threads // team
         steps = min(team, WARP).bit_length() - 1
@@ -131,7 +127,7 @@ class Rows:
         blocks = math.ceil(self._count / teams) * parts
         grid = cost.Grid(blocks, threads, instructions, waiting, moved)
         further = len(self.reductions) * (parts > 1)
-        return grid.cycles(self.target.gpu) + further * (cost.LAUNCH_CYCLES + cost.MEMORY_CYCLES)
+        return grid.cycles(self.gpu) + further * (cost.LAUNCH_CYCLES + cost.MEMORY_CYCLES)
 
     def write(self, k: GpuKernel, schedule: RowSchedule) -> None:
         partials: list[View] = []

@@ -1,0 +1,118 @@
+"""Stores as half what convolutions and matrix products read and write.
+
+Every operator still computes in float32: a kernel widens what it loads and narrows what it
+stores. All else stays float32, since masks, coordinates and sums of squares outgrow half.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from packager.ir.dtype import DType
+from packager.ir.graph import LAYOUT_TRANSFORM, Graph, Node, TensorType, Value, fused
+from packager.topi.registry import Kind, kind_of
+from packager.topi.selection import ALL_TEMPLATES
+
+_PRODUCTS = ("Conv", "MatMul", "Gemm")
+# Scores are added to masks of -3e38, and a small error in one is a large one in its weight.
+_SENSITIVE = ("Softmax", "LogSoftmax")
+# These may need no kernel at all, if their inputs and outputs are stored alike.
+_COPIES = (
+    *(LAYOUT_TRANSFORM, "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+    *("Transpose", "Slice", "Expand", "Concat"),
+)
+# Of the largest weight: with room for Winograd's transform, and for smaller weights' digits.
+_WEIGHT_RANGE = (2.0**-10, 2.0**13)
+
+
+def store_half(graph: Graph) -> Graph:
+    halves = {value: _as_half(value) for value in _chosen(graph)}
+    return graph.rewritten(_converted(node, halves) for node in graph.nodes)
+
+
+def _is_copy(node: Node) -> bool:
+    return all(member.op in _COPIES for member in node.members)
+
+
+def _chosen(graph: Graph) -> set[Value]:
+    wanted: set[Value] = set()
+    kept = {*graph.inputs, *graph.outputs.values()}
+    alike: defaultdict[Value, list[Value]] = defaultdict(list)
+    for node in graph.nodes:
+        for member in node.members:
+            if member.op in _PRODUCTS:
+                wanted.update(
+                    v
+                    for v in (*member.operands[:2], node.output)
+                    if v is node.output or v in node.inputs
+                )
+            elif member.op == "Gather" and len(member.operands[0].shape) > 1:
+                wanted.update(v for v in member.operands[:1] if v.data is not None)  # embeddings
+            if member.op in _SENSITIVE:
+                kept.update(node.operands)
+            elif kind_of(member) is Kind.OPAQUE:
+                kept.update((*node.operands, *node.outputs))
+        if len(node.outputs) > 1:
+            kept.update(node.outputs)
+        if _is_copy(node):
+            for value in node.operands:
+                alike[value].append(node.output)
+                alike[node.output].append(value)
+    wanted = _spread(wanted, alike)
+    return wanted - _spread(kept | {value for value in wanted if not _fits(value)}, alike)
+
+
+def _spread(values: set[Value], alike: dict[Value, list[Value]]) -> set[Value]:
+    """With all that are copied from or to them."""
+    found, waiting = set(values), list(values)
+    while waiting:
+        fresh = set(alike.get(waiting.pop(), ())) - found
+        found |= fresh
+        waiting += fresh
+    return found
+
+
+def _fits(value: Value) -> bool:
+    if value.dtype is not DType.FLOAT32 or value.data is None:
+        return value.dtype is DType.FLOAT32
+    largest = np.abs(value.data).max(initial=0)
+    return bool(largest == 0 or _WEIGHT_RANGE[0] <= largest <= _WEIGHT_RANGE[1])
+
+
+def _as_half(value: Value) -> Value:
+    data = None if value.data is None else value.data.astype(np.float16)
+    return replace(value, type=TensorType(DType.FLOAT16, value.shape), data=data)
+
+
+def _converted(node: Node, halves: dict[Value, Value]) -> Node:
+    if halves.keys().isdisjoint((*node.operands, *node.outputs)):
+        return node
+    if _is_copy(node):
+        inner = {m.output: _as_half(m.output) for m in node.members[:-1]}
+        return node.substitute(inner).substitute(halves)
+
+    def cast(source: Value, result: Value) -> Node:
+        return Node("Cast", node.name, (source,), (result,), {"to": result.dtype.value})
+
+    members = [_with_half_weights(member, halves) for member in node.members]
+    read = dict.fromkeys(v for member in members for v in member.operands if v in node.inputs)
+    wide = {value: replace(value, data=None) for value in read if value in halves}
+    widening = [cast(halves[value], result) for value, result in wide.items()]
+    members = [member.substitute(wide) for member in members]
+    narrowing = [cast(node.output, halves[node.output])] if node.output in halves else []
+    return fused([*widening, *members, *narrowing])
+
+
+def _with_half_weights(member: Node, halves: dict[Value, Value]) -> Node:
+    """A template packs its weights, so it must have them as they are stored."""
+    if not member.algorithms or member.inputs[1] not in halves:
+        return member
+    x, weights, *rest = member.inputs
+    assert weights is not None
+    half = replace(member, inputs=(x, halves[weights], *rest))
+    # Larger Winograd tiles round too much.
+    algorithms = tuple(name for name in member.algorithms if ALL_TEMPLATES[name].needs(half))
+    return replace(half, algorithms=algorithms)

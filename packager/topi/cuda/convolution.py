@@ -1,0 +1,108 @@
+"""Convolution as a matrix product that gathers its left side from the input as it goes."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from packager.ir.graph import Node
+from packager.kernel import expr as e
+from packager.kernel.expr import Expr
+from packager.kernel.gpu import GpuKernel
+from packager.topi.cuda.product import Product, Sink, pack_columns, packed_operand
+from packager.topi.cuda.staging import Operand
+from packager.topi.cuda.template import CudaTemplate, Epilogue, ProductTemplate, are_float_tensors
+from packager.topi.template import Needs
+from packager.topi.window import Slide, slides, sources
+
+CHANNELS = 1  # the axis
+_FEW_CHANNELS = 4  # up to here, separate planes read as well as channels-last does
+
+
+def is_packable_conv(node: Node) -> bool:
+    return (
+        node.op == "Conv"
+        and node.operands[1].data is not None
+        and are_float_tensors(*node.operands, node.output)
+    )
+
+
+def conv_window(template: CudaTemplate[Any]) -> tuple[Slide, ...]:
+    attrs = {k: v for k, v in template.attrs.items() if k not in ("group", "kernel_shape")}
+    return slides(template.view(0).shape[2:], template.view(1).shape[2:], **attrs)
+
+
+def conv_epilogue(template: CudaTemplate[Any], run: int) -> Epilogue:
+    bias = template.optional(2)
+    return Epilogue(
+        template.workload, CHANNELS, run, lambda sums, i: sums + bias[i[CHANNELS]] if bias else sums
+    )
+
+
+def is_inside(window: tuple[Slide, ...], at: list[Expr]) -> Expr:
+    """Whether a window's tap is not on padding. Sides that have none need no test."""
+    tests = []
+    for slide, position in zip(window, at, strict=True):
+        tests += [position >= 0] * bool(slide.before) + [position < slide.extent] * bool(
+            slide.after
+        )
+    return e.all_of(tests)
+
+
+class ImplicitGemm(ProductTemplate):
+    """A row for each output pixel, a column for each filter, and a matrix for each group."""
+
+    algorithm = "implicit_gemm"
+
+    @classmethod
+    def needs(cls, node: Node) -> Needs | None:
+        if not is_packable_conv(node):
+            return None
+        any_layout = node.operands[0].shape[CHANNELS] <= _FEW_CHANNELS
+        return Needs(CHANNELS, {} if any_layout else {0: CHANNELS}, packed_input=1)
+
+    @property
+    def _is_channels_last(self) -> bool:
+        """The depth runs through taps and channels in the order in which the input has them."""
+        return self.view(0).strides[CHANNELS] == 1
+
+    def pack(self, weights: np.ndarray) -> np.ndarray:
+        ordered = np.moveaxis(weights, 1, -1) if self._is_channels_last else weights
+        p = self.product
+        return pack_columns(ordered.reshape(p.matrices, p.columns, p.depth).swapaxes(1, 2))
+
+    @cached_property
+    def product(self) -> Product:
+        x, w, window = self.view(0), self.view(1), conv_window(self)
+        groups, (all_filters, inputs, *taps) = self.attrs.get("group", 1), w.shape
+        filters, depth = all_filters // groups, inputs * math.prod(taps)
+        pixels = (x.shape[0], *(slide.steps for slide in window))
+        epilogue = conv_epilogue(self, filters)
+
+        def locate(group: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr]:
+            n, *steps = e.unravel(row, pixels)
+            if self._is_channels_last:
+                *tap, channel = e.unravel(column, (*taps, inputs))
+            else:
+                channel, *tap = e.unravel(column, (inputs, *taps))
+            at = sources(window, steps, tap)
+            return x.offset((n, group * inputs + channel, *at)), is_inside(window, at)
+
+        def store(k: GpuKernel, group: Expr, row: Expr, column: Expr, sums: Expr) -> None:
+            n, *steps = e.unravel(row, pixels)
+            epilogue.store(k, (n, group * filters + column, *steps), sums)
+
+        a = Operand(
+            x.buffer,
+            (math.prod(pixels), depth),
+            locate,
+            run=inputs if self._is_channels_last else 1,
+            stored_bytes=math.prod(x.shape) * x.buffer.dtype.size,
+            locating=1 if depth == inputs else 2 + 2 * len(window),
+        )
+        b = packed_operand(w.buffer, groups, depth, filters)
+        sink = Sink(epilogue.width, epilogue.operations, store)
+        return Product(self.target, groups, filters, a, b, sink)

@@ -1,0 +1,150 @@
+"""Depthwise convolution: a thread takes a vector of channels, for a patch of outputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from packager.ir.dtype import DType
+from packager.ir.graph import Node
+from packager.kernel import expr as e
+from packager.kernel.expr import Expr, Index
+from packager.kernel.gpu import GpuKernel, register_limit
+from packager.kernel.memory import View
+from packager.topi.cuda import cost
+from packager.topi.cuda.convolution import CHANNELS, conv_epilogue, conv_window, is_packable_conv
+from packager.topi.cuda.template import CudaTemplate, Epilogue
+from packager.topi.template import Needs
+from packager.topi.window import Slide
+
+_MOST_TAPS = 32  # along a row, as those are written out
+_MOST_WRITTEN_OUT = 9  # taps in all; a larger window loops over its rows
+_OTHER_REGISTERS = 24
+
+
+@dataclass(frozen=True)
+class DepthwiseSchedule:
+    channels: int  # of a thread
+    columns: int
+    threads: int
+
+
+def load_or_zero(k: GpuKernel, view: View, position: Sequence[Index], lanes: int) -> Expr:
+    """A vector of channels of an image, as float32. Beyond the image's edges it is zero."""
+    held = k.local(e.splat(e.const(0, view.buffer.dtype), lanes))
+    with k.when(e.all_of(map(e.within, map(e.index, position[2:]), view.shape[2:]))):
+        k.set(held, k.load(view.buffer, view.offset(position), lanes))
+    return e.cast(k.get(held), DType.FLOAT32)
+
+
+class Depthwise(CudaTemplate[DepthwiseSchedule]):
+    algorithm = "depthwise_cuda"
+
+    @classmethod
+    def needs(cls, node: Node) -> Needs | None:
+        if not is_packable_conv(node) or node.operands[1].shape[-1] > _MOST_TAPS:
+            return None
+        channels = {node.operands[0].shape[CHANNELS], node.output.shape[CHANNELS]}
+        is_depthwise = channels == {node.attrs.get("group", 1)}
+        return Needs(CHANNELS, {0: CHANNELS}, packed_input=1) if is_depthwise else None
+
+    @cached_property
+    def _window(self) -> tuple[Slide, ...]:
+        return conv_window(self)
+
+    @cached_property
+    def _epilogue(self) -> Epilogue:
+        return conv_epilogue(self, self._channels)
+
+    @property
+    def _channels(self) -> int:
+        return self.view(0).shape[CHANNELS]
+
+    @property
+    def _taps(self) -> tuple[int, ...]:
+        return self.view(1).shape[2:]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.stage.outputs[0].size * math.prod(self._taps)
+
+    def pack(self, weights: np.ndarray) -> np.ndarray:
+        return np.moveaxis(weights[:, 0], 0, -1)
+
+    def _extents(self, s: DepthwiseSchedule) -> tuple[int, ...]:
+        """Of the threads: the batch, the spatial axes, and the channels."""
+        *outer, along = (slide.steps for slide in self._window)
+        patches, vectors = math.ceil(along / s.columns), self._channels // s.channels
+        return self.view(0).shape[0], *outer, patches, vectors
+
+    def _reach(self, columns: int) -> list[int]:
+        """The columns of the input that a patch reads, from where its first window starts."""
+        along = self._window[-1]
+        return sorted({along.source(n, tap) for n in range(columns) for tap in range(along.taps)})
+
+    @property
+    def _rows_at_once(self) -> int:
+        return math.prod(self._taps[:-1]) if math.prod(self._taps) <= _MOST_WRITTEN_OUT else 1
+
+    def _registers(self, s: DepthwiseSchedule) -> int:
+        loads = self._rows_at_once * (len(self._reach(s.columns)) + self._taps[-1])
+        return (loads + s.columns) * s.channels + _OTHER_REGISTERS
+
+    def space(self) -> Iterator[DepthwiseSchedule]:
+        for knobs in itertools.product((1, 2, 4), (1, 2, 3, 4, 7, 8), (64, 128, 256)):
+            s = DepthwiseSchedule(*knobs)
+            fits = s.channels <= self._epilogue.width and s.columns <= self._window[-1].steps
+            if fits and self._registers(s) <= register_limit(self.target, s.threads):
+                yield s
+
+    def cycles(self, s: DepthwiseSchedule) -> float:
+        rows, taps, reach = math.prod(self._taps[:-1]), self._taps[-1], len(self._reach(s.columns))
+        sums = s.columns * s.channels
+        instructions = (
+            50 + rows * (4 * reach + taps * (1 + sums)) + sums * self._epilogue.operations
+        )
+        # Neighbouring threads find a part of what they share in the first cache.
+        vectors = rows * (reach + taps) / 2 + s.columns
+        moved = vectors * s.channels * self.view(0).buffer.dtype.size
+        items = math.prod(self._extents(s))
+        waits = (rows // self._rows_at_once - 1) * cost.MEMORY_CYCLES
+        return waits + cost.each_item(
+            self.gpu, items, s.threads, instructions, moved, self._registers(s)
+        )
+
+    def write_launches(self, k: GpuKernel, s: DepthwiseSchedule) -> None:
+        *outer, along = self._window
+        extents = self._extents(s)
+        n, *steps, patch, vector = e.unravel(k.launch_each(math.prod(extents), s.threads), extents)
+        channel, first = vector * s.channels, patch * s.columns
+        weights = View.dense(self.view(1).buffer, (*self._taps, self._channels))
+        zeros = e.splat(e.const(0, DType.FLOAT32), s.channels)
+        sums = [k.local(zeros) for _ in range(s.columns)]
+
+        def add_row(number: Expr) -> None:
+            taps = e.unravel(number, self._taps[:-1])
+            row = [slide.source(*at) for slide, *at in zip(outer, steps, taps, strict=True)]
+            start = first * along.stride
+            pixels = {
+                column: load_or_zero(
+                    k, self.view(0), (n, channel, *row, start + column), s.channels
+                )
+                for column in self._reach(s.columns)
+            }
+            for tap in range(along.taps):
+                stored = k.load(weights.buffer, weights.offset((*taps, tap, channel)), s.channels)
+                weight = e.cast(stored, DType.FLOAT32)
+                for column, total in enumerate(sums):
+                    k.set(total, e.fma(pixels[along.source(column, tap)], weight, k.get(total)))
+
+        with k.loop(math.prod(self._taps[:-1]) // self._rows_at_once) as turn:
+            for row in range(self._rows_at_once):
+                add_row(turn * self._rows_at_once + row)
+        for column, total in enumerate(sums):
+            with k.when(first + column < along.steps):
+                self._epilogue.store(k, (n, channel, *steps, first + column), k.get(total))
