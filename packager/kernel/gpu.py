@@ -70,6 +70,7 @@ class Launch:
 
     blocks: int
     threads: int
+    registers: int  # the most that a thread may have
     block: Expr
     thread: Expr
     body: list[Statement] = field(default_factory=list)
@@ -87,10 +88,13 @@ class GpuKernel(Kernel):
         self.launches: list[Launch] = []
         self._shared_used = 0
 
-    def launch(self, blocks: int, threads: int) -> tuple[Expr, Expr]:
+    def launch(self, blocks: int, threads: int, registers: int | None = None) -> tuple[Expr, Expr]:
         """Begin the next launch. Returns the block's number, and the thread's within it."""
         assert 0 < blocks <= self.gpu.largest_grid[0] and 0 < threads <= self.gpu.threads_per_block
-        launch = Launch(blocks, threads, e.axis(blocks), e.axis(threads))
+        limit = register_limit(self.target, threads)
+        launch = Launch(
+            blocks, threads, min(registers or limit, limit), e.axis(blocks), e.axis(threads)
+        )
         self.launches.append(launch)
         self._block, self._shared_used = launch.body, 0
         return launch.block, launch.thread

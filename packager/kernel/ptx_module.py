@@ -84,13 +84,12 @@ class _EntryWriter(ControlWriter):
             f"{_GLOBAL} {'' if name in self._written else 'noalias readonly '}{name}"
             for name in names
         ]
-        registers = gpu.register_limit(self._kernel.target, launch.threads)
         shared = f"[{launch.shared_bytes} x i8] undef, align {gpu.WIDEST_ACCESS}"
         return "\n".join(
             [
                 f"@{symbol}_shared = internal addrspace(3) global {shared}",
                 f"define ptx_kernel void @{symbol}({', '.join(parameters)}, {_GLOBAL} %status)"
-                f' convergent nounwind "no-builtins" "nvvm.maxnreg"="{registers}" {{',
+                f' convergent nounwind "no-builtins" "nvvm.maxnreg"="{launch.registers}" {{',
                 "entry:",
                 *self.entry,
                 *self.lines,

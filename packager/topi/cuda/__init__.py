@@ -15,4 +15,4 @@ WINOGRAD_TEMPLATES: tuple[type[Template[Any]], ...] = (WinogradF2, WinogradF4)
 # Larger tiles round too much in half precision.
 HALF_WINOGRAD_TEMPLATES = WINOGRAD_TEMPLATES[:1]
 # Reduction takes a whole kernel, once fusion has made it.
-TEMPLATES = (*PLAIN_TEMPLATES, *WINOGRAD_TEMPLATES, Reduction)
+TEMPLATES: tuple[type[Template[Any]], ...] = (*PLAIN_TEMPLATES, *WINOGRAD_TEMPLATES, Reduction)

@@ -18,7 +18,7 @@ BARRIER_CYCLES = 40
 SECTOR = 32  # bytes: the least that a load fetches
 _L2_BYTES_PER_CYCLE = 32  # into one multiprocessor
 _SCHEDULERS = 4  # in a multiprocessor; each starts one instruction of one warp in a cycle
-_WARP_CYCLES = 1.5  # for an instruction of a warp that has nothing else to overlap with
+_WARP_CYCLES = 2  # for an instruction of a warp that has nothing else to overlap with
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _MOST_THREADS = 256
 _MOST_LOADS = 16  # of one operand in one step, for each thread
 _OTHER_REGISTERS = 28
+_FULLEST = 0.8  # the share of the registers that an estimate may count on
 _FINISHING_THREADS = 128
 _STEP_INSTRUCTIONS = 16
 _START_INSTRUCTIONS = 80
@@ -110,7 +111,10 @@ class Product:
         """By the first six knobs."""
         tiles, blocks = self._tiles, {}
         least_rows, least_columns = tiles.unit_shapes[0]
-        sides = (_sides(self.rows, least_rows), _sides(self.columns, least_columns))
+        sides = (
+            _sides(self.rows, least_rows),
+            _sides(self.columns, max(least_columns, _PACKED_COLUMNS)),
+        )
         for rows, columns, unit, slices, each in itertools.product(
             *sides, tiles.unit_shapes, _SLICES, tiles.slice_depths
         ):
@@ -122,12 +126,12 @@ class Product:
                 tiles.slice_depths[0],
             )
             if WARP <= threads <= _MOST_THREADS and (is_least or not is_too_deep):
-                blocks[knobs] = self._block(ProductSchedule(*knobs, 1, 1), threads)
+                blocks[knobs] = self._block(ProductSchedule(*knobs), threads)
         return {
             knobs: block
             for knobs, block in blocks.items()
             if max(block.a.loads, block.b.loads) <= _MOST_LOADS
-            and block.registers <= register_limit(self.target, block.threads) * 0.85
+            and block.registers <= register_limit(self.target, block.threads) * _FULLEST
         }
 
     def _block(self, s: ProductSchedule, threads: int) -> _Block:
@@ -137,7 +141,8 @@ class Product:
         registers = tiles.registers(s) + a.registers + b.registers + _OTHER_REGISTERS
         size = sum(map(math.prod, self._slot_shapes(s))) * tiles.dtype.size
         instructions, unit = tiles.step_cost(s, self._gpu)
-        instructions += a.instructions + b.instructions + _STEP_INSTRUCTIONS + 2 * self.a.locating
+        addressing = a.instructions + b.instructions + _STEP_INSTRUCTIONS + 2 * self.a.locating
+        instructions += 2 * addressing  # integers go at half the rate
         return _Block(threads, a, b, registers, size, instructions, unit + size / (4 * WARP))
 
     def _block_of(self, s: ProductSchedule) -> _Block:
@@ -157,7 +162,7 @@ class Product:
 
     def space(self) -> Iterator[ProductSchedule]:
         for knobs, block in self._blocks.items():
-            whole = ProductSchedule(*knobs, *(1, 1))
+            whole = ProductSchedule(*knobs)
             tiles, all_steps = math.prod(self._grid(whole)), self._steps(whole.depth, 1)
             fitting = self._gpu.shared_bytes_per_block // block.stage_bytes
             # What passes through the registers is only ever one step ahead.
@@ -227,7 +232,7 @@ class Product:
         self, k: GpuKernel, s: ProductSchedule, sink_of: Callable[[Expr], Sink]
     ) -> None:
         plan, grid = self._block_of(s), self._grid(s)
-        block, thread = k.launch(math.prod(grid), plan.threads)
+        block, thread = k.launch(math.prod(grid), plan.threads, self._register_cap(s))
         # Neighbouring blocks share a tile of the larger operand, so that it is read only once.
         if self.a.stored_bytes > self.b.stored_bytes:
             split, matrix, down, along = e.unravel(block, grid)
@@ -265,6 +270,14 @@ class Product:
         self._finish(
             tiles, Team(k, thread, plan.threads, plan.threads), (matrix, top, left), sink_of(split)
         )
+
+    def _register_cap(self, s: ProductSchedule) -> int:
+        """Left to itself, the assembler may take so many that fewer blocks run side by side."""
+        gpu, block = self._gpu, self._block_of(s)
+        available = gpu.registers_per_multiprocessor // block.threads
+        wanted = math.ceil(math.prod(self._grid(s)) / gpu.multiprocessors)
+        resident = min(wanted, available // round_up(int(block.registers / _FULLEST), 8))
+        return available // max(resident, 1) // 8 * 8
 
     def _passes(self, s: ProductSchedule) -> int:
         """In how many parts the sums go through shared memory."""

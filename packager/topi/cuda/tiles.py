@@ -29,8 +29,8 @@ class ProductSchedule:
     unit_rows: int  # of the tile of a thread, or with tensor cores of a warp
     unit_columns: int
     slices: int  # groups of threads that share out the depth of each step
-    stages: int  # steps that shared memory holds
-    splits: int  # blocks that share out the steps; a further launch adds up their sums
+    stages: int = 1  # steps that shared memory holds
+    splits: int = 1  # blocks that share out the steps; a further launch adds up their sums
 
     @property
     def units(self) -> tuple[int, int, int]:

@@ -1,0 +1,226 @@
+"""The GPU's templates, forced, with random schedules and shapes, and its generic tier."""
+
+import random
+from unittest import mock
+
+import float64
+import numpy as np
+import pytest
+from support import Net, assert_close, check, run
+from test_templates import CHANNELS, ENDINGS, Cases, forcing
+
+from packager.topi.selection import CUDA_TEMPLATES, Choice, candidates, default_choice
+
+HALF_TOLERANCE = 5e-3
+# Loads go through the registers on the first two. The last two have tensor cores.
+ARCHITECTURES = (62, 75, 90)
+
+
+def target_for(driver, architecture):
+    driver.require(architecture)
+    return {"target": f"cuda -arch=sm_{architecture}", "target_host": "host"}
+
+
+class CudaCases(Cases):
+    def implicit_gemm(self, name):
+        if self.chance(0.1):
+            return self.conv(name, [2, 1, 3], 3, 10, is_plain=True)
+        return self.pick((self.direct, self.direct, self.pointwise, self.grouped))(name)
+
+    def depthwise_cuda(self, name):
+        return self.depthwise(name)
+
+    def dense_cuda(self, name):
+        return self.dense(name)
+
+    def winograd_f2_cuda(self, name):
+        kernel = self.pick([[3, 3]] * 4 + [[1, 3], [3, 1], [3], [2, 3]])
+        channels, filters = self.pick(CHANNELS[4:]), self.pick(CHANNELS)
+        return self.conv(name, kernel, channels, filters, is_plain=True)
+
+    def winograd_f4_cuda(self, name):
+        return self.winograd_f4(name)
+
+    def reduction_cuda(self, name):
+        shape = [self.pick((1, 2, 3)), self.pick((1, 5, 12, 40)), self.pick((1, 3, 8))]
+        axis = self.pick((1, 2))
+        shape[axis] = self.pick((17, 32, 49, 100, 197, 768, 4100))
+        x = self.source(shape, self.pick((1, 2)))
+        kind, v = self.pick(("Softmax", "LayerNormalization", "ReduceMean", "ReduceMax")), x.value
+        if kind == "Softmax":
+            y = np.exp(v) / np.exp(v).sum(axis, keepdims=True)
+            return self.op(y, kind, x, axis=axis, name=name), 2
+        if kind == "LayerNormalization":
+            axes, scale = tuple(range(axis, 3)), self.constant(*shape[axis:])
+            y = (v - v.mean(axes, keepdims=True)) / np.sqrt(v.var(axes, keepdims=True) + 1e-5)
+            return self.op(y * scale.value, kind, x, scale, axis=axis, name=name), 2
+        y = (np.mean if kind == "ReduceMean" else np.max)(v, axis, keepdims=True)
+        return self.op(y, kind, x, self.net.ints(axis), name=name), 2
+
+
+def forced_cases():
+    for algorithm in CUDA_TEMPLATES:
+        has_half = algorithm not in ("winograd_f4_cuda", "reduction_cuda")
+        is_product = algorithm in ("implicit_gemm", "dense_cuda")
+        quick = {("fp32", 90), ("fp16", 75 if algorithm == "implicit_gemm" else 90)}
+        quick |= {("fp32", 62)} if is_product else set()
+        for precision in ("fp32", "fp16")[: 1 + has_half]:
+            for architecture in ARCHITECTURES:
+                for seed in range(3):
+                    is_quick = not seed and (precision, architecture) in quick
+                    marks = () if is_quick else pytest.mark.slow
+                    yield pytest.param(algorithm, precision, architecture, seed, marks=marks)
+
+
+@pytest.mark.parametrize(("algorithm", "precision", "architecture", "seed"), list(forced_cases()))
+def test_any_schedule_computes_any_shape(driver, algorithm, precision, architecture, seed):
+    cases = CudaCases(f"{algorithm} {precision} {architecture} {seed}")
+    added = [cases.add(algorithm, f"case {n}", ending) for n, ending in enumerate(ENDINGS)]
+    model = cases.net.model(*(y.name for y, _ in added), opset=19)
+    with forcing(algorithm, cases.random):
+        result = run(
+            model, cases.net.feeds, precision=precision, **target_for(driver, architecture)
+        )
+
+    calls = [node for node in result.graph["nodes"] if node["algorithm"] == algorithm]
+    assert len(calls) == len(added)
+    for (y, description), call in zip(added, calls, strict=True):
+        try:
+            assert result.outputs[y.name].dtype == np.float32
+            tolerance = HALF_TOLERANCE if precision == "fp16" else 1e-4
+            assert_close(result.outputs[y.name], y.value, tolerance)
+        except AssertionError as failure:
+            failure.add_note(f"{description}\n{call}")
+            raise
+
+
+def choosing(wanted):
+    """A context in which builds take the best schedule of those that `wanted` accepts."""
+
+    def choose(workload, target):
+        options = [
+            (template.cycles(schedule), Choice(workload, template, schedule))
+            for template in candidates(workload, target)
+            for schedule in template.space()
+            if wanted(template.algorithm, schedule)
+        ]
+        return min(options, key=lambda x: x[0])[1] if options else default_choice(workload, target)
+
+    return mock.patch("packager.pipeline.default_choice", choose)
+
+
+@pytest.mark.parametrize(("precision", "architecture"), [("fp32", 62), ("fp16", 90)])
+def test_a_depth_shared_among_warps_and_blocks_adds_up(driver, precision, architecture):
+    net = Net()
+    x, w = net.randn(3, 1100), net.randn(1100, 20)
+    y = net.op("Relu", net.op("MatMul", net.input("x", x), net.const(w)))
+    with choosing(lambda _, s: s.splits == 3 and s.slices > 1 and s.stages > 1):
+        result = run(
+            net.model(y), net.feeds, precision=precision, **target_for(driver, architecture)
+        )
+
+    assert result.graph["nodes"][0]["schedule"]["splits"] == 3
+    expected = np.maximum(x.astype(np.float64) @ w, 0)
+    assert_close(result.outputs[y], expected, HALF_TOLERANCE if precision == "fp16" else 1e-5)
+
+
+def test_a_long_row_is_shared_among_blocks(driver):
+    net = Net()
+    x = net.input("x", net.randn(2, 4099))
+    outputs = net.op("LogSoftmax", x), net.op("ReduceSumSquare", x)
+    with choosing(lambda _, schedule: schedule.parts > 1):
+        result = check(net.model(*outputs), net.feeds, target="cuda")
+    assert [node["schedule"]["parts"] for node in result.graph["nodes"]] == [4, 4]
+
+
+def check_unpadded_winograd(driver, shape, filters, algorithm, seed):
+    net = Net()
+    x, w = net.randn(*shape), net.randn(filters, shape[1], 3, 3)
+    attrs = {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
+    y = net.op("Conv", net.input("x", x), net.const(w), **attrs)
+    by_default = choosing(lambda name, _: name == algorithm)
+    with by_default if seed is None else forcing(algorithm, random.Random(seed)):
+        result = run(net.model(y), net.feeds, target="cuda")
+
+    assert algorithm in result.algorithms
+    assert result.outputs[y].shape == (1, filters, shape[2] - 2, shape[3] - 2)
+    assert_close(result.outputs[y], float64.conv(x, w, **attrs))
+
+
+def test_an_unpadded_convolution_keeps_its_size_under_winograd(driver):
+    check_unpadded_winograd(driver, (1, 16, 13, 13), 24, "winograd_f4_cuda", seed=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["winograd_f2_cuda", "winograd_f4_cuda"])
+@pytest.mark.parametrize("seed", [None, 1, 2], ids=["untuned", "tuned", "tuned otherwise"])
+def test_inceptions_unpadded_convolution(driver, algorithm, seed):
+    check_unpadded_winograd(driver, (1, 80, 73, 73), 192, algorithm, seed)
+
+
+def generic_kernels():
+    """One of each kind that the generic tier writes, in several types."""
+    net = Net()
+    x, line = net.input("x", net.randn(2, 12, 10, 10)), net.input("line", net.randn(3, 2, 16))
+    whole = net.op("Cast", net.op("Mul", x, net.const(20)), to=7)
+    places = net.input("places", np.array([[1, 3], [0, 11], [1, 3]]))
+    weights = net.weight(1, 32, 16), net.weight(1, 32, 8)
+    outputs = [
+        net.op("Less", net.op("Tanh", x), net.op("Sin", x)),
+        net.op("Cast", x, to=10),
+        net.op("Transpose", x, perm=[0, 2, 3, 1]),
+        net.op("Transpose", net.op("Cast", whole, to=3), perm=[0, 3, 2, 1]),
+        net.op("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4),
+        net.op("Pad", x, net.ints(0, 0, 1, 2, 0, 0, 2, 1), mode="reflect"),
+        net.op("ReduceSum", whole, net.ints(1, 2, 3)),
+        net.op("ArgMax", net.op("Reshape", x, net.ints(2, -1)), axis=1),
+        net.op("GatherND", x, places),
+        net.op("ScatterND", x, places, net.const(net.randn(3, 10, 10)), reduction="add"),
+        net.op("CumSum", x, net.const(1, np.int64)),
+        net.op("Det", x),
+        *net.op("TopK", x, net.ints(3), out=["best", "where"]),
+        net.op("LSTM", line, *weights, hidden_size=8),
+    ]
+    return net.model(*outputs), net.feeds
+
+
+@pytest.mark.parametrize("level", [0, pytest.param(3, marks=pytest.mark.slow)])
+def test_the_generic_tier_and_the_routines(driver, level):
+    result = check(*generic_kernels(), target="cuda", opt_level=level)
+    assert level or set(result.algorithms) == {"generic"}
+
+
+def small_network():
+    net = Net()
+    x = net.op("Relu", net.conv(net.input("x", net.randn(1, 3, 12, 12)), 3, 16, [3, 3]))
+    y = net.conv(x, 16, 16, [3, 3], pads=[1] * 4, group=16)
+    y = net.op("Add", net.conv(y, 16, 16, [3, 3], pads=[1] * 4), x)
+    y = net.op("Concat", net.conv(y, 16, 5, [1, 1]), net.conv(y, 16, 11, [1, 1]), axis=1)
+    y = net.op("MaxPool", y, kernel_shape=[2, 2], strides=[2, 2])
+    y = net.op("Flatten", net.op("GlobalAveragePool", y))
+    return net.model(net.op("Gemm", y, net.weight(10, 16), transB=1)), net.feeds
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_half_precision_halves_what_is_stored(driver, level, tmp_path):
+    options = {"opt_level": level, "dump_ir": tmp_path, **target_for(driver, 75)}
+    half = check(*small_network(), HALF_TOLERANCE, precision="fp16", **options)
+
+    (graph,) = tmp_path.glob("*store_half*")
+    assert "float16[1, 16, 10, 10]" in graph.read_text()
+    assert "float16[16, 16, 3, 3]" in graph.read_text()
+    assert any("mma.sync" in path.read_text() for path in tmp_path.glob("*.ptx")) == bool(level)
+    assert "winograd_f4_cuda" not in graph.read_text()
+    assert not level or not any("Concat" in ops or "Identity" in ops for ops in half.kernels)
+
+
+def test_half_precision_leaves_alone_what_would_outgrow_it(driver):
+    net = Net()
+    x = net.input("x", net.randn(6, 16))
+    mask = np.zeros((6, 6), np.float32)
+    mask[0] = mask[:, 4] = np.finfo(np.float32).min
+    scores = net.op("MatMul", x, net.op("Transpose", x))
+    weights = net.op("Softmax", net.op("Add", scores, net.input("mask", mask)))
+    outputs = [net.op("MatMul", x, net.const(net.randn(16, 8, scale=s))) for s in (1e6, 1e-8)]
+    model = net.model(net.op("MatMul", weights, x), *outputs)
+    check(model, net.feeds, HALF_TOLERANCE, target="cuda", precision="fp16")
