@@ -14,6 +14,7 @@ from packager.target.description import Gpu
 
 LAUNCH_CYCLES = 2500  # from the end of one launch in a graph to the start of the next
 MEMORY_CYCLES = 500  # that a load takes
+LOADS_IN_FLIGHT = 4  # of one thread
 BARRIER_CYCLES = 40
 SECTOR = 32  # bytes: the least that a load fetches
 _L2_BYTES_PER_CYCLE = 32  # into one multiprocessor
@@ -45,8 +46,7 @@ class Grid:
         each = math.ceil(self.blocks / gpu.multiprocessors)  # on the busiest multiprocessor
         warps_at_once = min(_SCHEDULERS, gpu.float_lanes / WARP)
         issuing = self.instructions * math.ceil(self.threads / WARP) / warps_at_once
-        moving = self.moved_bytes / _L2_BYTES_PER_CYCLE
-        units = (issuing, moving, self.busiest_unit)
+        units = (issuing, moving(self.moved_bytes), self.busiest_unit)
         busy = max(units) + (sum(units) - max(units)) / 4  # they never overlap in full
         alone = max(busy, self.instructions * _WARP_CYCLES) + self.waiting
         # Other blocks fill the waits of one, but for those of the last.
@@ -62,6 +62,11 @@ def each_item(
     memory = uncached(gpu, items * moved_bytes)
     grid = Grid(blocks, threads, instructions, MEMORY_CYCLES, moved, memory, registers=registers)
     return grid.cycles(gpu)
+
+
+def moving(size: float) -> float:
+    """The cycles in which a multiprocessor takes in so many bytes."""
+    return size / _L2_BYTES_PER_CYCLE
 
 
 def uncached(gpu: Gpu, size: float) -> float:

@@ -31,6 +31,7 @@ from packager.topi.cuda.tiles import FloatTiles, ProductSchedule, TensorTiles, T
 _SIDES = (4, 8, 16, 32, 64, 128)
 _SLICES = (1, 2, 4, 8, 16)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_MOST_STAGES = 5
 _MOST_THREADS = 256
 _MOST_LOADS = 16  # of one operand in one step, for each thread
 _OTHER_REGISTERS = 28
@@ -77,6 +78,10 @@ class _Block:
     stage_bytes: int
     instructions: float  # of a thread in a step
     unit_cycles: float
+
+    @property
+    def is_direct(self) -> bool:
+        return self.a.is_direct and self.b.is_direct
 
 
 @dataclass(frozen=True)
@@ -160,13 +165,18 @@ class Product:
         """Of each block."""
         return math.ceil(self.depth / (depth * splits))
 
+    def _ahead(self, s: ProductSchedule) -> int:
+        """How many steps are fetched before the first is multiplied."""
+        block, steps = self._block_of(s), self._steps(s.depth, s.splits)
+        return steps if steps == s.stages and (block.is_direct or steps == 1) else s.stages - 1
+
     def space(self) -> Iterator[ProductSchedule]:
         for knobs, block in self._blocks.items():
             whole = ProductSchedule(*knobs)
             tiles, all_steps = math.prod(self._grid(whole)), self._steps(whole.depth, 1)
             fitting = self._gpu.shared_bytes_per_block // block.stage_bytes
             # What passes through the registers is only ever one step ahead.
-            deepest = 4 if block.a.is_direct and block.b.is_direct else 2
+            deepest = _MOST_STAGES if block.is_direct else 2
             for splits in _SPLITS:
                 if splits > 1 and tiles * splits > 4 * self._gpu.multiprocessors:
                     break
@@ -181,9 +191,11 @@ class Product:
         finishing = 2 + s.slices + (self.sink.instructions if s.splits == 1 else 0)
         moved = block.a.moved_bytes + block.b.moved_bytes
         # The loads of a step are waited for unless the steps before it take as long.
-        step_cycles = max(block.instructions * max(block.threads / 128, 1), block.unit_cycles)
-        stalling = max(cost.MEMORY_CYCLES / max(s.stages - 1, 1) - step_cycles, 0)
-        waiting = 2 * cost.MEMORY_CYCLES + (steps - 1) * stalling
+        issuing = block.instructions * max(block.threads / 128, 1)
+        step_cycles, ahead = max(issuing, block.unit_cycles, cost.moving(moved)), self._ahead(s)
+        stalling = max(cost.MEMORY_CYCLES / ahead - step_cycles, 0) * (steps - ahead)
+        turns = math.ceil(outputs / (block.threads * self.sink.width * cost.LOADS_IN_FLIGHT))
+        waiting = (1 + turns) * cost.MEMORY_CYCLES + stalling
         sizes = (self.a.stored_bytes, self.b.stored_bytes)
         again = cost.uncached(gpu, min(sizes)) * (grid[2 if sizes[0] > sizes[1] else 3] - 1)
         all_outputs = self.matrices * self.rows * self.columns
@@ -252,7 +264,7 @@ class Product:
             for stager in stagers:
                 stager.deposit(step % s.stages)
 
-        ahead = max(s.stages - 1, 1)
+        ahead = self._ahead(s)
         for early in map(e.index, range(ahead)):
             fetch(early)
             k.commit_copies()
@@ -268,7 +280,7 @@ class Product:
             with k.when(is_needed):
                 deposit(coming)
         self._finish(
-            tiles, Team(k, thread, plan.threads, plan.threads), (matrix, top, left), sink_of(split)
+            tiles, Team(k, thread, plan.threads, plan.threads), (matrix, top, along), sink_of(split)
         )
 
     def _register_cap(self, s: ProductSchedule) -> int:
@@ -289,7 +301,7 @@ class Product:
 
     def _finish(self, tiles: Tiles, team: Team, origin: tuple[Expr, ...], sink: Sink) -> None:
         """Turn the sums in shared memory, so that slices meet and a warp stores whole rows."""
-        k, s, (matrix, top, left) = tiles.k, tiles.schedule, origin
+        k, s, (matrix, top, along) = tiles.k, tiles.schedule, origin
         passes = self._passes(s)
         rows, groups, vectors = s.rows // passes, tiles.groups // passes, s.columns // sink.width
         for part in range(passes):
@@ -301,11 +313,17 @@ class Product:
                         board.buffer, board.offset((tiles.slice, row - part * rows, column)), sums
                     )
             k.barrier()
-            for item, is_own in team.turns(rows * vectors):
-                row, column = item // vectors, item % vectors * sink.width
-                at = (top + part * rows + row, left + column)
-                with k.when(is_own & (at[0] < self.rows) & (at[1] < self.columns)):
-                    sink.store(k, matrix, *at, _total(k, board, (row, column), sink.width))
+            first = top + part * rows
+            with k.when(first < self.rows):
+                for item, is_own in team.turns(rows * vectors):
+                    # Beyond the edge, threads store the last element again. With no branch
+                    # between them, the loads of all turns are under way at once.
+                    row = e.minimum(first + item // vectors, self.rows - 1)
+                    vector = along * vectors + item % vectors
+                    column = e.minimum(vector, self.columns // sink.width - 1) * sink.width
+                    with k.when(is_own):
+                        place = (row - first, column - along * s.columns)
+                        sink.store(k, matrix, row, column, _total(k, board, place, sink.width))
 
 
 def _total(k: GpuKernel, parts: View, position: tuple[Index, ...], width: int) -> Expr:

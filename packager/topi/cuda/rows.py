@@ -31,7 +31,6 @@ _BLOCKS = (64, 128, 256, 512, 1024)
 _PARTS = (1, 4, 16, 64, 256)
 _FEWEST_IN_PART = 1024  # terms
 _REGISTERS = 64  # that a thread needs, at least
-_LOADS_IN_FLIGHT = 4
 _SHUFFLE_CYCLES = 30
 
 
@@ -121,7 +120,7 @@ class Rows:
             run = size * (teams if self._lies_across else team * width)
             waste = max(cost.SECTOR / run, 1)
             instructions += turns * (operations * width + 4 * waste) + 2 * steps + team / WARP
-            waiting += math.ceil(turns / _LOADS_IN_FLIGHT) * cost.MEMORY_CYCLES
+            waiting += math.ceil(turns / cost.LOADS_IN_FLIGHT) * cost.MEMORY_CYCLES
             waiting += steps * _SHUFFLE_CYCLES + cost.BARRIER_CYCLES * (team > WARP)
             moved += teams * vectors * width * size * waste / parts
         blocks = math.ceil(self._count / teams) * parts

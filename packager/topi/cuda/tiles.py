@@ -19,6 +19,7 @@ from packager.kernel.memory import View
 from packager.target.description import Gpu
 
 _ZERO = e.const(0, DType.FLOAT32)
+_PRODUCT_CYCLES = 35  # from one product on a tensor core to the next into the same sums
 
 
 @dataclass(frozen=True)
@@ -171,4 +172,5 @@ class TensorTiles(Tiles):
         loads, warps = (rows + columns) * depth / 256, slices * down * along
         # Each quarter of a multiprocessor has a tensor core, for its own warps.
         multiplying = max(warps, 4) * rows * columns * depth / gpu.tensor_lanes
-        return rows * columns * depth / 2048 + loads, max(4 * warps * loads, multiplying)
+        chained = depth / 16 * _PRODUCT_CYCLES
+        return rows * columns * depth / 2048 + loads, max(4 * warps * loads, multiplying, chained)
