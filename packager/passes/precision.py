@@ -92,7 +92,7 @@ def _converted(node: Node, halves: dict[Value, Value]) -> Node:
         return node
     if _is_copy(node):
         inner = {m.output: _as_half(m.output) for m in node.members[:-1]}
-        return node.substitute(inner).substitute(halves)
+        return node.substitute(halves | inner)
 
     def cast(source: Value, result: Value) -> Node:
         return Node("Cast", node.name, (source,), (result,), {"to": result.dtype.value})
