@@ -97,7 +97,7 @@ def test_dump_ir_shows_every_stage_and_leaves_the_bundle_the_same(tmp_path):
     model, dump = residual_block()[0], tmp_path / "ir"
     packager.build(model, tmp_path / "dumped", dump_ir=dump)
     graphs = {path.stem[3:]: path.read_text() for path in sorted(dump.glob("*.txt"))}
-    assert list(graphs) == ["import", *(each.name for each in passes.PASSES)]
+    assert list(graphs) == ["import", *(each.name for each in passes.chosen_passes(3, ()))]
     assert "BatchNormalization" in graphs["simplify"]
     assert "BatchNormalization" not in graphs["fold_batch_norm"]
     assert "float32[1, 32, 28, 28] layout[0, 2, 3, 1]" in graphs["alter_layout"]
