@@ -70,7 +70,7 @@ class Driver:
             self.call("cuInit", 0)
             self._context = self.make("cuDevicePrimaryCtxRetain", 0)
             self.call("cuCtxPushCurrent_v2", self._context)
-            self._undo += [("cuDevicePrimaryCtxRelease_v2", 0), ("cuCtxPopCurrent_v2", None)]
+            self._undo += [("cuDevicePrimaryCtxRelease", 0), ("cuCtxPopCurrent_v2", None)]
         return self._context
 
     @property

@@ -174,6 +174,8 @@ int packager_launches_queue(packager_launches *all) {
 static int launch_between(packager_launches *all, const CUevent *events) {
     const packager_gpu_program *gpu = all->program->gpu;
     size_t next = 0;
+    /* An untimed run lets the host get ahead, so that the GPU need not wait for each launch. */
+    if (packager_launches_queue(all)) return 1;
     for (size_t step = 0; step <= all->program->n_steps; step++) {
         if (CALL(&all->device->driver, cuEventRecord, events[step], all->device->stream)) return 1;
         for (; next < gpu->n_launches && gpu->launches[next].step == step; next++)
