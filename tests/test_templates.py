@@ -253,6 +253,37 @@ class Cases:
         attrs = {"alpha": alpha, "beta": beta, "transA": flip_a, "transB": flip_b}
         return self.op(alpha * product + beta * c.value, "Gemm", a, b, c, name=name, **attrs), 1
 
+    def dense_blocked(self, name):
+        outer = self.pick(((16,), (17,), (50,), (197,), (3, 7), (2, 3, 11)))
+        depth, columns = 8 * self.pick((1, 3, 12, 49, 137)), self.pick((64, 65, 83, 130, 300))
+        a = self.source((*outer, depth), self.pick((0, len(outer), len(outer))))
+        if len(outer) > 1 or self.chance(0.5):
+            b = self.constant(depth, columns, scale=depth**-0.5)
+            return self.op(a.value @ b.value, "MatMul", a, b, name=name), len(outer)
+        b, c = self.constant(columns, depth, scale=depth**-0.5), self.constant(columns)
+        y = 0.5 * a.value @ b.value.T + c.value
+        return self.op(y, "Gemm", a, b, c, name=name, alpha=0.5, transB=1), 1
+
+    def attention(self, name):
+        heads = self.pick(((), (3,), (2, 2)))
+        shared = tuple(self.pick((n, n, 1)) for n in heads)[self.pick((0, 0, 1)) :]
+        queries, keys = self.pick((8, 9, 17, 24, 33, 70)), self.pick((*EXTENTS, 70))
+        depth, channels = self.pick(CHANNELS[:19]), self.pick(CHANNELS[:19])
+        q = self.source((*heads, queries, depth), len(heads) + 1)
+        k = self.source((*shared, depth, keys), len(shared) + self.pick((0, 0, 1)))
+        v = self.source((*shared, keys, channels), len(shared) + 1)
+        q = self.op(q.value * 0.25, "Mul", q, self.net.const(0.25))
+        scores = self.op(q.value @ k.value, "MatMul", q, k)
+        if self.chance(0.7):
+            bias = self.input(*(self.pick((n, n, 1)) for n in scores.value.shape))
+            scores = self.op(scores.value + bias.value, "Add", scores, bias)
+        powers = np.exp(scores.value - scores.value.max(-1, keepdims=True))
+        weights = self.op(powers / powers.sum(-1, keepdims=True), "Softmax", scores, name=name)
+        y = self.op(weights.value @ v.value, "MatMul", weights, v)
+        if len(heads) == 2:
+            y = self.transposed(y, [2, 0, 1, 3])
+        return y, len(heads) + 1
+
     def epilogue(self, y, axis, kinds=6):
         """What networks put after such an operator, whose channels lie along `axis`."""
         shape = y.value.shape

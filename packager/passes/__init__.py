@@ -11,6 +11,7 @@ from packager.ir.graph import Graph
 from packager.ir.verifier import faults, interface
 from packager.passes import (
     algorithms,
+    attention,
     batch_norm,
     chains,
     composites,
@@ -50,6 +51,7 @@ PASSES = (
     Pass(constants.fold_constants, level=1),
     Pass(rewrites.simplify, level=1),  # after folding, as its patterns look at constants
     Pass(composites.recognize_composites, level=1),  # once simplify has merged repeated terms
+    Pass(attention.recognize_attention, level=2, runs=on_cpu),
     Pass(batch_norm.fold_batch_norm, level=1),  # before fusion, which would hide the weights
     Pass(algorithms.select_templates, level=1),  # once it is settled which weights are constant
     Pass(algorithms.winograd, level=3),

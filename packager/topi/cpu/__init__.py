@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from packager.topi.cpu.attention import Attention
 from packager.topi.cpu.chain import Chain
-from packager.topi.cpu.dense import Dense
+from packager.topi.cpu.dense import BlockedDense, Dense
 from packager.topi.cpu.depthwise import Depthwise
 from packager.topi.cpu.direct import Direct, Grouped, Pointwise
 from packager.topi.cpu.pooling import Pooling
@@ -18,6 +19,8 @@ PLAIN_TEMPLATES: tuple[type[Template[Any]], ...] = (
     Pointwise,
     Direct,
     Dense,
+    BlockedDense,
+    Attention,
     Pooling,
 )
 WINOGRAD_TEMPLATES: tuple[type[Template[Any]], ...] = (WinogradF2, WinogradF3, WinogradF4)

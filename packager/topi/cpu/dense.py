@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer, View
+from packager.topi.cpu.blocked import RUN, BlockedProduct, Operands
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import Accumulators, Lookahead, Panels, pack_panels
 from packager.topi.cpu.product import Product, ProductTemplate, Tile
@@ -23,6 +25,7 @@ from packager.topi.template import Needs
 from packager.topi.window import Slide
 
 _MANY_COLUMNS = 64  # from here, A is read often enough to repay a copy that lies along the depth
+_MANY_ROWS = 16  # with fewer, the time goes to reading the weights however the loops are cut
 
 
 class Dense(ProductTemplate):
@@ -112,6 +115,43 @@ class Dense(ProductTemplate):
             return k.load(self._b.buffer, offset, k.lanes, tile.counts[vector])
 
         sums.accumulate(self.product.depth, a, b, lookahead)
+
+
+class BlockedDense(Dense):
+    """Dense with another loop nest, and so other knobs."""
+
+    algorithm = "dense_blocked"
+
+    @classmethod
+    def needs(cls, node: Node) -> Needs | None:
+        needs = Dense.needs(node)
+        if needs is None or needs.packed_input is None or 0 not in needs.input_axes:
+            return None
+        depth = node.operands[0].shape[needs.input_axes[0]]
+        rows = math.prod(node.output.shape[:-1])
+        return needs if rows >= _MANY_ROWS and depth % RUN == 0 else None
+
+    @cached_property
+    def _blocked(self) -> BlockedProduct:
+        p = self.product
+        return BlockedProduct(self.target, p.along.steps, p.depth, p.channels)
+
+    def space(self) -> Iterator[Any]:
+        return self._blocked.space()
+
+    def cycles(self, schedule: Any) -> float:
+        return self._blocked.cycles(schedule)
+
+    def write(self, k: Kernel, schedule: Any) -> None:
+        def a(row: Index, depth: Index) -> tuple[Buffer, Expr]:
+            return self._a.buffer, _broadcast_offset(self._a, position(row, depth))
+
+        def position(row: Index, column: Index) -> Sequence[Index]:
+            return (*self._outer(e.index(0), e.index(row)), column)
+
+        panels = self.panels(k)
+        assert panels is not None
+        self._blocked.write(k, schedule, Operands(a, panels, self.epilogue(k), position))
 
 
 def _swapped(axes: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,0 +1,160 @@
+"""Finds MatMul, Softmax, MatMul with any scaling and masking between, and makes it one operator.
+
+ONNX's own Attention arrives in this form too, from its function body.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from packager.ir.dtype import DType
+from packager.ir.graph import Graph, Node, Value
+from packager.passes.transposes import permutation
+from packager.topi.operators.attention import ATTENTION, Step
+from packager.topi.operators.normalization import softmax_axes
+from packager.topi.registry import OPERATORS, Kind, kind_of
+
+_FEWEST_QUERIES = 8  # they fill the vectors; with fewer, the scores are small anyway
+_MOST_STEPS = 12
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """Elementwise operators, in order, that lead from `start` to a value of its type."""
+
+    start: Value
+    nodes: Sequence[Node] = ()
+
+    def steps(self, inputs: list[Value]) -> tuple[Step, ...]:
+        """Adds what else they read to `inputs`."""
+        results, steps = [self.start], []
+
+        def number(value: Value) -> int:
+            if value in results:
+                return results.index(value) - len(results)
+            inputs.append(value)
+            return len(inputs) - 1
+
+        for node in map(_without_division, self.nodes):
+            operands = tuple(value and number(value) for value in node.inputs)
+            steps.append((node.op, tuple(sorted(node.attrs.items())), operands))
+            results.append(node.output)
+        return tuple(steps)
+
+
+def _without_division(node: Node) -> Node:
+    """Dividing every score by a constant is slow, and multiplying differs by a rounding."""
+    divisor = node.operands[-1].data
+    if node.op != "Div" or divisor is None or divisor.size > 1 or divisor.dtype != np.float32:
+        return node
+    if not 1e-30 < abs(divisor.item()) < 1e30:
+        return node
+    factor = Value.constant(node.operands[1].name, np.asarray(1 / divisor))
+    return replace(node, op="Mul", inputs=(node.inputs[0], factor))
+
+
+class _Finder:
+    def __init__(self, graph: Graph) -> None:
+        self._producers, self._consumers = graph.producers(), graph.consumers()
+        self._outputs = set(graph.outputs.values())
+        self._order = {node: number for number, node in enumerate(graph.nodes)}
+
+    def attention(self, product: Node) -> tuple[Node, Node] | None:
+        """The operator that starts at a MatMul, and the node whose output it computes."""
+        if product.op != "MatMul" or not _is_worthwhile(product):
+            return None
+        found = self._chain_from(product.output)
+        if found is None or not _is_row_softmax(found[1]):
+            return None
+        on_scores, softmax = found
+        found = self._chain_from(softmax.output)
+        if found is None or found[1].op != "MatMul":
+            return None
+        on_weights, last = found
+        values, shape = last.operands[1], last.output.shape
+        if values in (softmax.output, *(node.output for node in on_weights.nodes)):
+            return None
+        if len(values.shape) < 2 or not values.type.size or shape[:-1] != softmax.output.shape[:-1]:
+            return None
+
+        perm = tuple(range(len(shape)))
+        after = self._only_reader(last.output)
+        if after and after.op == "Transpose" and permutation(after)[-1] == perm[-1]:
+            last, perm = after, permutation(after)  # so that joining the heads needs no copy
+        on_queries, on_keys = map(self._scaling_of, product.operands)
+        inputs = [on_queries.start, on_keys.start, values]
+        attrs = {
+            "on_queries": on_queries.steps(inputs),
+            "on_keys": on_keys.steps(inputs),
+            "on_scores": on_scores.steps(inputs),
+            "on_weights": on_weights.steps(inputs),
+            "perm": perm,
+        }
+        return Node(ATTENTION, softmax.name, tuple(inputs), last.outputs, attrs), last
+
+    def _only_reader(self, value: Value) -> Node | None:
+        readers = self._consumers[value]
+        return readers[0] if len(readers) == 1 and value not in self._outputs else None
+
+    def _chain_from(self, start: Value) -> tuple[_Chain, Node] | None:
+        """The steps after a value, if one other node is all that reads any of them."""
+        steps: list[Node] = []
+        ends: set[Node] = set()
+        values = [start]
+        for value in values:
+            if value in self._outputs or len(steps) > _MOST_STEPS:
+                return None
+            for reader in self._consumers[value]:
+                if not _is_step(reader, start):
+                    ends.add(reader)
+                elif reader not in steps:
+                    steps.append(reader)
+                    values.append(reader.output)
+        if len(ends) != 1:
+            return None
+        steps.sort(key=self._order.__getitem__)
+        (end,), result = ends, steps[-1].output if steps else start
+        if end.inputs[0] is not result or result.type != start.type:
+            return None
+        return _Chain(start, steps), end
+
+    def _scaling_of(self, value: Value) -> _Chain:
+        node = self._producers.get(value)
+        if node and node.op in ("Mul", "Div") and self._only_reader(value):
+            for scaled, factor in (node.operands, node.operands[::-1]):
+                if scaled.type == value.type and factor.type.size == 1 and factor is not scaled:
+                    return _Chain(scaled, [node])
+        return _Chain(value)
+
+
+def _is_worthwhile(product: Node) -> bool:
+    operands = product.operands
+    return (
+        all(v.dtype is DType.FLOAT32 and len(v.shape) > 1 and v.type.size for v in operands)
+        and product.output.shape[-2] >= _FEWEST_QUERIES
+    )
+
+
+def _is_step(node: Node, start: Value) -> bool:
+    return (
+        kind_of(node) is Kind.ELEMENTWISE
+        and len(node.outputs) == 1
+        and node.output.shape == start.shape
+        and "check" not in OPERATORS[node.op].keywords
+    )
+
+
+def _is_row_softmax(node: Node) -> bool:
+    rank = len(node.output.shape)
+    return node.op == "Softmax" and softmax_axes(
+        rank, node.attrs["opset"], node.attrs.get("axis")
+    ) == [rank - 1]
+
+
+def recognize_attention(graph: Graph) -> Graph:
+    finder = _Finder(graph)
+    found = {last: node for node, last in filter(None, map(finder.attention, graph.nodes))}
+    return graph.rewritten(found.get(node, node) for node in graph.nodes)

@@ -1,0 +1,308 @@
+"""Attention, a few queries at a time, so that the matrix of scores never exists.
+
+Vectors run along the queries. A softmax is then the same arithmetic in every lane, with no sums
+across a vector, and the keys need no transposing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from packager.ir.dtype import DType
+from packager.ir.graph import Node, TensorType
+from packager.kernel import access
+from packager.kernel import expr as e
+from packager.kernel.builder import Kernel
+from packager.kernel.expr import Expr, Index
+from packager.kernel.vectorize import Emitter, transpose
+from packager.topi.cpu.epilogue import Epilogue, interleave
+from packager.topi.cpu.gemm import FLOAT, Accumulators, step_cycles, tile_shapes
+from packager.topi.cpu.product import store_tile
+from packager.topi.cpu.softmax_math import decay, larger
+from packager.topi.cpu.tiles import TASK_CYCLES, each_group, imbalance, tile_runs
+from packager.topi.operators.attention import ATTENTION, after_steps
+from packager.topi.template import Needs, Template
+from packager.topi.tensor import Position, Tensor
+from packager.topi.window import Slide
+
+_MOST_ROWS = 12
+_MOST_VECTORS = 4
+_TILE_CYCLES = 30
+_SOFTMAX_CYCLES = 12  # for a vector of scores, with two pipes
+_AHEAD = 8  # rows: each is a stream of its own, too short for the hardware's prefetcher
+
+
+@dataclass(frozen=True)
+class AttentionSchedule:
+    query_vectors: int  # in a task, and in the register tile of the scores
+    value_vectors: int  # in the register tile of the output
+
+
+class Attention(Template[AttentionSchedule]):
+    algorithm = "attention"
+
+    @classmethod
+    def needs(cls, node: Node) -> Needs | None:
+        if node.op != ATTENTION:
+            return None
+        ranks = [len(value.shape) for value in node.operands]
+        axes = {0: ranks[0] - 1, 1: ranks[1] - 2, 2: ranks[2] - 1}
+        for slot, value in enumerate(node.operands[3:], 3):
+            if ranks[slot] > 1 and value.shape[-2] > 1:  # a mask that differs between queries
+                axes[slot] = ranks[slot] - 2
+        return Needs(len(node.output.shape) - 1, axes)
+
+    @cached_property
+    def inputs(self) -> list[Tensor]:
+        return list(filter(None, map(self.optional, range(len(self.stage.inputs)))))
+
+    @cached_property
+    def heads(self) -> tuple[int, ...]:
+        """The extents of the axes that pick a product."""
+        shape, perm = self.stage.outputs[0].shape, self.attrs["perm"]
+        return tuple(shape[perm.index(axis)] for axis in range(len(shape) - 2))
+
+    @cached_property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The queries, the keys, the depth of both, and the channels of a value."""
+        q, k, v = self.inputs[:3]
+        return q.shape[-2], k.shape[-1], q.shape[-1], v.shape[-1]
+
+    @property
+    def flops(self) -> int:
+        queries, keys, depth, channels = self.sizes
+        return 2 * math.prod(self.heads) * queries * keys * (depth + channels)
+
+    def most_rows(self, vectors: int) -> int:
+        return min(_MOST_ROWS, dict(tile_shapes(self.target, vectors * self.target.lanes))[vectors])
+
+    def space(self) -> Iterator[AttentionSchedule]:
+        queries, _, _, channels = self.sizes
+        for across, _ in tile_shapes(self.target, queries):
+            for along, _ in tile_shapes(self.target, channels):
+                if max(across, along) <= _MOST_VECTORS:
+                    yield AttentionSchedule(across, along)
+
+    def cycles(self, schedule: AttentionSchedule) -> float:
+        target, (queries, keys, depth, channels) = self.target, self.sizes
+
+        def groups(total: int, vectors: int) -> list[int]:
+            whole, rest = divmod(total, vectors * target.lanes)
+            return [vectors * target.lanes] * whole + [rest] * bool(rest)
+
+        def product(rows: int, columns: int, steps: int) -> float:
+            vectors = math.ceil(columns / target.lanes)
+            tiles = math.ceil(rows / self.most_rows(vectors))
+            in_l1 = steps * columns * FLOAT < target.l1_bytes / 2
+            step = step_cycles(target, rows / tiles, vectors, in_l1)
+            return tiles * (steps * step + _TILE_CYCLES) + rows * vectors
+
+        tasks = groups(queries, schedule.query_vectors)
+        total = 0.0
+        for count in set(tasks):
+            softmax = keys * math.ceil(count / target.lanes) * _SOFTMAX_CYCLES * 2
+            reading = keys * (depth + channels) * FLOAT / target.l2_bytes_per_cycle / 2
+            output = sum(product(count, n, keys) for n in groups(channels, schedule.value_vectors))
+            each = product(keys, count, depth) + softmax / target.vector_pipes + output + reading
+            total += tasks.count(count) * (each + TASK_CYCLES)
+        heads = math.prod(self.heads)
+        return heads * total * imbalance(heads * len(tasks))
+
+    def write(self, k: Kernel, schedule: AttentionSchedule) -> None:
+        _Writer(k, self, schedule).write()
+
+
+def _held(position: Position) -> Expr:
+    """Stands for a score or a weight that the kernel holds."""
+    return e.node("held", DType.FLOAT32, position)
+
+
+class _Writer:
+    def __init__(self, k: Kernel, template: Attention, schedule: AttentionSchedule) -> None:
+        self.k, self.template = k, template
+        self.queries, self.keys, self.depth, self.channels = template.sizes
+        self.width = schedule.query_vectors * k.lanes
+        self.value_width = schedule.value_vectors * k.lanes
+        self.blocks = math.ceil(self.queries / self.width)
+        self.head_number, self.block = k.parallel(math.prod(template.heads), self.blocks)
+        self.head = e.unravel(self.head_number, template.heads)
+        depth = self.depth + -self.depth % k.lanes
+        value_groups = math.ceil(self.channels / self.value_width)
+        self.key_copy = k.scratch((self.keys, depth))
+        self.value_copy = k.scratch((value_groups, self.keys, self.value_width))
+        self.query_copy = k.scratch((depth, self.width))
+        self.scores = k.scratch((self.keys, self.width))
+        self.factors = k.stack((self.width,)).buffer  # what each query's output still lacks
+
+    def write(self) -> None:
+        k = self.k
+        # A thread keeps the keys and values of a head from one of its tasks to the next.
+        with k.when(~e.within(k.previous_task - self.head_number * self.blocks, self.blocks)):
+            self._copy_keys_and_values()
+        for first, counts in each_group(k, self.queries, self.width, self.block):
+            self._copy_queries(first, counts)
+            self._score(len(counts))
+            self._softmax(first, counts)
+            self._weigh_values(first, sum(counts))
+
+    def _after(self, steps: str, start: Tensor) -> Tensor:
+        return after_steps(start, self.template.attrs[steps], self.template.inputs)
+
+    def _vector(self, element: Callable[[Expr], Expr], count: int) -> Expr:
+        lane = e.variable(count)
+        return Emitter.at(self.k).across(lane).vector(element(lane))
+
+    def _prefetch(self, slot: int, *position: Index) -> None:
+        view = self.template.view(slot)
+        self.k.prefetch(view.buffer, view.offset((*self.head, *position)[-len(view.shape) :]), 1)
+
+    def _copy_keys_and_values(self) -> None:
+        k, (_, keys, values, *_) = self.k, self.template.inputs
+        keys = self._after("on_keys", keys)
+
+        def key_vector(key: Expr, start: Expr, count: int) -> Expr:
+            self._prefetch(1, start, key + _AHEAD)
+            return self._vector(lambda n: keys.broadcast((*self.head, start + n, key)), count)
+
+        def value_vector(key: Expr, start: Expr, count: int) -> Expr:
+            self._prefetch(2, key + _AHEAD, start)
+            return self._vector(lambda n: values.broadcast((*self.head, key, start + n)), count)
+
+        with k.loop(self.keys) as key:
+            for start, counts in each_group(k, self.depth, _MOST_VECTORS * k.lanes):
+                for n, count in enumerate(counts):
+                    at = self.key_copy.offset((key, start + n * k.lanes))
+                    k.store(self.key_copy.buffer, at, key_vector(key, start + n * k.lanes, count))
+            for start, counts in each_group(k, self.channels, self.value_width):
+                for n, count in enumerate(counts):
+                    at = self.value_copy.offset((start // self.value_width, key, n * k.lanes))
+                    value = value_vector(key, start + n * k.lanes, count)
+                    k.store(self.value_copy.buffer, at, value)
+
+    def _copy_queries(self, first: Expr, counts: Sequence[int]) -> None:
+        """Transposed. Lanes past the last query repeat it."""
+        k, queries = self.k, self._after("on_queries", self.template.inputs[0])
+
+        def run(query: Expr, start: Expr, count: int) -> Expr:
+            self._prefetch(0, query + self.width, start)
+            return self._vector(lambda n: queries.broadcast((*self.head, query, start + n)), count)
+
+        with k.loop(len(counts)) as vector:
+            rows = [first + vector * k.lanes + lane for lane in range(k.lanes)]
+            for start, (count,) in each_group(k, self.depth, k.lanes):
+                square = [run(e.minimum(row, self.queries - 1), start, count) for row in rows]
+                for step, column in enumerate(transpose(square)[:count]):
+                    at = self.query_copy.offset((start + step, vector * k.lanes))
+                    k.store(self.query_copy.buffer, at, column)
+
+    def _tiles(self, rows: int, vectors: int) -> Iterator[tuple[Expr, Accumulators]]:
+        for run in tile_runs(Slide(rows, steps=rows), self.template.most_rows(vectors)):
+            with self.k.loop(run.count) as tile:
+                yield run.start + tile * run.size, Accumulators(self.k, run.size, vectors)
+
+    def _score(self, vectors: int) -> None:
+        k, keys, queries = self.k, self.key_copy, self.query_copy
+
+        def multiply(key: Expr, sums: Accumulators) -> None:
+            sums.accumulate(
+                self.depth,
+                lambda row, step: (keys.buffer, keys.offset((key + row, step))),
+                lambda n, step: k.load(
+                    queries.buffer, queries.offset((step, n * k.lanes)), k.lanes
+                ),
+                None,
+            )
+
+        for key, sums in self._tiles(self.keys, vectors):
+            multiply(key, sums)
+            for row in range(sums.rows):
+                for n in range(vectors):
+                    self._set_score(key + row, n, sums.get(row, n))
+
+    def _get_score(self, key: Expr, vector: int) -> Expr:
+        at = self.scores.offset((key, vector * self.k.lanes))
+        return self.k.load(self.scores.buffer, at, self.k.lanes)
+
+    def _set_score(self, key: Expr, vector: int, value: Expr) -> None:
+        self.k.store(self.scores.buffer, self.scores.offset((key, vector * self.k.lanes)), value)
+
+    def _each_score(self, vectors: int) -> Iterator[list[tuple[Expr, int]]]:
+        """Loop over the scores, as many vectors at a time as can be worked on side by side."""
+        each = max(1, (self.k.target.registers // 4 + 2) // vectors)
+        with self.k.loop(self.keys // each) as trip:
+            yield [(trip * each + key, n) for key in range(each) for n in range(vectors)]
+        if rest := range(self.keys - self.keys % each, self.keys):
+            yield [(e.index(key), n) for key in rest for n in range(vectors)]
+
+    def _softmax(self, first: Expr, counts: Sequence[int]) -> None:
+        k, vectors = self.k, len(counts)
+        shape = (*self.template.heads, self.queries, self.keys)
+        held = Tensor(TensorType(DType.FLOAT32, shape), _held)
+        scores, weights = self._after("on_scores", held), self._after("on_weights", held)
+
+        def stepped(result: Tensor, key: Expr, vector: int, value: Expr) -> Expr:
+            lane = e.variable(counts[vector])
+            at = held.normalized((*self.head, first + vector * k.lanes + lane, key))
+            return Emitter.at(k, {_held(at): value}).across(lane).vector(result.stored(at))
+
+        peaks = [k.local(k.vector(-math.inf)) for _ in counts]
+        for batch in self._each_score(vectors):
+            highest: dict[int, Expr] = {}
+            for key, n in batch:
+                score = stepped(scores, key, n, self._get_score(key, n))
+                if scores is not held:
+                    self._set_score(key, n, score)
+                highest[n] = larger(score, highest[n]) if n in highest else score
+            for n, score in highest.items():
+                k.set(peaks[n], larger(score, k.get(peaks[n])))
+        totals = [k.local(k.vector(0)) for _ in counts]
+        for batch in self._each_score(vectors):
+            powers = [decay(self._get_score(key, n) - k.get(peaks[n])) for key, n in batch]
+            interleave(k, powers)
+            for (key, n), power in zip(batch, powers, strict=True):
+                self._set_score(key, n, power)
+                k.set(totals[n], k.get(totals[n]) + power)
+        factors = [k.local(1 / k.get(total)) for total in totals]
+        for n, factor in enumerate(factors):
+            k.store(self.factors, n * k.lanes, k.get(factor) if weights is held else k.vector(1))
+        if weights is held:
+            return
+        for batch in self._each_score(vectors):
+            for key, n in batch:
+                weight = self._get_score(key, n) * k.get(factors[n])
+                self._set_score(key, n, stepped(weights, key, n, weight))
+
+    def _weigh_values(self, first: Expr, queries: int) -> None:
+        k, values, perm = self.k, self.value_copy, self.template.attrs["perm"]
+
+        def normalized(raw: Expr, at: Position) -> Expr:
+            return raw * access.load(self.factors, at[perm.index(len(perm) - 2)] % self.width)
+
+        epilogue = Epilogue(k, self.template.workload, len(perm) - 1, normalized)
+
+        def write_tile(query: Expr, start: Expr, counts: Sequence[int], sums: Accumulators) -> None:
+            def position(row: Index, channel: Index) -> Sequence[Index]:
+                plain = (*self.head, first + query + row, start + channel)
+                return [plain[axis] for axis in perm]
+
+            def value(n: int, key: Expr) -> Expr:
+                at = values.offset((start // self.value_width, key, n * k.lanes))
+                return k.load(values.buffer, at, k.lanes)
+
+            for row in range(sums.rows):
+                for channel in range(0, sum(counts), k.target.cache_line // FLOAT):
+                    epilogue.prefetch(position(row, channel))
+            sums.accumulate(
+                self.keys,
+                lambda row, key: (self.scores.buffer, self.scores.offset((key, query + row))),
+                value,
+                None,
+            )
+            store_tile(k, epilogue, sums, counts, position)
+
+        for start, counts in each_group(k, self.channels, self.value_width):
+            for query, sums in self._tiles(queries, len(counts)):
+                write_tile(query, start, counts, sums)
