@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numerics import BFLOAT16, Cases, all_pairs, assert_same, random_bits, special_values
-from support import RUNNABLE_TARGETS, Net, check
+from support import RUNNABLE_TARGETS, Net, check, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -129,6 +129,24 @@ def test_functions_are_right_to_a_few_ulp(dtype, where):
         compare = within_ulps(dtype, 4, extended(x))
         cases.add(op, x, expected=expected, compare=compare, **attrs)
     check_on(cases, where)
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_x_times_its_sigmoid_takes_the_short_way_and_stays_right(target, tmp_path):
+    net = Net()
+    x = arguments(net.rng, np.float32)
+    y = net.op("Mul", net.op("Sigmoid", net.input("x", x)), "x")
+    actual = run(net.model(y), net.feeds, target=target, dump_ir=tmp_path).outputs[y]
+
+    expected = extended(x) * sigmoid(extended(x))
+    within_ulps(np.float32, 4, extended(x))(actual, expected)
+    # Small results keep their digits too, but for what one more rounding of x would do.
+    normal = np.isfinite(x) & (x > -87) & (abs(x) > 1e-30)
+    allowed = (4 + np.maximum(-x[normal], 0)) * np.finfo(np.float32).eps
+    assert (abs(actual[normal] / expected[normal] - 1) <= allowed).all()
+    assert not actual[np.isfinite(x) & (x < -89)].any()
+    text = "".join(path.read_text() for path in tmp_path.rglob("*.ll"))
+    assert "fdiv" not in text if target == "x86-64-v4" else " fmul " not in text
 
 
 @pytest.mark.parametrize(("dtype", "where"), EVERYWHERE)

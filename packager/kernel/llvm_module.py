@@ -12,6 +12,7 @@ from packager.ir.dtype import DType
 from packager.kernel import builder as b
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
+from packager.kernel.gates import AVX512_INTRINSICS
 from packager.kernel.legalize import replacement
 from packager.kernel.llvm_control import ControlWriter, stored_type, table_text
 from packager.kernel.llvm_values import type_name, type_suffix
@@ -90,6 +91,10 @@ class _FunctionWriter(ControlWriter):
         target = self.kernel.target
         if (other := replacement(expr, target)) is not None:
             return self.name(other)
+        if expr.op in AVX512_INTRINSICS:
+            (name, fixed), kind = AVX512_INTRINSICS[expr.op], type_name(expr.dtype, expr.lanes)
+            operands = [(kind, self.name(arg)) for arg in expr.args]
+            return self.assign(self.call(kind, name, [*operands, *fixed]))
         # ARMv7 fuses only when told to, and its fused instruction takes no lane.
         if expr.op == "fma" and "vfp4" in target.features and not _is_lane(expr.args[0]):
             kind, suffix = type_name(expr.dtype, expr.lanes), type_suffix(expr.dtype, expr.lanes)

@@ -130,9 +130,22 @@ def erf(x: Expr) -> Expr:
     return with_sign(abs(_scaled_expm1(exponent - n, power, LN2)), x)
 
 
-def _exp2_goal(x: Decimal) -> tuple[Decimal, Decimal]:
+def exp2_goal(x: Decimal) -> tuple[Decimal, Decimal]:
+    """(2**x - 1) / x, weighted by what its error does to 2**x."""
     value = (x * _PRECISE_LN2).exp()
     return (value - 1) / x, abs(x) / value
+
+
+def short_exp2(x: Expr) -> Expr:
+    """2**x within a half from zero, to two units in the last place."""
+    return polynomial(x, (1, *fit(exp2_goal, -0.5, 0.5, 2 * FORMATS[x.dtype].roundoff)))
+
+
+def decay(x: Expr) -> Expr:
+    """exp(x) for x <= 0, as if x had been rounded once more. Exactly 1 at 0, and 0 at -inf."""
+    x = e.maximum(x, -FORMATS[x.dtype].bias * LN2)
+    n, power = nearest_power(x, 1 / LN2)
+    return short_exp2(e.fma(x, 1 / LN2, -n)) * power
 
 
 def gelu(x: Expr) -> Expr:
@@ -141,8 +154,7 @@ def gelu(x: Expr) -> Expr:
     size = e.select(abs(x) < end, abs(x), 0)  # beyond the end, nothing is taken off
     exponent = _log2_erfc(size, math.sqrt(0.5))
     n, half = nearest_power(exponent, 1, -1)
-    terms = fit(_exp2_goal, -0.5, 0.5, 2 * FORMATS[x.dtype].roundoff)
-    return e.fma(-size * half, polynomial(exponent - n, (1, *terms)), e.maximum(x, -0.0))
+    return e.fma(-size * half, short_exp2(exponent - n), e.maximum(x, -0.0))
 
 
 def log_parts(x: Expr) -> tuple[Expr, Expr]:

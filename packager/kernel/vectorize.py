@@ -11,6 +11,7 @@ from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel, Local, Mask
 from packager.kernel.expr import Expr
+from packager.kernel.gates import gated, gated_operands
 
 _PARTIAL_RESULTS = 4  # independent accumulators of a reduction, to hide the latency of an add
 
@@ -76,6 +77,8 @@ class Emitter:
             return self._load(expr)
         if expr.op == "reduce":
             return self._reduce(expr)
+        if operands := gated_operands(expr):
+            return gated(self.known[operands[0]], self.known[operands[1]], self.k.target)
         args = [self.known[arg] for arg in expr.args]
         if all(new is old for new, old in zip(args, expr.args, strict=True)):
             return expr

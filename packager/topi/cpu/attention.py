@@ -17,11 +17,11 @@ from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
+from packager.kernel.mathlib import decay
 from packager.kernel.vectorize import Emitter, transpose
 from packager.topi.cpu.epilogue import Epilogue, interleave
 from packager.topi.cpu.gemm import FLOAT, Accumulators, step_cycles, tile_shapes
 from packager.topi.cpu.product import store_tile
-from packager.topi.cpu.softmax_math import decay, larger
 from packager.topi.cpu.tiles import TASK_CYCLES, each_group, imbalance, tile_runs
 from packager.topi.operators.attention import ATTENTION, after_steps
 from packager.topi.template import Needs, Template
@@ -113,6 +113,11 @@ class Attention(Template[AttentionSchedule]):
 
     def write(self, k: Kernel, schedule: AttentionSchedule) -> None:
         _Writer(k, self, schedule).write()
+
+
+def _larger(a: Expr, b: Expr) -> Expr:
+    """One instruction. It may drop a NaN, which reaches the whole row through the sum anyway."""
+    return e.select(b < a, a, b)
 
 
 def _held(position: Position) -> Expr:
@@ -255,9 +260,9 @@ class _Writer:
                 score = stepped(scores, key, n, self._get_score(key, n))
                 if scores is not held:
                     self._set_score(key, n, score)
-                highest[n] = larger(score, highest[n]) if n in highest else score
+                highest[n] = _larger(score, highest[n]) if n in highest else score
             for n, score in highest.items():
-                k.set(peaks[n], larger(score, k.get(peaks[n])))
+                k.set(peaks[n], _larger(score, k.get(peaks[n])))
         totals = [k.local(k.vector(0)) for _ in counts]
         for batch in self._each_score(vectors):
             powers = [decay(self._get_score(key, n) - k.get(peaks[n])) for key, n in batch]

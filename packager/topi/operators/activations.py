@@ -61,7 +61,7 @@ def hard_swish(x: Expr) -> Expr:
 
 @elementwise("Swish")
 def swish(x: Expr, *, alpha: float = 1.0) -> Expr:
-    return x / (1 + mathlib.exp(x * -alpha))
+    return x * mathlib.sigmoid(x * alpha)
 
 
 @elementwise("Elu")
@@ -100,8 +100,8 @@ def mish(x: Expr) -> Expr:
 
 def _tanh_gelu(x: Expr) -> Expr:
     """(1 + tanh(u)) / 2 is sigmoid(2 u), which is shorter and does not cancel."""
-    slope = -2 * math.sqrt(2 / math.pi)
-    return x / (1 + mathlib.exp(x * e.fma(x * x, slope * 0.044715, slope)))
+    slope = 2 * math.sqrt(2 / math.pi)
+    return x * mathlib.sigmoid(x * e.fma(x * x, slope * 0.044715, slope))
 
 
 @elementwise("Gelu")
