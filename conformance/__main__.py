@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 from conformance.cases import all_cases
-from conformance.runner import Verdict, run_case, run_cases
+from conformance.runner import Verdict, run_cases
 from conformance.table import format_table, groups
 
 
@@ -52,7 +52,9 @@ def main() -> int:
         return 0
     options = {"target": arguments.target, "runner": arguments.runner}
     # Or a mistake in the flags would show as the refusal of every case, which is no failure.
-    trial = run_case(next(case for case in all_cases() if case.name == "test_relu"), 0, **options)
+    # It runs in a child too, since CUDA does not work in the forks of a process that has used it.
+    relu = [case for case in all_cases() if case.name == "test_relu"]
+    ((_, trial),) = run_cases(relu, 0, 1, 1, **options)
     if trial.verdict is Verdict.REFUSED:
         sys.exit(f"error: {trial.detail}")
     results = []

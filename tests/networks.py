@@ -170,6 +170,41 @@ def resnet18(size):
     return _classifier(net, x, channels)
 
 
+def transformer(batch, tokens, width=32, heads=2, layers=2):
+    """A BERT, from token numbers to one vector a token. Sentences are padded, and masked."""
+    net = Net(5)
+    op, number = net.op, net.const
+
+    def linear(x, inputs, outputs):
+        product = op("MatMul", x, number(net.randn(inputs, outputs, scale=inputs**-0.5)))
+        return op("Add", product, number(net.randn(outputs, scale=0.1)))
+
+    def normalised_sum(x, y):
+        scale, bias = net.rng.uniform(0.8, 1.2, width), net.randn(width, scale=0.1)
+        return op("LayerNormalization", op("Add", x, y), number(scale), number(bias))
+
+    def heads_of(x, *order):
+        split = op("Reshape", linear(x, width, width), net.ints(batch, tokens, heads, -1))
+        return op("Transpose", split, perm=order)
+
+    words = net.input("words", net.rng.integers(0, 100, (batch, tokens)))
+    lengths = net.rng.integers(2, tokens, (batch, 1, 1, 1))
+    is_word = op("Cast", net.input("mask", np.int64(np.arange(tokens) < lengths)), to=1)
+    mask = op("Mul", op("Sub", number(1), is_word), number(np.finfo(np.float32).min))
+    embedded = op("Gather", number(net.randn(100, width)), words)
+    x = normalised_sum(embedded, number(net.randn(tokens, width)))
+    for _ in range(layers):
+        scores = op("MatMul", heads_of(x, 0, 2, 1, 3), heads_of(x, 0, 2, 3, 1))
+        scores = op("Add", op("Div", scores, number((width / heads) ** 0.5)), mask)
+        y = op("MatMul", op("Softmax", scores), heads_of(x, 0, 2, 1, 3))
+        y = op("Reshape", op("Transpose", y, perm=[0, 2, 1, 3]), net.ints(batch, tokens, width))
+        x = normalised_sum(x, linear(y, width, width))
+        y = linear(x, width, 4 * width)
+        gate = op("Add", op("Erf", op("Div", y, number(2**0.5))), number(1))
+        x = normalised_sum(x, linear(op("Mul", op("Mul", y, gate), number(0.5)), 4 * width, width))
+    return net.model(x), net.feeds
+
+
 def mobilenet_v2(size):
     net = Net(4)
 

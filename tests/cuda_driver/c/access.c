@@ -2,19 +2,49 @@
 #include "threads.h"
 
 enum { MAX_SHARED_BYTES = 228 << 10 };
-static const char *const VERBS[] = {"read", "write", "atomic update"};
+static const char *const VERBS[] = {"read", "write", "atomic update", "read"};
 
-/* The latest write and the first read, since the block's last barrier, of one word. */
 typedef struct {
     uint64_t time : 48, thread : 12, bytes : 4;
 } touch;
-static struct { touch write, read; } history[MAX_SHARED_BYTES / 4];
+/* Of one word: the latest write, and a read that no barrier has ordered, or else the latest. */
+struct history {
+    touch write, read;
+};
+static struct history shared_history[MAX_SHARED_BYTES / 4];
 static _Alignas(16) char shared[MAX_SHARED_BYTES];
 
 void poison_shared_memory(void) { memset(shared, POISON, block.shared_bytes); }
 
 static inline void check_alignment(address at, int size, int mode, int line) {
     if (at & (size - 1)) fault(MISALIGNED_ADDRESS, line, "misaligned %s of %d bytes at %#lx", VERBS[mode], size, at);
+}
+
+/* A lane's reads are over by the time that it meets its warp. Its writes show only after a fence. */
+static inline bool is_unordered(touch earlier, const uint64_t *warp_times) {
+    if (earlier.time < block.synchronized) return earlier.time < block.started;
+    if (earlier.thread == running->index) return false;
+    uint32_t warp = running->registers.warp;
+    return earlier.thread / WARP != warp || earlier.time >= warp_times[warp];
+}
+
+/* Touches from before `since` do not count. Two writes are not compared, as kernels often have
+   several threads store the same value. */
+static inline void check_for_race(const char *space, struct history *words, uint64_t since, address at, int size, int mode, int line) {
+    if (mode == ATOMIC) return;
+    touch mine = {block.now, running->index, size >= 4 ? 15 : ((1 << size) - 1) << at % 4};
+    for (struct history *word = words + at / 4; word < words + (at + size + 3) / 4; word++) {
+        touch other = mode == WRITE ? word->read : word->write;
+        if (other.time >= since && other.bytes & mine.bytes) {
+            if (is_unordered(other, mode == WRITE ? block.warp_met : block.warp_fenced))
+                fault(LAUNCH_FAILED, line, "race: %s of %s memory at %lu, which thread %d%s %s with no barrier between",
+                      VERBS[mode], space, at, (int)other.thread, other.time < block.started ? " of another block" : "",
+                      mode == WRITE ? "read" : "wrote");
+            if (mode == CACHED_READ) fault(LAUNCH_FAILED, line, "ld.global.nc of what this launch wrote, at %lu", at);
+        }
+        if (mode == WRITE) word->write = mine;
+        else if (word->read.time < since || !is_unordered(word->read, block.warp_met)) word->read = mine;
+    }
 }
 
 static char *outside_device_memory(address at, int size, int mode, int line) {
@@ -34,27 +64,10 @@ EXPORT char *ptx_global(address at, int size, int mode, int line) {
     region *near = region_near(at);
     if (!near || near->context != block.context || !fits(at - near->start, size, near->size))
         return outside_device_memory(at, size, mode, line);
-    if (mode != READ && near->is_constant) fault(ILLEGAL_ADDRESS, line, "write to constant memory");
+    if (mode == WRITE && near->is_constant) fault(ILLEGAL_ADDRESS, line, "write to constant memory");
+    if (mode == WRITE && !near->history) near->history = zeroed((near->size / 4 + 1) * sizeof(struct history));
+    if (near->history) check_for_race("global", near->history, block.launched, at - near->start, size, mode, line);
     return near->bytes + (at - near->start);
-}
-
-static inline bool is_unordered(touch earlier) {
-    if (earlier.time < block.synchronized) return false;
-    uint32_t warp = running->registers.warp;
-    return earlier.thread / WARP != warp || earlier.time >= block.warp_synchronized[warp];
-}
-
-/* Two writes are not compared: kernels often have several threads store the same value. */
-static inline void check_for_race(address at, int size, int mode, int line) {
-    touch mine = {block.now, running->index, size >= 4 ? 15 : ((1 << size) - 1) << at % 4};
-    for (size_t word = at / 4; word * 4 < at + size; word++) {
-        touch other = mode == READ ? history[word].write : history[word].read;
-        if (is_unordered(other) && other.bytes & mine.bytes && other.thread != mine.thread)
-            fault(LAUNCH_FAILED, line, "race: %s of shared memory at %lu, which thread %d %s with no barrier between",
-                  VERBS[mode], at, (int)other.thread, mode == READ ? "wrote" : "read");
-        if (mode == WRITE) history[word].write = mine;
-        else if (!is_unordered(history[word].read)) history[word].read = mine;
-    }
 }
 
 static inline void check_bounds(const char *space, address at, int size, size_t room, int mode, int line) {
@@ -66,7 +79,7 @@ static inline void check_bounds(const char *space, address at, int size, size_t 
 
 EXPORT char *ptx_shared(address at, int size, int mode, int line) {
     check_bounds("shared memory", at, size, block.shared_bytes, mode, line);
-    if (mode != ATOMIC) check_for_race(at, size, mode, line);
+    check_for_race("shared", shared_history, block.synchronized, at, size, mode, line);
     return shared + at;
 }
 

@@ -1,5 +1,6 @@
 /* The lock, the settings, injected failures and error messages. */
 #include <stdarg.h>
+#include <unistd.h>
 
 #include "driver.h"
 
@@ -28,7 +29,7 @@ result refuse(result status, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(last_error + length, sizeof last_error - length, format, arguments);
     va_end(arguments);
-    if (!setting("CUDA_STAND_IN_QUIET", 0)) fprintf(stderr, "stand-in driver: %s\n", last_error);
+    fprintf(stderr, "stand-in driver: %s\n", last_error);
     return status;
 }
 
@@ -65,7 +66,8 @@ result enter(const char *name, int since_version, needs need) {
     TRY(injected_failure(name));
     if (driver_version() < since_version)
         return refuse(NOT_SUPPORTED, "driver %d does not have this call", driver_version());
-    if (need >= NEEDS_INIT && !is_initialized) return refuse(NOT_INITIALIZED, "call cuInit first");
+    if (initialized_in && initialized_in != getpid()) return refuse(NOT_INITIALIZED, "cuInit came before a fork");
+    if (need >= NEEDS_INIT && !initialized_in) return refuse(NOT_INITIALIZED, "call cuInit first");
     if (need < NEEDS_CONTEXT) return SUCCESS;
     context *current = current_context();
     if (!current) return refuse(INVALID_CONTEXT, "this thread has no current context");

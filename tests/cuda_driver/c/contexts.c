@@ -167,5 +167,5 @@ EXPORT void stand_in_reset(void) {
     while (objects) destroy(objects);
     memset(abandoned, 0, sizeof abandoned);
     depth = 0;
-    is_initialized = false;
+    initialized_in = 0;
 }

@@ -1,7 +1,9 @@
 /* The emulated GPUs, all alike, and what they say of themselves. */
+#include <unistd.h>
+
 #include "driver.h"
 
-bool is_initialized;
+pid_t initialized_in;
 
 int architecture(void) { return setting("CUDA_STAND_IN_ARCH", 90); }
 int driver_version(void) { return setting("CUDA_STAND_IN_VERSION", 12090); }
@@ -22,8 +24,8 @@ result check_device(int device) {
 
 API(cuInit, 0, NEEDS_NOTHING, (unsigned flags), (flags)) {
     REQUIRE(flags == 0);
-    is_initialized = device_count() > 0;
-    return is_initialized ? SUCCESS : NO_DEVICE;
+    initialized_in = device_count() > 0 ? getpid() : 0;
+    return initialized_in ? SUCCESS : NO_DEVICE;
 }
 
 API(cuDriverGetVersion, 0, NEEDS_NOTHING, (int *version), (version)) {

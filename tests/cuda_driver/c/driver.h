@@ -78,7 +78,6 @@ struct context {
     context *next;
 };
 
-extern bool is_initialized;
 extern object *objects;
 #define EACH(type, name, of_kind)                                             \
     for (type *name = (type *)objects; name; name = (type *)name->object.next) \
@@ -90,6 +89,7 @@ result check_handle(const void *handle, kind);
 
 /* ---- devices.c ---- */
 
+extern pid_t initialized_in; /* the process that called cuInit */
 int architecture(void);
 int driver_version(void);
 int shared_bytes_by_opt_in(void);
@@ -106,6 +106,7 @@ typedef struct {
     char *bytes;
     context *context;
     bool is_constant;
+    struct history *history; /* of each word, once a kernel has written to any */
 } region;
 extern region regions[SLOTS];
 result open_region(size_t size, address *start);

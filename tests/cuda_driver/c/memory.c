@@ -29,6 +29,7 @@ void close_region(address start) {
     region *closed = region_near(start);
     used_bytes -= closed->size;
     free(closed->bytes);
+    free(closed->history);
     *closed = (region){0};
 }
 

@@ -126,7 +126,7 @@ static bool release_collective(thread *lanes, int count, thread *first) {
     first->operation(lanes, present, first->variant);
     for (int lane = 0; lane < count; lane++)
         if (present >> lane & 1) lanes[lane].state = READY;
-    block.warp_synchronized[first->registers.warp] = ++block.now;
+    block.warp_met[first->registers.warp] = ++block.now;
     return true;
 }
 
@@ -182,6 +182,7 @@ static void run_block(uint64_t index) {
         memcpy(threads[i].registers.ctaid, place, sizeof place);
     }
     poison_shared_memory();
+    block.started = block.synchronized = ++block.now;
     int warps = (thread_count + WARP - 1) / WARP;
     bool is_descending = index % 2 == 0;
     do for (int i = 0; i < warps; i++) run_warp(is_descending ? warps - 1 - i : i, is_descending);
@@ -194,7 +195,7 @@ result run_grid(const launch *asked, const char *parameters) {
     block.context = asked->function->module->object.context;
     block.parameters = parameters;
     block.shared_bytes = block.kernel->shared_bytes + asked->dynamic_shared;
-    block.synchronized = ++block.now;
+    block.launched = ++block.now;
     thread_count = asked->block[0] * asked->block[1] * asked->block[2];
     for (int i = 0; i < thread_count; i++) {
         special_registers *r = &threads[i].registers;

@@ -36,8 +36,8 @@ typedef struct {
     context *context;
     const char *parameters;
     uint32_t shared_bytes;
-    /* Each synchronisation is a tick. These are the block's latest, and each warp's. */
-    uint64_t now, synchronized, warp_synchronized[MAX_THREADS / WARP];
+    /* Each synchronisation is a tick. A warp meets at any collective, and is fenced by bar.warp. */
+    uint64_t now, launched, started, synchronized, warp_met[MAX_THREADS / WARP], warp_fenced[MAX_THREADS / WARP];
 } block_state;
 
 extern block_state block;
@@ -47,4 +47,4 @@ _Noreturn void fault(result, int line, const char *format, ...) __attribute__((f
 void wait_for_warp(collective *, int variant, uint32_t members, bool must_converge, uint32_t *values, int line);
 void poison_shared_memory(void);
 char *ptx_shared(address, int size, int mode, int line);
-enum { READ, WRITE, ATOMIC };
+enum { READ, WRITE, ATOMIC, CACHED_READ }; /* as in ptx/memory.py */

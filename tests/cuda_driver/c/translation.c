@@ -56,10 +56,20 @@ static void receive_text(char *text, size_t size) {
     text[length] = 0;
 }
 
+static void keep(const char *ptx, const char *folder, const char *name) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s.ptx", folder, name);
+    FILE *file = fopen(path, "w");
+    if (!file || fputs(ptx, file) < 0 || fclose(file)) abort();
+}
+
 result translate(const char *ptx, char *library_path, char *log, size_t log_size) {
     unsigned __int128 hash = 1, fnv_prime = ((unsigned __int128)1 << 88) + 0x13b;
     for (const char *c = ptx; *c; c++) hash = (hash ^ (uint8_t)*c) * fnv_prime;
-    snprintf(library_path, PATH_MAX, "%s/%016lx%016lx.so", TRANSLATIONS, (uint64_t)(hash >> 64), (uint64_t)hash);
+    char name[33];
+    snprintf(name, sizeof name, "%016lx%016lx", (uint64_t)(hash >> 64), (uint64_t)hash);
+    if (getenv("CUDA_STAND_IN_KEEP")) keep(ptx, getenv("CUDA_STAND_IN_KEEP"), name);
+    snprintf(library_path, PATH_MAX, "%s/%s.so", TRANSLATIONS, name);
     if (!access(library_path, R_OK)) return SUCCESS;
     if (connection < 0 || connected_process != getpid()) connect_to_translator();
     char complaint[900];

@@ -6,7 +6,9 @@
 
 #define EACH_LANE(lane) for (int lane = 0; lane < WARP; lane++) if (present >> lane & 1)
 
-static void meet(thread *lanes, uint32_t present, int variant) {}
+static void meet(thread *lanes, uint32_t present, int variant) {
+    block.warp_fenced[lanes->registers.warp] = ++block.now;
+}
 
 /* a, b, c in; d, p out. A lane that takes no part has no defined value to give. */
 static void shuffle(thread *lanes, uint32_t present, int variant) {

@@ -6,7 +6,7 @@ from .function import elements, llvm_type, rule
 from .integers import BITS, INTEGERS, extreme
 from .syntax import PtxError, bits_of
 
-_READ, _WRITE, _ATOMIC = range(3)
+_READ, _WRITE, _ATOMIC, _CACHED_READ = range(4)
 _WINDOWS = {"global": 0, "const": 0, "shared": 1 << 56, "local": 2 << 56}
 _STORED = (*BITS, *INTEGERS, "b8", "s8", "u8", "f32", "f64")
 _ADDRESS = re.compile(r"([^\s+]+)\s*(?:\+\s*(-?\w+))?")
@@ -93,12 +93,13 @@ def _load_or_store(f, i):
     if size > 16:
         raise PtxError("a vector has at most 128 bits")
     i.take(*_CACHE_HINTS)
-    if is_load and space == "global":
-        i.take("nc")
+    mode = _READ if is_load else _WRITE
+    if is_load and space == "global" and i.take("nc"):
+        mode = _CACHED_READ
     if is_load and i.take(*_PREFETCH_HINTS):
         f.require(75, 74)
-    # Volatile accesses to shared memory are how threads talk without a barrier.
-    mode = _ATOMIC if i.take("volatile") and space == "shared" else _READ if is_load else _WRITE
+    if i.take("volatile"):  # which is how threads talk without a barrier
+        mode = _ATOMIC
     registers, place = i.expect(2) if is_load else reversed(i.expect(2))
     pointer = _pointer(f, place, space, size, mode)
     for index, name in enumerate(elements(registers, count)):
