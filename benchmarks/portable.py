@@ -12,7 +12,6 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +26,7 @@ from packager.commands.timing import cpu_name, seconds_of
 from packager.emit.bundle import write_bundle
 from packager.emit.dump import Dump
 from packager.emit.program import Settings, plan_program
+from packager.emit.sharing import groups_sharing_weights
 from packager.manifest import read_manifest
 from packager.pipeline import bindings_of, emit, lower
 from packager.target import resolve_target, resolve_variants
@@ -42,23 +42,16 @@ def build_levels(model: Path, folder: Path) -> Iterator[tuple[str, list[Path]]]:
     dump, quiet = Dump(), lambda *_: None
     bindings = bindings_of(None, fixed_dimensions(model), None, None)
     lowered = lower(model, bindings, 3, (), dump, quiet)
-    workloads = [call.workload for call in lowered.calls]
-    shared = Advice(None, None, is_strict=False).shared_chooser(workloads, targets)
+    groups = groups_sharing_weights(lowered.calls)
+    shared = Advice(None, None, is_strict=False).shared_chooser(groups, targets)
     settings = Settings("model", targets[0], 3, shared, dump, quiet, targets[1:])
-    plan = plan_program(lowered.graph, lowered.calls, settings, lowered.constants)
+    plan = plan_program([lowered], settings)
     for index in range(targets.index(resolve_target("x86-64")), len(targets)):
         variant = plan.variants[index]
         bundles = [folder / f"{index}-{number}" for number in range(len(BUILDS))]
-        lowest = replace(
-            plan,
-            target=variant.target,
-            steps=variant.steps,
-            scratch_bytes=variant.scratch_bytes,
-            fallbacks=plan.fallbacks[index:],
-        )
-        write_bundle(lowest, bundles[0])
+        write_bundle(plan.with_variants(*plan.variants[index:]), bundles[0])
         for choose, bundle in zip((shared, default_choice), bundles[1:], strict=True):
-            emit(lowered, Settings("model", variant.target, 3, choose, dump, quiet), bundle)
+            emit([lowered], Settings("model", variant.target, 3, choose, dump, quiet), bundle)
         yield variant.target.name, bundles
 
 

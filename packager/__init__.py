@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from packager.errors import PackagerError, explain_missing_compiler
-from packager.runtime import Model, TensorInfo, load
+from packager.runtime import Model, Signature, TensorInfo, load
 from packager.version import VERSION as __version__  # noqa: F401, N811
 
 if TYPE_CHECKING:
     from packager.pipeline import build
     from packager.tuning import autotune
 
-__all__ = ["Model", "PackagerError", "TensorInfo", "autotune", "build", "load"]
+__all__ = ["Model", "PackagerError", "Signature", "TensorInfo", "autotune", "build", "load"]
 
 _COMPILER_MODULES = {"build": "packager.pipeline", "autotune": "packager.tuning"}
 

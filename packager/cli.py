@@ -135,8 +135,8 @@ def _kernel_flags(parser: argparse.ArgumentParser) -> None:
         "--dim",
         action=flags.Merge,
         type=flags.dimension,
-        metavar="NAME=SIZE",
-        help="fix a named dimension (repeatable)",
+        metavar="NAME=SIZES",
+        help="fix a named dimension, to several sizes too, as in batch=1,4,8 (repeatable)",
     )
     add(
         "--const",
@@ -195,6 +195,13 @@ def _bundle_and_inputs(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="IN.npz",
         help="the inputs by name, or an .npy file for a single one (default: random values)",
+    )
+    parser.add_argument(
+        "--dim",
+        action=flags.Merge,
+        type=flags.dimension,
+        metavar="NAME=SIZES",
+        help="choose among the shapes of a bundle that has several (repeatable)",
     )
     _place(parser)
 

@@ -24,6 +24,7 @@ class OnDevice(Protocol):
 class DeviceArray:
     address: int
     stream: int | None  # whose queued work may still use the memory
+    owner: object  # keeps the memory alive
 
 
 def read_device_array(
@@ -40,6 +41,7 @@ def read_device_array(
         array = DeviceArray(
             _pointer(interface["data"][0] or 0),
             None if stream is None else _pointer(stream) or _DEFAULT_STREAM,
+            value,
         )
     except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
         fault = f"has no usable __cuda_array_interface__ ({type(error).__name__}: {error})"

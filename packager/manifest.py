@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,21 +69,43 @@ def read_manifest(directory: str | os.PathLike[str]) -> dict[str, Any]:
     return manifest
 
 
+def wait_for_build(directory: str | os.PathLike[str]) -> None:
+    """Return once no build is putting its files into the folder."""
+    with suppress(OSError, ImportError):
+        import fcntl  # Windows has none, and must get as far as being told what a bundle needs
+
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough after a fork
+        finally:
+            os.close(descriptor)
+
+
 def targets_of(manifest: Mapping[str, Any]) -> list[str]:
     """Each CPU level that the bundle has code for, best first."""
-    return [variant["target"] for variant in manifest.get("variants") or [manifest]]
+    return list(dict.fromkeys(variant["target"] for variant in variants_of(manifest)))
 
 
 def precision_of(manifest: Mapping[str, Any]) -> str:
     return str(manifest.get("precision") or "fp32")
 
 
-def variant_of(manifest: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """Return the manifest with the `target` and `nodes` of the variant that a CPU picked."""
-    variants = manifest.get("variants") or [{}]
-    if index >= len(variants):
+def variants_of(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The manifest once for each variant, with that variant's keys in place of the first's."""
+    return [{**manifest, **variant} for variant in manifest.get("variants") or [{}]]
+
+
+def shapes_of(manifest: Mapping[str, Any], level: int = 0) -> list[dict[str, Any]]:
+    """The variants for one of `targets_of`: one for each set of shapes."""
+    targets = targets_of(manifest)
+    if level >= len(targets):
         raise PackagerError(f"{GRAPH_FILE} lacks a variant that the library has{COPY_AGAIN}")
-    return {**manifest, **variants[index]}
+    return [variant for variant in variants_of(manifest) if variant["target"] == targets[level]]
+
+
+def describe_dim(dim: Mapping[str, int]) -> str:
+    return " ".join(f"{name}={size}" for name, size in dim.items())
 
 
 def _read_graph_file(path: Path) -> bytes:
@@ -120,6 +143,10 @@ def _list_of(is_valid: _Check) -> _Check:
     return lambda value: isinstance(value, list) and all(map(is_valid, value))
 
 
+def _mapping_to(is_valid: _Check) -> _Check:
+    return lambda value: isinstance(value, dict) and all(map(is_valid, value.values()))
+
+
 def _optional(is_valid: _Check) -> _Check:
     return lambda value: value is None or is_valid(value)
 
@@ -144,6 +171,8 @@ _NODE = {
 }
 _VARIANT = {
     "target": _is_text,
+    "dim": _optional(_mapping_to(_is_count)),
+    "constants": _optional(_record({})),
     "inputs": _list_of(_record(_PORT)),
     "outputs": _list_of(_record(_PORT)),
     "nodes": _list_of(_record(_NODE)),
@@ -160,7 +189,7 @@ _MANIFEST = {
     "arena_bytes": _is_count,
     "scratch_bytes": _is_count,
     "params_bytes": _is_count,
-    "constants": _record({}),
     **_VARIANT,
+    "constants": _record({}),
     "variants": _optional(_list_of(_record(_VARIANT))),
 }

@@ -24,6 +24,7 @@ from packager.manifest import (
     PARAMS_FILE,
     c_bytes,
     library_file,
+    shapes_of,
 )
 from packager.system import check_system
 
@@ -85,7 +86,8 @@ class NativeModel:
         self._ffi = ffi
         self._name = manifest["name"]
         self._path = directory / library_file(self._name)
-        self._steps = len(manifest["nodes"])
+        shapes = shapes_of(manifest)
+        self._steps = [len(shape["nodes"]) for shape in shapes]
         with ExitStack() as cleanup:
             self._library = _load_library(self._path, manifest)
             cleanup.callback(linker.dlclose, self._library)
@@ -95,10 +97,15 @@ class NativeModel:
             self._run = self._function("run", "run")
             self._last_error = self._function("last_error", "text")
 
-            ports = [*self._ports("inputs", manifest), *self._ports("outputs", manifest)]
-            self._n_inputs, self._n_outputs = len(manifest["inputs"]), len(manifest["outputs"])
+            for role in ("inputs", "outputs"):
+                self._check_ports(role, manifest)
+            self._n_inputs, self._n_outputs = len(shapes[0]["inputs"]), len(shapes[0]["outputs"])
             self._tensor_array = ffi.typeof("packager_tensor[]")
-            self._blank_tensors = [(ffi.NULL, port.dtype, port.ndim, port.shape) for port in ports]
+            # The library checks these against its own before it touches an array sized by them.
+            self._blank_tensors = [
+                [_blank_tensor(port) for port in (*shape["inputs"], *shape["outputs"])]
+                for shape in shapes
+            ]
 
             handle = ffi.new("void **")
             stream = ffi.cast("void *", options.stream)
@@ -112,7 +119,10 @@ class NativeModel:
             finalizer.atexit = False  # a daemon thread may still be in a run
 
     def run(
-        self, arrays: Sequence[np.ndarray | DeviceArray], seconds: list[float] | None
+        self,
+        signature: int,
+        arrays: Sequence[np.ndarray | DeviceArray],
+        seconds: list[float] | None,
     ) -> str | None:
         """Run on the inputs then the outputs, which are dense and of the right dtype and shape.
 
@@ -120,7 +130,7 @@ class NativeModel:
         traceback lives. `seconds`, if given, is extended with the time of each step.
         """
         ffi = self._ffi
-        tensors = ffi.new(self._tensor_array, self._blank_tensors)
+        tensors = ffi.new(self._tensor_array, self._blank_tensors[signature])
         for index, array in enumerate(arrays):
             tensor = tensors[index]
             if not isinstance(array, DeviceArray):
@@ -133,8 +143,8 @@ class NativeModel:
         if seconds is None:
             status = self._run(*arguments)
         else:
-            times = ffi.new("double[]", self._steps)
-            status = self._function("internal_profile", "profile")(*arguments, times, self._steps)
+            times = ffi.new("double[]", self._steps[signature])
+            status = self._function("internal_profile", "profile")(*arguments, times, len(times))
             seconds.extend(times)
         return self._error() if status else None
 
@@ -163,8 +173,7 @@ class NativeModel:
             raise PackagerError(f"{self._path} does not define {symbol}{COPY_AGAIN}")
         return ffi.cast(f"{kind}_function", address)
 
-    def _ports(self, role: str, manifest: Mapping[str, Any]) -> list[Any]:
-        """Return the library's descriptions, once sure that arrays sized by graph.json fit."""
+    def _check_ports(self, role: str, manifest: Mapping[str, Any]) -> None:
         ffi = self._ffi
         count = ffi.new("size_t *")
         first = self._function(role, "ports")(count)
@@ -178,7 +187,12 @@ class NativeModel:
                 f"the {role} in {self._path.with_name(GRAPH_FILE)} are not those of the library\n"
                 "  editing that file does not change the model: build it again"
             )
-        return ports
+
+
+def _blank_tensor(port: Mapping[str, Any]) -> tuple[Any, ...]:
+    ffi, _ = _bindings()
+    shape = port["shape"]
+    return ffi.NULL, DTYPE_NUMBERS[port["dtype"]], len(shape), ffi.new("int64_t[]", shape)
 
 
 def _load_library(path: Path, manifest: Mapping[str, Any]) -> Any:

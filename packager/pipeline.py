@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -14,12 +14,14 @@ from numpy.typing import ArrayLike
 from packager.emit.bundle import check_destination, write_bundle
 from packager.emit.dump import Dump
 from packager.emit.naming import check_name, default_name
-from packager.emit.program import Settings, plan_program
-from packager.emit.storage import Call, plan_calls
+from packager.emit.program import Lowered, Settings, plan_program
+from packager.emit.sharing import WeightPool, groups_sharing_weights
+from packager.emit.storage import plan_calls
+from packager.errors import PackagerError
 from packager.import_.importer import import_model
-from packager.import_.inputs import Bindings
+from packager.import_.inputs import Bindings, each_combination
 from packager.import_.model_file import read_model
-from packager.ir.graph import Graph
+from packager.manifest import describe_dim
 from packager.passes import chosen_passes, run_passes
 from packager.passes.device import CPU, Device
 from packager.target import Target, resolve_variants
@@ -41,7 +43,7 @@ def build(
     opt_level: int = 3,
     name: str | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
-    dim: Mapping[str, int] | None = None,
+    dim: Mapping[str, int | Sequence[int]] | None = None,
     const: Mapping[str, ArrayLike] | None = None,
     output_names: Sequence[str] | None = None,
     disable_pass: Sequence[str] = (),
@@ -65,24 +67,49 @@ def build(
     advice = Advice(tuning_log, tuned_for_threads, strict_log)
     dump = Dump(None if dump_ir is None else Path(dump_ir))
 
-    bindings = bindings_of(input_shapes, dim, const, output_names)
-    lowered = lower(model, bindings, opt_level, disable_pass, dump, report, device_of(best))
-    workloads = [call.workload for call in lowered.calls]
-    if fallbacks:
-        choose = advice.shared_chooser(workloads, (best, *fallbacks))
+    bindings = bindings_of(input_shapes, None, const, output_names)
+    device = device_of(best)
+    shapes = lower_shapes(model, bindings, dim or {}, opt_level, disable_pass, dump, report, device)
+    calls = [call for shape in shapes for call in shape.calls]
+    if fallbacks or len(shapes) > 1:
+        choose = advice.shared_chooser(groups_sharing_weights(calls), (best, *fallbacks))
     else:
-        choose = advice.chooser(workloads, best, default_choice)
+        choose = advice.chooser([call.workload for call in calls], best, default_choice)
     settings = Settings(name, best, opt_level, choose, dump, report, tuple(fallbacks))
-    emit(lowered, settings, Path(output))
+    emit(shapes, settings, Path(output))
 
 
-@dataclass(frozen=True)
-class Lowered:
-    """A model as kernel calls. No schedule has had a say in it, so any schedules fit it."""
-
-    graph: Graph
-    calls: Sequence[Call]
-    constants: Mapping[str, object]  # the inputs that `const` fixed
+def lower_shapes(
+    model: PathLike | onnx.ModelProto,
+    bindings: Bindings,
+    dim: Mapping[str, int | Sequence[int]],
+    opt_level: int,
+    disable_pass: Sequence[str],
+    dump: Dump,
+    report: Progress,
+    device: Device = CPU,
+) -> list[Lowered]:
+    """Lower the model once for each combination of the sizes in `dim`."""
+    combinations, pool = each_combination(dim), WeightPool()
+    shapes: dict[tuple[tuple[int, ...], ...], Lowered] = {}
+    for number, sizes in enumerate(combinations):
+        own, own_dump = replace(bindings, dim=sizes), dump
+        if len(combinations) > 1:
+            own_dump = dump.within(f"shape_{number}")
+        try:
+            lowered = lower(model, own, opt_level, disable_pass, own_dump, report, device)
+        except PackagerError as error:
+            if len(combinations) == 1:
+                raise
+            raise PackagerError(f"with {describe_dim(sizes)}, {error}") from None
+        twin = shapes.setdefault(tuple(value.shape for value in lowered.graph.inputs), lowered)
+        if twin is not lowered:
+            raise PackagerError(
+                f"{describe_dim(twin.dim)} and {describe_dim(sizes)} give the inputs the same "
+                "shapes, so a run could not pick between them\n  build a bundle for each"
+            )
+        pool.share(lowered.graph)
+    return list(shapes.values())
 
 
 def lower(
@@ -105,11 +132,11 @@ def lower(
         report("optimising", number, len(passes))
         dump.graph(number, stage, graph)
     constants = {value.name: value.data.tolist() for value in fixed if value.data is not None}
-    return Lowered(graph, plan_calls(graph, share=opt_level > 0), constants)
+    return Lowered(graph, plan_calls(graph, share=opt_level > 0), constants, bindings.dim)
 
 
-def emit(lowered: Lowered, settings: Settings, output: Path) -> None:
-    plan = plan_program(lowered.graph, lowered.calls, settings, lowered.constants)
+def emit(shapes: Sequence[Lowered], settings: Settings, output: Path) -> None:
+    plan = plan_program(shapes, settings)
     settings.progress("linking", 0, 1)
     write_bundle(plan, output)
 

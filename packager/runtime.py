@@ -2,44 +2,47 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, overload
 
 import numpy as np
 
 from packager.device_array import DeviceArray, OnDevice, read_device_array, stream_handle
+from packager.dlpack import SupportsDLPack, view_of
 from packager.errors import PackagerError
-from packager.manifest import read_manifest
+from packager.host_array import input_array, output_buffer
+from packager.manifest import read_manifest, shapes_of, wait_for_build
 from packager.native import NativeModel, Options
+from packager.signature import (
+    Signature,
+    TensorInfo,
+    check_names,
+    nearest_signature,
+    quoted,
+    signature_of,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    _Inputs: TypeAlias = Mapping[str, ArrayLike | SupportsDLPack | OnDevice]
+
 __all__ = [
     "Model",
+    "Signature",
     "TensorInfo",
     "gpu_name",
     "load",
     "profile",
     "read_manifest",
+    "signature_index",
     "thread_count",
     "variant_index",
 ]
 
 _MAX_THREADS = 1024  # as in the C runtime
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """An input or output of a model."""
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
 
 
 def load(
@@ -73,52 +76,71 @@ class Model:
             raise PackagerError(
                 f"the bundle's path is of type {type(path).__name__}\n  give a str or a Path"
             )
+        self._stream = stream  # which would be destroyed with its last reference
+        options = Options(_threads(threads), _device(device), stream_handle(stream))
         manifest = read_manifest(path)
+        while True:
+            try:
+                self._start(Path(path), manifest, options)
+                return
+            except PackagerError:  # as when a build has replaced some of the files, and not all
+                wait_for_build(path)
+                tried, manifest = manifest, read_manifest(path)
+                if manifest["bundle_id"] == tried["bundle_id"]:
+                    raise
+
+    def _start(self, path: Path, manifest: Mapping[str, Any], options: Options) -> None:
         self._name: str = manifest["name"]
-        self._inputs = tuple(map(_tensor_info, manifest["inputs"]))
-        self._outputs = tuple(map(_tensor_info, manifest["outputs"]))
+        self._signatures = tuple(map(signature_of, shapes_of(manifest)))
+        self._by_shapes = {
+            tuple(info.shape for info in signature.inputs): number
+            for number, signature in enumerate(self._signatures)
+        }
+        self._inputs, self._outputs = self._signatures[0].inputs, self._signatures[0].outputs
         self._input_names = frozenset(info.name for info in self._inputs)
         self._output_names = frozenset(info.name for info in self._outputs)
         self._has_gpu = manifest.get("gpu") is not None
-        self._stream = stream  # which would be destroyed with its last reference
-        options = Options(_threads(threads), _device(device), stream_handle(stream))
         if not self._has_gpu and (options.device or options.stream):
             raise PackagerError(
                 f"{'device' if options.device else 'stream'} is set, but {path} runs on the CPU\n"
                 "  leave it out, or build with --target cuda"
             )
-        self._native: NativeModel | None = self._open(Path(path), manifest, options)
+        self._native: NativeModel | None = self._open(path, manifest, options)
 
     def _open(self, directory: Path, manifest: Mapping[str, Any], options: Options) -> NativeModel:
         return NativeModel(directory, manifest, options)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
+        """Those of the first of `signatures`."""
         return self._inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
+        """Those of the first of `signatures`."""
         return self._outputs
+
+    @property
+    def signatures(self) -> tuple[Signature, ...]:
+        """Each set of shapes that the bundle was built for. A run picks by its inputs' shapes."""
+        return self._signatures
 
     @overload
     def run(
-        self,
-        inputs: Mapping[str, ArrayLike | OnDevice],
-        out: Mapping[str, np.ndarray] | None = None,
+        self, inputs: _Inputs, out: Mapping[str, np.ndarray] | None = None
     ) -> dict[str, np.ndarray]: ...
 
     @overload
     def run(
-        self, inputs: Mapping[str, ArrayLike | OnDevice], out: Mapping[str, np.ndarray | OnDevice]
+        self, inputs: _Inputs, out: Mapping[str, np.ndarray | SupportsDLPack | OnDevice]
     ) -> dict[str, Any]: ...
 
-    def run(
-        self, inputs: Mapping[str, ArrayLike | OnDevice], out: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
+    def run(self, inputs: _Inputs, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Return the outputs by name, in the model's order. The caller owns them.
 
         Those named in `out` are written into the arrays given there. Nothing is ever cast.
-        A CUDA bundle also takes arrays on its GPU, by `__cuda_array_interface__`.
+        An array may be any DLPack tensor, such as PyTorch's. A CUDA bundle also takes arrays on
+        its GPU, by DLPack or `__cuda_array_interface__`.
         """
         return self._run(inputs, out, None)
 
@@ -153,36 +175,58 @@ class Model:
         out: Mapping[str, Any] | None,
         seconds: list[float] | None,
     ) -> dict[str, Any]:
-        self._open_native()
-        if type(inputs) is not dict or inputs.keys() != self._input_names:
-            _check_names("input", inputs, self._inputs, need_all=True)
-        if out is None:
-            out = {}
-        elif type(out) is not dict or not out.keys() <= self._output_names:
-            _check_names("output", out, self._outputs, need_all=False)
-
-        results, buffers = {}, []
-        for info in self._outputs:
-            if info.name in out:
-                results[info.name] = given = out[info.name]
-                buffers.append(self._on_gpu("output", info, given) or _output_buffer(info, given))
-            else:
-                results[info.name] = fresh = np.empty(info.shape, info.dtype)
-                buffers.append(fresh)
-        arrays = [
-            self._on_gpu("input", info, inputs[info.name])
-            or _input_array(info, inputs[info.name], out)
-            for info in self._inputs
-        ]
-        error = self._open_native().run(arrays + buffers, seconds)
+        number, arrays, results = self._bind(inputs, out)
+        error = self._open_native().run(number, arrays, seconds)
         if error is not None:
             raise PackagerError(error)
         return results
 
+    def _bind(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None
+    ) -> tuple[int, list[np.ndarray | DeviceArray], dict[str, Any]]:
+        """Return which signature fits, its checked inputs then outputs, and the result to be."""
+        self._open_native()
+        if type(inputs) is not dict or inputs.keys() != self._input_names:
+            check_names("input", inputs, self._inputs, need_all=True)
+        if out is None:
+            out = {}
+        elif type(out) is not dict or not out.keys() <= self._output_names:
+            check_names("output", out, self._outputs, need_all=False)
+
+        values = [self._view("input", info, inputs[info.name]) for info in self._inputs]
+        number = self._pick(values) if len(self._signatures) > 1 else 0
+        signature = self._signatures[number]
+        results: dict[str, Any] = {}
+        buffers: dict[str, np.ndarray | DeviceArray] = {}
+        for info in signature.outputs:
+            if info.name in out:
+                results[info.name] = given = out[info.name]
+                view = self._view("output", info, given)
+                buffers[info.name] = self._on_gpu("output", info, view) or output_buffer(info, view)
+            else:
+                results[info.name] = buffers[info.name] = np.empty(info.shape, info.dtype)
+        arrays = [
+            self._on_gpu("input", info, value) or input_array(info, value, buffers)
+            for info, value in zip(signature.inputs, values, strict=True)
+        ]
+        return number, [*arrays, *buffers.values()], results
+
+    def _pick(self, values: Sequence[Any]) -> int:
+        shapes = tuple([v.shape if isinstance(v, np.ndarray) else _shape_of(v) for v in values])
+        number = self._by_shapes.get(shapes)  # type: ignore[arg-type]
+        return nearest_signature(self._signatures, shapes) if number is None else number
+
+    def _view(self, role: str, info: TensorInfo, value: Any) -> Any:
+        if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+            return value
+        if self._has_gpu and _cuda_shape(value) is not None:
+            return value
+        return view_of(role, info, value, has_gpu=self._has_gpu)
+
     def _on_gpu(self, role: str, info: TensorInfo, value: object) -> DeviceArray | None:
         if isinstance(value, np.ndarray):
             return None
-        subject, is_written = f"{role} {_quoted(info.name)}", role == "output"
+        subject, is_written = f"{role} {quoted(info.name)}", role == "output"
         if self._has_gpu:
             return read_device_array(subject, value, info.dtype, info.shape, is_written=is_written)
         # One that can turn itself into a numpy array does so, or says why not.
@@ -201,13 +245,18 @@ def profile(model: Model, inputs: Mapping[str, ArrayLike]) -> list[float]:
     return seconds
 
 
+def signature_index(model: Model, inputs: Mapping[str, ArrayLike]) -> int:
+    """Return which of the model's signatures a run would pick. Refuses what a run would."""
+    return model._bind(inputs, None)[0]
+
+
 def thread_count(model: Model) -> int:
     """Return the number of threads that a run uses, the caller's included."""
     return model._open_native().threads()
 
 
 def variant_index(model: Model) -> int:
-    """Return which of graph.json's variants runs on this CPU, or 0 if it lists none."""
+    """Return which of the bundle's CPU levels runs here, counting from the best."""
     return model._open_native().variant()
 
 
@@ -237,112 +286,18 @@ def _threads(threads: object) -> int:
     )
 
 
-def _tensor_info(port: Mapping[str, Any]) -> TensorInfo:
-    if port["dtype"] != "bfloat16":
-        return TensorInfo(port["name"], np.dtype(port["dtype"]), tuple(port["shape"]))
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    """None for what is no array, which its own check explains."""
+    if (shape := _cuda_shape(value)) is not None:
+        return shape
     try:
-        import ml_dtypes  # numpy has no bfloat16 of its own
-    except ImportError:
-        raise PackagerError(
-            f"{_quoted(port['name'])} is bfloat16, which needs the ml_dtypes package\n"
-            "  install it with: pip install ml_dtypes"
-        ) from None
-    return TensorInfo(port["name"], np.dtype(ml_dtypes.bfloat16), tuple(port["shape"]))
+        return np.shape(value) if np.ndim(value) or hasattr(value, "dtype") else None
+    except (TypeError, ValueError, RuntimeError):
+        return None
 
 
-def _check_names(role: str, given: object, infos: tuple[TensorInfo, ...], need_all: bool) -> None:
-    names = [info.name for info in infos]
-    known = f"the model's {role}s are: {_listed(names)}" if names else f"the model has no {role}s"
-    if not isinstance(given, Mapping):
-        raise PackagerError(
-            f"the {role}s must be a dict of name to array, not {type(given).__name__}\n  {known}"
-        )
-    unknown = [name for name in given if name not in names]
-    missing = [name for name in names if name not in given] if need_all else []
-    faults = [
-        f"{fault} {role}{'s' if len(found) > 1 else ''} {_listed(found)}"
-        for fault, found in (("unknown", unknown), ("missing", missing))
-        if found
-    ]
-    if faults:
-        raise PackagerError(f"{'; '.join(faults)}\n  {known}")
-
-
-def _input_array(info: TensorInfo, value: ArrayLike, out: Mapping[str, object]) -> np.ndarray:
-    """Return the value as a dense, aligned array, which is a copy only if it has to be."""
+def _cuda_shape(value: Any) -> tuple[int, ...] | None:
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise PackagerError(
-            f"input {_quoted(info.name)} is not an array: {error}\n  pass {_wanted(info)}"
-        ) from None
-    is_native = array.dtype == info.dtype
-    # The other byte order holds the same values, so swapping it is no cast.
-    if not is_native and (array.dtype.isnative or array.dtype.newbyteorder() != info.dtype):
-        fix = f'convert it with .astype("{info.dtype}")'
-        if not isinstance(value, np.ndarray):
-            fix = f"pass {_wanted(info)}, not {type(value).__name__}"
-        raise PackagerError(
-            f"input {_quoted(info.name)} has dtype {array.dtype}, expected {info.dtype}\n  {fix}"
-        )
-    if array.shape != info.shape:
-        raise PackagerError(
-            f"input {_quoted(info.name)} has shape {list(array.shape)}, "
-            f"expected {list(info.shape)}\n  {_shape_fix(array.shape, info.shape)}"
-        )
-    flags = array.flags
-    if is_native and flags.c_contiguous and flags.aligned:
-        return array
-    # The library checks for overlap too, but will see only the copy.
-    for name, buffer in out.items():
-        if isinstance(buffer, np.ndarray) and np.shares_memory(array, buffer):
-            raise PackagerError(
-                f"output {_quoted(name)} overlaps input {_quoted(info.name)}\n"
-                "  give each output a buffer of its own"
-            )
-    return np.array(array, dtype=info.dtype, order="C")
-
-
-def _shape_fix(given: tuple[int, ...], expected: tuple[int, ...]) -> str:
-    if len(expected) == 4:
-        n, c, h, w = expected
-        if given == (n, h, w, c):
-            return "it looks like NHWC, and the model takes NCHW: use .transpose(0, 3, 1, 2)"
-        if given == (h, w, c) and n == 1:
-            return "it looks like HWC, and the model takes NCHW: use .transpose(2, 0, 1)[None]"
-        if given == (n, w, c, h):
-            return "it looks like NCHW, and the model takes NHWC: use .transpose(0, 2, 3, 1)"
-    if (1, *given) == expected:
-        return "add the batch dimension with [None]"
-    return "shapes are fixed when a bundle is built: resize the input, or build for this shape"
-
-
-def _output_buffer(info: TensorInfo, buffer: object) -> np.ndarray:
-    if not isinstance(buffer, np.ndarray):
-        fault = f"is of type {type(buffer).__name__}"
-    elif buffer.dtype != info.dtype:
-        fault = f"has dtype {buffer.dtype}, expected {info.dtype}"
-    elif buffer.shape != info.shape:
-        fault = f"has shape {list(buffer.shape)}, expected {list(info.shape)}"
-    elif not buffer.flags.writeable:
-        fault = "is read-only"
-    elif not buffer.flags.c_contiguous:
-        fault = "is not C-contiguous"
-    else:
-        return buffer
-    raise PackagerError(
-        f"the buffer for output {_quoted(info.name)} {fault}\n"
-        f"  pass {_wanted(info)} that is writable and C-contiguous"
-    )
-
-
-def _wanted(info: TensorInfo) -> str:
-    return f"a numpy array of dtype {info.dtype} and shape {list(info.shape)}"
-
-
-def _listed(names: Iterable[object]) -> str:
-    return ", ".join(map(_quoted, names))
-
-
-def _quoted(name: object) -> str:
-    return json.dumps(name, ensure_ascii=False) if isinstance(name, str) else repr(name)
+        return tuple(value.__cuda_array_interface__["shape"])
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+        return None

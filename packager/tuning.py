@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from packager.emit.dump import Dump
 from packager.emit.program import Settings
 from packager.errors import PackagerError
-from packager.pipeline import PathLike, Progress, bindings_of, emit, lower
+from packager.pipeline import PathLike, Progress, bindings_of, emit, lower_shapes
 from packager.remote.place import place_of
 from packager.target import resolve_target, resolve_variants
 from packager.topi.selection import Chooser
@@ -52,7 +52,7 @@ def autotune(
     ssh: str | None = None,
     opt_level: int = 3,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
-    dim: Mapping[str, int] | None = None,
+    dim: Mapping[str, int | Sequence[int]] | None = None,
     const: Mapping[str, ArrayLike] | None = None,
     output_names: Sequence[str] | None = None,
     disable_pass: Sequence[str] = (),
@@ -70,11 +70,11 @@ def autotune(
     if place and scheduler is not None:
         raise PackagerError("--scheduler cannot be combined with --runner or --ssh\n  give one")
     machine, make_model = resolve_target(target), cost_model_named(cost_model)
-    bindings = bindings_of(input_shapes, dim, const, output_names)
-    lowered = lower(model, bindings, opt_level, disable_pass, Dump(None), report)
+    bindings = bindings_of(input_shapes, None, const, output_names)
+    shapes = lower_shapes(model, bindings, dim or {}, opt_level, disable_pass, Dump(None), report)
 
     def build(choose: Chooser, folder: Path) -> None:
-        emit(lowered, Settings("model", machine, opt_level, choose, Dump(None), report), folder)
+        emit(shapes, Settings("model", machine, opt_level, choose, Dump(None), report), folder)
 
     bench: Runner
     if place:
@@ -89,7 +89,8 @@ def autotune(
         if scheduler is None and threads > bench.cores:
             _logger.warning("%d threads share %d cores: times will mislead", threads, bench.cores)
         report("listing schedules", 0, 1)
-        tasks = find_tasks(lowered.calls, machine, threads, writer.earlier.records)
+        calls = [call for shape in shapes for call in shape.calls]
+        tasks = find_tasks(calls, machine, threads, writer.earlier.records)
         if not tasks:
             return f"nothing to tune: at opt level {opt_level}, no kernel here has schedules"
         rng = np.random.default_rng([seed or 0, len(writer.earlier.records)])

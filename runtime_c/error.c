@@ -4,7 +4,7 @@
 
 #include "runtime.h"
 
-static _Thread_local char last_error[2048];
+static _Thread_local char last_error[PACKAGER_ERROR_BYTES];
 
 int packager_fail(const char *format, ...) {
     va_list arguments;

@@ -49,6 +49,24 @@ static inline int check_options(const packager_program *program, const packager_
     return 0;
 }
 
+typedef struct {
+    size_t arena_bytes, scratch_bytes, n_addresses, n_steps;
+} packager_needs;
+
+static inline size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+
+/* A handle's shapes take turns in the same memory. */
+static inline packager_needs largest_needs(const packager_program *first) {
+    packager_needs most = {0};
+    FOR_EACH_SHAPE(each, first) {
+        most.arena_bytes = larger(most.arena_bytes, each->arena_bytes);
+        most.scratch_bytes = larger(most.scratch_bytes, each->scratch_bytes);
+        most.n_addresses = larger(most.n_addresses, each->n_addresses);
+        most.n_steps = larger(most.n_steps, each->n_steps);
+    }
+    return most;
+}
+
 /* `opened` is the program that the handle was opened for, or NULL if the handle is. */
 static inline int check_handle(const packager_program *opened, const packager_program *best) {
     if (opened == best) return 0;

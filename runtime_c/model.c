@@ -18,6 +18,7 @@
 struct packager_model {
     const packager_program *best;
     const packager_program *program; /* what runs: `best`, or one of its fallbacks */
+    const packager_program *bound;   /* which of its shapes `arguments` are for */
     packager_mapping params;
     packager_mapping memory; /* the arena, then each thread's scratch */
     char *scratch;           /* the calling thread's */
@@ -25,7 +26,7 @@ struct packager_model {
     int32_t threads;
     pid_t opener;
     _Atomic uint32_t lock;
-    void *arguments[]; /* one for each of the program's addresses */
+    void *arguments[]; /* one for each of that shape's addresses */
 };
 
 /* Lists them in `names`. */
@@ -62,25 +63,18 @@ static uint64_t whole_pages(uint64_t bytes) {
 
 static int acquire_resources(packager_model *model, const char *params_path) {
     const packager_program *program = model->program;
+    const packager_needs most = largest_needs(program);
     if (packager_map_params(program, params_path, &model->params)) return 1;
 
     /* Whole pages, because hardware prefetch would pull in a neighbour's lines within one. */
-    uint64_t arena = whole_pages(program->arena_bytes);
-    uint64_t scratch = whole_pages(program->scratch_bytes);
+    uint64_t arena = whole_pages(most.arena_bytes);
+    uint64_t scratch = whole_pages(most.scratch_bytes);
     uint64_t bytes = arena + scratch * (uint64_t)model->threads;
     if ((size_t)bytes != bytes || !packager_map(&model->memory, (size_t)bytes, -1))
         return packager_fail("cannot allocate %" PRIu64 " bytes of working memory\n"
                              "  raise the process's memory limit, or build for smaller inputs",
                              bytes);
     model->scratch = model->memory.data + arena;
-
-    for (size_t i = 0; i < program->n_addresses; i++) {
-        const packager_address *address = &program->addresses[i];
-        if (address->region == PACKAGER_ARENA)
-            model->arguments[i] = model->memory.data + address->offset;
-        else if (address->region == PACKAGER_PARAMS)
-            model->arguments[i] = model->params.data + PACKAGER_PAYLOAD_OFFSET + address->offset;
-    }
 
     if (model->threads == 1) return 0;
     int error = packager_pool_create(model->threads, model->scratch, (size_t)scratch, &model->pool);
@@ -98,7 +92,8 @@ int packager_open(const packager_program *best, const char *params_path,
     const packager_program *program = choose_program(best);
     if (!program) return 1;
 
-    packager_model *model = calloc(1, sizeof *model + program->n_addresses * sizeof(void *));
+    size_t n_addresses = largest_needs(program).n_addresses;
+    packager_model *model = calloc(1, sizeof *model + n_addresses * sizeof(void *));
     if (!model) return packager_fail(NO_HOST_MEMORY);
     model->best = best;
     model->program = program;
@@ -112,9 +107,23 @@ int packager_open(const packager_program *best, const char *params_path,
     return 0;
 }
 
+static void bind_shape(packager_model *model, const packager_program *program) {
+    model->bound = NULL; /* for a child that another thread forks meanwhile */
+    atomic_signal_fence(memory_order_seq_cst);
+    for (size_t i = 0; i < program->n_addresses; i++) {
+        const packager_address *address = &program->addresses[i];
+        if (address->region == PACKAGER_ARENA)
+            model->arguments[i] = model->memory.data + address->offset;
+        else if (address->region == PACKAGER_PARAMS)
+            model->arguments[i] = model->params.data + PACKAGER_PAYLOAD_OFFSET + address->offset;
+    }
+    atomic_signal_fence(memory_order_seq_cst);
+    model->bound = program;
+}
+
 static void bind_tensors(packager_model *model, const packager_tensor *inputs,
                          const packager_tensor *outputs) {
-    const packager_program *program = model->program;
+    const packager_program *program = model->bound;
     for (size_t i = 0; i < program->n_addresses; i++) {
         const packager_address *address = &program->addresses[i];
         if (address->region != PACKAGER_INPUT && address->region != PACKAGER_OUTPUT) continue;
@@ -131,20 +140,22 @@ static int run_step(packager_model *model, packager_pool *pool, const packager_s
     else
         for (int32_t task = 0; task < step->tasks && result == 0; task++)
             result = step->kernel(arguments, model->scratch, task, task - 1);
-    return report_step(model->program, step, result);
+    return report_step(model->bound, step, result);
 }
 
 int packager_run(const packager_program *best, packager_model *model,
                  const packager_tensor *inputs, size_t n_inputs, const packager_tensor *outputs,
                  size_t n_outputs, double *seconds) {
     if (check_handle(model ? model->best : NULL, best)) return 1;
-    const packager_program *program = model->program;
-    if (packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs)) return 1;
+    const packager_program *program =
+        packager_check_tensors(model->program, inputs, n_inputs, outputs, n_outputs);
+    if (!program) return 1;
 
     pid_t process = getpid();
     packager_pool *pool = process == model->opener ? model->pool : NULL;
     lock_model(&model->lock, process);
     float_mode callers_mode = enter_default_float_mode();
+    if (model->bound != program) bind_shape(model, program);
     bind_tensors(model, inputs, outputs);
     int status = 0;
     for (size_t i = 0; i < program->n_steps && status == 0; i++) {

@@ -26,6 +26,7 @@ typedef struct {
 
 typedef struct packager_program {
     const struct packager_program *fallback; /* the same model, for CPUs that lack a feature */
+    const struct packager_program *next_shape; /* for the same CPU, and other input shapes */
     const char *bundle_id;
     const char *target;
     const char *const *features;
@@ -45,6 +46,9 @@ typedef struct packager_program {
     const struct packager_gpu_program *gpu; /* NULL on the CPU */
 } packager_program;
 
+#define FOR_EACH_SHAPE(each, first) \
+    for (const packager_program *each = (first); each; each = each->next_shape)
+
 typedef struct packager_model packager_model;
 
 /* Opens `best`, or the first of its fallbacks that this CPU can run. `*model` is NULL after a
@@ -52,7 +56,7 @@ typedef struct packager_model packager_model;
 int packager_open(const packager_program *best, const char *params_path,
                   const packager_options *options, packager_model **model);
 
-/* `seconds`, unless NULL, gets the time of each step. */
+/* Runs the shape that fits the inputs. `seconds`, unless NULL, gets the time of each step. */
 int packager_run(const packager_program *best, packager_model *model,
                  const packager_tensor *inputs, size_t n_inputs, const packager_tensor *outputs,
                  size_t n_outputs, double *seconds);
@@ -61,8 +65,10 @@ void packager_close(packager_model *model);
 
 int32_t packager_threads(const packager_model *model);
 
-/* How many fallbacks lie between the program that was opened and the one that runs. */
+/* How many fallbacks lie between the program that was opened and those that run. */
 int32_t packager_variant(const packager_model *model);
+
+#define PACKAGER_ERROR_BYTES 2048
 
 const char *packager_last_error(void);
 

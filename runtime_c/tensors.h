@@ -7,8 +7,13 @@
 /* A role and a name, cut short so that it cannot push the cause out of the message. */
 #define NAMED "%s \"%.400s\""
 
-/* Reads the descriptions only, never the data. */
-int packager_check_tensors(const packager_program *program, const packager_tensor *inputs,
-                           size_t n_inputs, const packager_tensor *outputs, size_t n_outputs);
+/* The program among `first` and its other shapes that takes these inputs. NULL after a failure. */
+const packager_program *packager_pick_shape(const packager_program *first,
+                                            const packager_tensor *inputs, size_t n_inputs);
+
+/* The same, with all else checked too. Reads the descriptions only, never the data. */
+const packager_program *packager_check_tensors(const packager_program *first,
+                                               const packager_tensor *inputs, size_t n_inputs,
+                                               const packager_tensor *outputs, size_t n_outputs);
 
 #endif

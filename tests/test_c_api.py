@@ -142,6 +142,7 @@ def test_the_library_exports_only_its_api_and_never_exits_or_prints(built):
     defined, needed, _ = dynamic_linking(built / "net/libnet.so")
     public = {name for name in defined if not name.startswith("net_internal_")}
     assert public == {
-        f"net_{f}" for f in ("open", "run", "close", "last_error", "inputs", "outputs")
+        *(f"net_{f}" for f in ("open", "run", "close", "last_error", "inputs", "outputs")),
+        *("net_inputs_at", "net_outputs_for"),
     }
     assert not needed & {"abort", "exit", "_exit", "printf", "fprintf", "puts", "__assert_fail"}

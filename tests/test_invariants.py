@@ -14,7 +14,10 @@ from support import Net, assert_close, dynamic_linking, reference
 import packager
 
 PACKAGE = Path(packager.__file__).parent
-LOADER = ("errors", "version", "manifest", "system", "device_array", "native", "runtime")
+LOADER = (
+    *("errors", "version", "manifest", "system", "signature", "host_array", "device_array"),
+    *("dlpack", "native", "runtime"),
+)
 # Each part imports only from those before it.
 LAYERS = (
     *LOADER,

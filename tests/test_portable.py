@@ -14,7 +14,7 @@ from tuning_support import PADDED, as_node, one_conv, other_points, tasks_of, ti
 
 import packager
 from packager.emit.bundle import write_bundle
-from packager.manifest import read_manifest, variant_of
+from packager.manifest import read_manifest, targets_of
 from packager.runtime import variant_index
 from packager.target import resolve_target
 
@@ -95,7 +95,7 @@ def test_this_cpu_runs_its_best_variant_and_bench_describes_that_one(bundle):
     best = next(level for level in LEVELS if present.issuperset(resolve_target(level).features))
     with packager.load(bundle, threads=2) as model:
         assert_right(model)
-        assert variant_of(read_manifest(bundle), variant_index(model))["target"] == best
+        assert targets_of(read_manifest(bundle))[variant_index(model)] == best
     assert resolve_target("x86-64").name == best
     assert json.loads(cli("bench", bundle, "--profile", "--json").out)["target"] == best
 

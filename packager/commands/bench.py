@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -12,21 +11,21 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from packager import runtime
-from packager.commands.inputs import gather_inputs
+from packager.commands.cases import Case, Sizes, each_case
 from packager.commands.opening import open_bundle
 from packager.commands.terminal import (
     escape,
     format_ops,
     format_shape,
     plural,
+    print_json,
     print_table,
     report,
 )
 from packager.commands.timing import cpu_name, repeat, seconds_of
 from packager.errors import PackagerError
-from packager.manifest import variant_of
 
-FORMAT_VERSION = 1  # of what --json prints
+EMULATED = "this runs under an emulator, so its times say nothing of a real CPU"
 WARM_UP_SECONDS = 0.2
 SECONDS = 1.0
 MIN_RUNS = 5
@@ -114,43 +113,67 @@ class _LocalClock:
         return repeat(self._profile, seconds, at_least)
 
 
+@dataclass(frozen=True)
+class Result:
+    """Of one of the bundle's shapes."""
+
+    case: Case
+    timing: Timing
+    kernels: Sequence[KernelTiming] | None = None
+    roofline: Roofline | None = None
+
+
 def main(
     bundle: Path,
     inputs: Path | None,
+    dim: Sizes | None,
     threads: int,
     profile: bool,
     as_json: bool,
     runner: str | None,
     ssh: str | None,
 ) -> None:
+    results: list[Result] = []
+    roofline = None
     with open_bundle(bundle, threads, runner, ssh) as model:
-        manifest = variant_of(runtime.read_manifest(bundle), runtime.variant_index(model))
-        feed = gather_inputs(model.inputs, inputs)
-        clock = _clock(model, feed)
-        if clock.is_emulated:
-            report("warning", "this runs under an emulator, so its times say nothing of a real CPU")
-        timing = _time_model(clock, runtime.thread_count(model), runtime.gpu_name(model), manifest)
-        kernels = roofline = None
-        if profile:
-            steps = clock.time_steps(SECONDS, MIN_RUNS)
-            roofline = None if timing.emulated or timing.gpu else _roofline(model, manifest)
-            kernels = _kernel_timings(steps, manifest, roofline)
+        for case in each_case(model, bundle, inputs, dim):
+            clock = clock_of(model, case.feed)
+            if clock.is_emulated and not results:
+                report("warning", EMULATED)
+            timing = _time_model(
+                clock, runtime.thread_count(model), runtime.gpu_name(model), case.variant
+            )
+            kernels = None
+            if profile:
+                steps = clock.time_steps(SECONDS, MIN_RUNS)
+                if not (results or timing.emulated or timing.gpu):
+                    roofline = _roofline(model, case.variant)
+                kernels = _kernel_timings(steps, case.variant, roofline)
+            results.append(Result(case, timing, kernels, roofline))
 
     if as_json:
-        profiled: dict[str, object] = {}
-        if kernels is not None:
-            profiled["roofline"] = roofline and asdict(roofline)
-            profiled["kernels"] = [asdict(kernel) for kernel in kernels]
-        print(json.dumps({"format_version": FORMAT_VERSION} | asdict(timing) | profiled, indent=2))
+        objects = list(map(_as_json, results))
+        print_json(objects[0] | ({"variants": objects} if results[0].case.label else {}))
         return
-    if kernels is not None:
-        _print_kernels(kernels)
-    _print_timing(timing)
-    if kernels and roofline:
-        _print_roofline(roofline, kernels)
+    for number, result in enumerate(results):
+        if number:
+            print()
+        if result.kernels is not None:
+            _print_kernels(result.kernels)
+        _print_timing(result.timing, result.case.label)
+        if result.kernels and result.roofline:
+            _print_roofline(result.roofline, result.kernels)
 
 
-def _clock(model: runtime.Model, feed: Mapping[str, np.ndarray]) -> _Clock:
+def _as_json(result: Result) -> dict[str, object]:
+    fields: dict[str, object] = asdict(result.timing) | {"dim": result.case.dim}
+    if result.kernels is not None:
+        fields["roofline"] = result.roofline and asdict(result.roofline)
+        fields["kernels"] = [asdict(kernel) for kernel in result.kernels]
+    return fields
+
+
+def clock_of(model: runtime.Model, feed: Mapping[str, np.ndarray]) -> _Clock:
     outputs = model.run(feed)
     return model if isinstance(model, _Remote) else _LocalClock(model, feed, outputs)
 
@@ -168,7 +191,7 @@ def _roofline(model: runtime.Model, manifest: Mapping[str, Any]) -> Roofline | N
             work = write_probe(Path(folder), target, threads, sizes)
             load = model.load_beside if isinstance(model, _Remote) else runtime.load
             with load(Path(folder), threads) as probe:
-                seconds = np.min(_clock(probe, {}).time_steps(PROBE_SECONDS, MIN_RUNS), axis=0)
+                seconds = np.min(clock_of(probe, {}).time_steps(PROBE_SECONDS, MIN_RUNS), axis=0)
     except (ImportError, PackagerError) as error:
         report("warning", f"there is no roofline, as its probe cannot be built or run: {error}")
         return None
@@ -263,9 +286,9 @@ def _print_roofline(roofline: Roofline, kernels: Sequence[KernelTiming]) -> None
     )
 
 
-def _print_timing(timing: Timing) -> None:
+def _print_timing(timing: Timing, label: str) -> None:
     place = timing.gpu or f"{plural(timing.threads, 'thread')} of {timing.cpu}"
-    print(escape(f"{timing.name} for {timing.target}, on {place}"))
+    print(escape(f"{timing.name}{label and f' with {label}'} for {timing.target}, on {place}"))
     print(
         f"median {timing.median_ms:.3f} ms, min {timing.min_ms:.3f} ms, "
         f"p90 {timing.p90_ms:.3f} ms over {timing.runs} runs; {timing.gflop_per_s:.1f} GFLOP/s"

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from packager.commands.cases import variant_label
 from packager.commands.flags import UNNAMED
 from packager.commands.progress import show_progress
 from packager.commands.terminal import escape, format_bytes, plural, quote
 from packager.errors import PackagerError
 from packager.import_.survey import survey_model
-from packager.manifest import library_file, read_manifest, targets_of
+from packager.manifest import library_file, read_manifest, shapes_of, targets_of, variants_of
 from packager.pipeline import build
 
 Shapes = Mapping[str, Sequence[int]]
@@ -26,17 +27,21 @@ def main(model: Path, output: Path, input_shapes: Shapes | None, **options: Any)
         build(model, output, input_shapes=input_shapes, progress=progress, **options)
     manifest = read_manifest(output)
     library = output / library_file(manifest["name"])
+    shapes = shapes_of(manifest)
+    contents = plural(sum(len(shape["nodes"]) for shape in shapes), "kernel")
+    if len(shapes) > 1:
+        contents += f" for {len(shapes)} shapes"
     print(
         f"built {escape(str(library))} for {', '.join(targets_of(manifest))} "
-        f"in {time.monotonic() - start:.1f} s: {plural(len(manifest['nodes']), 'kernel')}, "
+        f"in {time.monotonic() - start:.1f} s: {contents}, "
         f"{format_bytes(manifest['params_bytes'])} of params"
     )
     if options["tuning_log"]:
-        for variant in manifest.get("variants") or [manifest]:
+        for variant in variants_of(manifest):
             nodes = [node for node in variant["nodes"] if node["algorithm"] != "generic"]
             tuned = sum(node["schedule_source"] == "tuned" for node in nodes)
-            level = "" if variant is manifest else f" for {variant['target']}"
-            print(f"tuned {tuned} of {plural(len(nodes), 'tunable kernel')}{level}")
+            kernels = plural(len(nodes), "tunable kernel")
+            print(escape(f"tuned {tuned} of {kernels}{variant_label(variant)}"))
 
 
 def named_shapes(model: Path, shapes: Shapes | None) -> Shapes | None:

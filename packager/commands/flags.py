@@ -82,10 +82,10 @@ def input_shapes(text: str) -> list[tuple[str, tuple[int, ...]]]:
     return shapes
 
 
-def dimension(text: str) -> list[tuple[str, int]]:
-    """Parse `batch=1`."""
-    name, size = _assignment(text, example="batch=1")
-    return [(name, whole_number(size))]
+def dimension(text: str) -> list[tuple[str, tuple[int, ...]]]:
+    """Parse `batch=1` or `batch=1,4,8`."""
+    name, sizes = _assignment(text, example="batch=1")
+    return [(name, tuple(map(whole_number, sizes.split(","))))]
 
 
 def constant(text: str) -> list[tuple[str, Any]]:

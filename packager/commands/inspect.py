@@ -9,19 +9,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from packager.commands.cases import shape_label, variant_label
 from packager.commands.terminal import (
     escape,
     format_bytes,
     format_ops,
     format_shape,
     plural,
+    print_json,
     print_table,
 )
 from packager.errors import PackagerError
-from packager.manifest import precision_of, read_manifest, targets_of
+from packager.manifest import precision_of, read_manifest, shapes_of, targets_of, variants_of
 from packager.tune.log_file import looks_like_log
-
-FORMAT_VERSION = 1  # of what --json prints for a model; for a bundle it prints graph.json
 
 
 def main(path: Path, as_json: bool, html: Path | None) -> None:
@@ -40,7 +40,6 @@ def _inspect_bundle(path: Path, as_json: bool) -> None:
     if as_json:
         print(json.dumps(manifest, indent=2))
         return
-    variants = manifest.get("variants") or []
     facts = [
         ("name", manifest["name"]),
         ("target", ", ".join(targets_of(manifest))),
@@ -57,14 +56,15 @@ def _inspect_bundle(path: Path, as_json: bool) -> None:
         ),
     ]
     print_table(facts, "<<")
-    for title in ("inputs", "outputs"):
-        _section(
-            title, [(t["name"], t["dtype"], format_shape(t["shape"])) for t in manifest[title]]
-        )
+    for shape in shapes_of(manifest):
+        label = shape_label(shape)
+        for role in ("inputs", "outputs"):
+            rows = [(t["name"], t["dtype"], format_shape(t["shape"])) for t in shape[role]]
+            _section(role + (label and f" with {label}"), rows)
     constants = manifest.get("constants", {})
     _section("fixed by --const", [(name, json.dumps(value)) for name, value in constants.items()])
-    for variant in variants or [manifest]:
-        _print_kernels(variant["nodes"], f" for {variant['target']}" if variants else "")
+    for variant in variants_of(manifest):
+        _print_kernels(variant["nodes"], variant_label(variant))
 
 
 def _gpu_facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -96,7 +96,7 @@ def _inspect_model(path: Path, as_json: bool) -> None:
 
     survey = survey_model(path)
     if as_json:
-        print(json.dumps({"format_version": FORMAT_VERSION} | asdict(survey), indent=2))
+        print_json(asdict(survey))
         return
     print(f"opset {survey.opset}")
     for title, tensors in (("inputs", survey.inputs), ("outputs", survey.outputs)):
@@ -122,5 +122,5 @@ def _inspect_model(path: Path, as_json: bool) -> None:
 
 def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
     if rows:
-        print(f"\n{title}")
+        print(f"\n{escape(title)}")
         print_table(rows, "<" * len(rows[0]), indent="  ")

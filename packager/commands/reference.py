@@ -122,7 +122,10 @@ def _feed(
             feed[value.name] = inputs[value.name]
         elif value.name in constants:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
-            feed[value.name] = np.array(constants[value.name], dtype)
+            array = np.array(constants[value.name], dtype)
+            # Nested lists end at the first empty axis.
+            lost = [] if array.size else [d.dim_value for d in declared.shape.dim][array.ndim :]
+            feed[value.name] = array.reshape(*array.shape, *lost) if lost else array
         else:
             continue
         fitted = onnx.helper.make_tensor_type_proto(declared.elem_type, feed[value.name].shape)

@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from packager.commands.array_files import write_arrays
-from packager.commands.inputs import gather_inputs
+from packager.commands.cases import Sizes, each_case
 from packager.commands.opening import open_bundle
-from packager.commands.terminal import format_shape, print_table, quote
+from packager.commands.terminal import format_shape, print_table, quote, report
 
 
 def main(
     bundle: Path,
     inputs: Path | None,
+    dim: Sizes | None,
     outputs: Path | None,
     threads: int,
     print_top: int | None,
@@ -24,7 +25,10 @@ def main(
     ssh: str | None,
 ) -> None:
     with open_bundle(bundle, threads, runner, ssh) as model:
-        results = model.run(gather_inputs(model.inputs, inputs))
+        case = next(each_case(model, bundle, inputs, dim))
+        if case.label and inputs is None and not dim:
+            report("note", f"running the first shape, {case.label}; choose another with --dim")
+        results = model.run(case.feed)
     if outputs is not None:
         write_arrays(outputs, results)  # first, so that a closed pipe cannot lose them
     if print_top is None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 MAX_OPS_SHOWN = 5
+JSON_FORMAT_VERSION = 1
 
 
 def escape(text: str) -> str:
@@ -20,6 +23,19 @@ def quote(name: str) -> str:
 def report(kind: str, message: str) -> None:
     """Write an error or a note, which may have several lines, to standard error."""
     print(f"{kind}: " + "\n".join(map(escape, message.split("\n"))), file=sys.stderr)
+
+
+def print_json(fields: Mapping[str, object]) -> None:
+    """What `--json` prints: one object. JSON has no NaN or infinity, so those become null."""
+    print(json.dumps(_finite({"format_version": JSON_FORMAT_VERSION, **fields}), indent=2))
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_table(rows: Sequence[Sequence[str]], alignment: str, indent: str = "") -> None:

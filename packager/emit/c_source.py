@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from string import Template
 
@@ -29,21 +29,20 @@ class Sources:
 
 def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
     symbols = dict.fromkeys(step.symbol for variant in plan.variants for step in variant.steps)
-    if gpu := plan.target.gpu:
-        kernels, code = dict.fromkeys(symbols, "NULL"), _gpu_code(plan, gpu)
+    if plan.target.gpu:
+        kernels = {symbol: f"packager_module_{index}" for index, symbol in enumerate(symbols)}
+        modules = "".join(
+            f"static const char {alias}[] = {_string(plan.modules[symbol])};\n"
+            for symbol, alias in kernels.items()
+        )
+        code = _fill("gpu_tables.c.in", name=plan.name, modules=modules)
     else:
         kernels = {symbol: f"packager_kernel_{index}" for index, symbol in enumerate(symbols)}
         code = "".join(
             f"packager_kernel {alias} __asm__({_string(symbol)});\n"
             for symbol, alias in kernels.items()
         )
-    programs, fallback = [], "NULL"
-    for index, variant in reversed(list(enumerate(plan.variants))):
-        symbol = f"packager_fallback_{index}" if index else "packager_this"
-        fields = {"fallback": fallback} | _program_fields(plan, variant, kernels, params_bytes)
-        lines = "".join(f"    .{field} = {value},\n" for field, value in fields.items())
-        programs.append(f"static const packager_program {symbol} = {{\n{lines}}};\n")
-        fallback = f"&{symbol}"
+    signatures = plan.signatures
     return Sources(
         header=_fill(
             "model.h.in",
@@ -51,9 +50,10 @@ def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
             banner=HEADER_BANNER,
             bundle_id=bundle_id,
             types=(RUNTIME_C / "types.h").read_text(encoding="utf-8"),
-            ports=_port_macros(plan.name, "INPUT", plan.inputs)
+            signatures=str(len(signatures)),
+            ports=_port_macros(plan.name, "INPUT", [each.inputs for each in signatures])
             + "\n"
-            + _port_macros(plan.name, "OUTPUT", plan.outputs),
+            + _port_macros(plan.name, "OUTPUT", [each.outputs for each in signatures]),
         ),
         tables=_fill(
             "tables.c.in",
@@ -61,7 +61,7 @@ def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
             mark=LIBRARY_MARK,
             bundle_id=bundle_id,
             kernels=code,
-            programs="\n".join(programs),
+            programs=_programs(plan, kernels, params_bytes),
         ),
         exports=_fill("exports.map.in", name=plan.name),
     )
@@ -71,30 +71,46 @@ def _fill(template: str, **values: str) -> str:
     return Template((TEMPLATES / template).read_text(encoding="utf-8")).substitute(values)
 
 
-def _gpu_code(plan: Plan, gpu: Gpu) -> str:
-    numbers = {symbol: number for number, symbol in enumerate(plan.modules)}
+def _programs(plan: Plan, kernels: Mapping[str, str], params_bytes: int) -> str:
+    """Last first, since each points at later ones."""
+    variants, shapes = plan.variants, len(plan.signatures)
+    names = ["packager_this", *(f"packager_variant_{n}" for n in range(1, len(variants)))]
+    programs = []
+    for index, variant in reversed(list(enumerate(variants))):
+        fields = {
+            "fallback": f"&{names[index + shapes]}" if index + shapes < len(names) else "NULL",
+            "next_shape": f"&{names[index + 1]}" if (index + 1) % shapes else "NULL",
+            **_program_fields(variant, kernels, params_bytes),
+        }
+        programs.append(f"static const packager_program {names[index]} = {_fields(fields)};\n")
+    return "\n".join(programs)
+
+
+def _gpu_program(variant: Variant, gpu: Gpu, modules: Mapping[str, str]) -> str:
+    symbols = dict.fromkeys(step.symbol for step in variant.steps)
+    numbers = {symbol: number for number, symbol in enumerate(symbols)}
     launches = [
         _braces((n, len(s.arguments), numbers[s.symbol], _string(go.entry), go.blocks, go.threads))
-        for n, s in enumerate(plan.steps)
+        for n, s in enumerate(variant.steps)
         for go in s.launches
     ]
     major, minor = gpu.oldest_cuda
-    return _fill(
-        "gpu_tables.c.in",
-        name=plan.name,
-        capability=str(gpu.capability),
-        driver=str(1000 * major + 10 * minor),
-        modules=_array("char *const", [_string(ptx) for ptx in plan.modules.values()]),
-        n_modules=str(len(plan.modules)),
-        launches=_array("packager_launch", launches),
-        n_launches=str(len(launches)),
-    )
+    fields = {
+        "capability": gpu.capability,
+        "driver": 1000 * major + 10 * minor,
+        "modules": _array("char *const", [modules[symbol] for symbol in symbols]),
+        "n_modules": len(symbols),
+        "launches": _array("packager_launch", launches),
+        "n_launches": len(launches),
+    }
+    return f"&(const packager_gpu_program){_fields(fields)}"
 
 
-def _port_macros(name: str, role: str, ports: Sequence[Port]) -> str:
+def _port_macros(name: str, role: str, signatures: Sequence[Sequence[Port]]) -> str:
     # By position, since two tensors' names can be equal once they are made identifiers.
-    lines = [f"#define {name}_N_{role}S {len(ports)}"]
-    for index, port in enumerate(ports):
+    lines = [f"#define {name}_N_{role}S {len(signatures[0])}"]
+    for index, port in enumerate(signatures[0]):
+        most = max(math.prod(ports[index].shape) for ports in signatures)
         elements = math.prod(port.shape)
         macros = {
             "NAME": _string(port.name),
@@ -103,20 +119,23 @@ def _port_macros(name: str, role: str, ports: Sequence[Port]) -> str:
             "SHAPE": _braces(port.shape or (1,)),
             "ELEMENTS": elements,
             "BYTES": elements * port.dtype.size,
+            "MAX_ELEMENTS": most,
+            "MAX_BYTES": most * port.dtype.size,
         }
         lines += [f"#define {name}_{role}_{index}_{key} {value}" for key, value in macros.items()]
     return "\n".join(lines) + "\n"
 
 
 def _program_fields(
-    plan: Plan, variant: Variant, kernels: dict[str, str], params_bytes: int
+    variant: Variant, kernels: Mapping[str, str], params_bytes: int
 ) -> dict[str, object]:
     """Return the initialiser of each field of runtime.h's packager_program."""
+    gpu = variant.target.gpu
     steps: list[str] = []
     addresses: list[str] = []
     failures: list[str] = []
     for step in variant.steps:
-        kernel = kernels[step.symbol]
+        kernel = "NULL" if gpu else kernels[step.symbol]
         steps.append(
             _braces((kernel, step.tasks, len(addresses), len(failures), len(step.failures)))
         )
@@ -131,19 +150,19 @@ def _program_fields(
         "target": _string(variant.target.name),
         "features": _array("char *const", [_string(name) for name in features]),
         "n_features": len(features),
-        "inputs": _array("packager_tensor_info", [_tensor_info(port) for port in plan.inputs]),
-        "n_inputs": len(plan.inputs),
-        "outputs": _array("packager_tensor_info", [_tensor_info(port) for port in plan.outputs]),
-        "n_outputs": len(plan.outputs),
+        "inputs": _array("packager_tensor_info", [_tensor_info(port) for port in variant.inputs]),
+        "n_inputs": len(variant.inputs),
+        "outputs": _array("packager_tensor_info", [_tensor_info(port) for port in variant.outputs]),
+        "n_outputs": len(variant.outputs),
         "steps": _array("packager_step", steps),
         "n_steps": len(steps),
         "addresses": _array("packager_address", addresses),
         "n_addresses": len(addresses),
         "failures": _array("char *const", failures),
-        "arena_bytes": plan.arena_bytes,
+        "arena_bytes": variant.arena_bytes,
         "scratch_bytes": variant.scratch_bytes,
         "params_bytes": params_bytes,
-        "gpu": "&packager_gpu" if variant.target.gpu else "NULL",
+        "gpu": _gpu_program(variant, gpu, kernels) if gpu else "NULL",
     }
 
 
@@ -155,6 +174,10 @@ def _tensor_info(port: Port) -> str:
 
 def _array(element_type: str, items: Sequence[object]) -> str:
     return f"(const {element_type}[]){_braces(items)}" if items else "NULL"
+
+
+def _fields(fields: Mapping[str, object]) -> str:
+    return "{\n" + "".join(f"    .{field} = {value},\n" for field, value in fields.items()) + "}"
 
 
 def _braces(items: Iterable[object]) -> str:

@@ -18,6 +18,9 @@ class Dump:
     def is_wanted(self) -> bool:
         return self.folder is not None
 
+    def within(self, name: str) -> Dump:
+        return Dump(self.folder and self.folder / name)
+
     def graph(self, number: int, stage: str, graph: Graph) -> None:
         if self.is_wanted:
             self.write(f"{number:02}_{stage}.txt", format_graph(graph))

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import json
 
-from packager.emit.plan import Plan, Port, Step
+from packager.emit.plan import Plan, Port, Step, Variant
 from packager.manifest import FORMAT_VERSION
 from packager.version import VERSION
 
 
 def render_graph_json(plan: Plan, params_bytes: int, bundle_id: str) -> str:
-    ports = {
-        "inputs": [_port(port) for port in plan.inputs],
-        "outputs": [_port(port) for port in plan.outputs],
-    }
     # What says that the file is ours comes first, so that a truncated one is still known.
     graph = {
         "packager_version": VERSION,
@@ -25,19 +21,26 @@ def render_graph_json(plan: Plan, params_bytes: int, bundle_id: str) -> str:
         "libc": plan.target.libc,
         **_gpu(plan),
         "opt_level": plan.opt_level,
-        "arena_bytes": plan.arena_bytes,
+        "arena_bytes": max(variant.arena_bytes for variant in plan.variants),
         "scratch_bytes": max(variant.scratch_bytes for variant in plan.variants),
         "params_bytes": params_bytes,
-        **ports,
-        "constants": dict(plan.constants),
-        "nodes": [_node(step) for step in plan.steps],
+        **_variant(plan.variants[0]),
     }
-    if plan.fallbacks:
+    if plan.others:
         graph["variants"] = [
-            {"target": variant.target.name, **ports, "nodes": list(map(_node, variant.steps))}
-            for variant in plan.variants
+            {"target": each.target.name} | _variant(each) for each in plan.variants
         ]
     return _spread(graph, "") + "\n"
+
+
+def _variant(variant: Variant) -> dict[str, object]:
+    return {
+        **({"dim": dict(variant.dim)} if variant.dim else {}),
+        "inputs": [_port(port) for port in variant.inputs],
+        "outputs": [_port(port) for port in variant.outputs],
+        "constants": dict(variant.constants),
+        "nodes": [_node(step) for step in variant.steps],
+    }
 
 
 def _gpu(plan: Plan) -> dict[str, object]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 
 import numpy as np
@@ -82,15 +82,22 @@ class Param:
 
 @dataclass(frozen=True)
 class Variant:
-    """The model's code for one CPU level."""
+    """The model's code for one CPU level and one set of shapes."""
 
     target: Target
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
     steps: tuple[Step, ...]
+    arena_bytes: int
     scratch_bytes: int
+    constants: Mapping[str, object]
+    dim: Mapping[str, int]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The fields that a variant has too are those of the first variant."""
+
     name: str  # a C identifier
     target: Target
     opt_level: int
@@ -102,10 +109,20 @@ class Plan:
     params: tuple[Param, ...]  # by rising offset
     objects: tuple[bytes, ...]  # relocatable ELF files that define the steps' symbols
     constants: Mapping[str, object] = field(default_factory=dict)  # inputs fixed by --const
-    fallbacks: tuple[Variant, ...] = ()  # for CPUs that lack one of the target's features
+    dim: Mapping[str, int] = field(default_factory=dict)  # the sizes that --dim gave
+    others: tuple[Variant, ...] = ()  # for other shapes, and CPUs that lack a feature
     modules: Mapping[str, str] = field(default_factory=dict)  # a GPU's PTX, by the steps' symbols
 
     @property
     def variants(self) -> tuple[Variant, ...]:
-        """Best first. They share the arena and the params."""
-        return (Variant(self.target, self.steps, self.scratch_bytes), *self.fallbacks)
+        """Every shape for the best target, then for the next. They share the params."""
+        first = Variant(**{each.name: getattr(self, each.name) for each in fields(Variant)})
+        return (first, *self.others)
+
+    @property
+    def signatures(self) -> tuple[Variant, ...]:
+        """One variant for each set of shapes."""
+        return tuple(variant for variant in self.variants if variant.target == self.target)
+
+    def with_variants(self, first: Variant, *others: Variant) -> Plan:
+        return replace(self, **vars(first), others=others)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packager.emit.address_space import check_fits
 from packager.emit.arena import plan_arena
@@ -18,6 +18,16 @@ from packager.ir.graph import Graph, Node
 from packager.kernel.compiler import Compiled, Compiler
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, needs_of
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A model as kernel calls. No schedule has had a say in it, so any schedules fit it."""
+
+    graph: Graph
+    calls: Sequence[Call]
+    constants: Mapping[str, object]  # the inputs that `const` fixed
+    dim: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -42,16 +52,19 @@ class _Function:
     compiled: Future[Compiled]
 
 
-def plan_program(
-    graph: Graph, calls: Sequence[Call], settings: Settings, constants: Mapping[str, object]
-) -> Plan:
-    arena, arena_bytes = plan_arena(calls)
-    inputs = tuple(Port(value.name, value.dtype, value.shape) for value in graph.inputs)
-    outputs = tuple(Port(name, v.dtype, v.shape) for name, v in graph.outputs.items())
-    # Packing takes long, and only enlarges weights.
-    check_fits(settings.target, inputs, outputs, arena_bytes, _unpacked_bytes(calls))
+def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
+    """`shapes` is one model, lowered for each set of shapes."""
+    calls = [call for shape in shapes for call in shape.calls]
+    arena: dict[Block, int] = {}
+    blanks = []
+    for shape in shapes:
+        offsets, arena_bytes = plan_arena(shape.calls)
+        arena |= offsets
+        blanks.append(_blank_variant(shape, settings.target, arena_bytes))
+        # Packing takes long, and only enlarges weights.
+        _check_fits(blanks[-1], _unpacked_bytes(shape.calls))
     weights = Weights()
-    addresses: list[tuple[Address, ...]] = []
+    addresses: dict[Node, tuple[Address, ...]] = {}
     variants: list[Variant] = []
     objects: list[bytes] = []
     modules: dict[str, str] = {}
@@ -59,10 +72,11 @@ def plan_program(
         with Compiler(target, listings=settings.dump.is_wanted) as compiler:
             functions = _write_functions(calls, settings, target, compiler)
             if not variants:  # while the workers compile; the fallbacks read the same weights
-                for call, function in zip(calls, functions, strict=True):
+                for call in calls:
                     settings.progress("packing weights", len(addresses), len(calls))
-                    addresses.append(_addresses(call, function.choice, arena, weights))
-            pending = {function.symbol: function.compiled for function in functions}
+                    choice = functions[call.node].choice
+                    addresses[call.node] = _addresses(call, choice, arena, weights)
+            pending = {function.symbol: function.compiled for function in functions.values()}
             for number, (symbol, future) in enumerate(pending.items()):
                 settings.progress(_stage("compiling", settings, target), number, len(pending))
                 compiled = future.result()
@@ -71,27 +85,33 @@ def plan_program(
                     modules[symbol] = compiled.assembly
                 else:
                     objects.append(compiled.object_file)
-        triples = zip(calls, functions, addresses, strict=True)
-        steps = tuple(_step(call.node, function, at, weights) for call, function, at in triples)
-        scratch_bytes = max((function.code.scratch_bytes for function in functions), default=0)
-        variants.append(Variant(target, steps, scratch_bytes))
-    best = variants[0]
-    check_fits(best.target, inputs, outputs, arena_bytes + best.scratch_bytes, weights.size)
+        for shape, blank in zip(shapes, blanks, strict=True):
+            nodes = [call.node for call in shape.calls]
+            steps = tuple(_step(node, functions[node], addresses[node], weights) for node in nodes)
+            scratch = max((functions[node].code.scratch_bytes for node in nodes), default=0)
+            variants.append(replace(blank, target=target, steps=steps, scratch_bytes=scratch))
+            _check_fits(variants[-1], weights.size)
     return Plan(
         name=settings.name,
-        target=best.target,
         opt_level=settings.opt_level,
-        inputs=inputs,
-        outputs=outputs,
-        steps=best.steps,
-        arena_bytes=arena_bytes,
-        scratch_bytes=best.scratch_bytes,
         params=tuple(weights.params),
         objects=tuple(objects),
-        constants=constants,
-        fallbacks=tuple(variants[1:]),
         modules=modules,
+        **vars(variants[0]),
+        others=tuple(variants[1:]),
     )
+
+
+def _blank_variant(shape: Lowered, target: Target, arena_bytes: int) -> Variant:
+    """All that is known before a kernel is written."""
+    inputs = tuple(Port(value.name, value.dtype, value.shape) for value in shape.graph.inputs)
+    outputs = tuple(Port(name, v.dtype, v.shape) for name, v in shape.graph.outputs.items())
+    return Variant(target, inputs, outputs, (), arena_bytes, 0, shape.constants, shape.dim)
+
+
+def _check_fits(variant: Variant, params_bytes: int) -> None:
+    working_bytes = variant.arena_bytes + variant.scratch_bytes
+    check_fits(variant.target, variant.inputs, variant.outputs, working_bytes, params_bytes)
 
 
 def _unpacked_bytes(calls: Sequence[Call]) -> int:
@@ -105,8 +125,8 @@ def _stage(verb: str, settings: Settings, target: Target) -> str:
 
 def _write_functions(
     calls: Sequence[Call], settings: Settings, target: Target, compiler: Compiler
-) -> list[_Function]:
-    """One for each call."""
+) -> dict[Node, _Function]:
+    """By each call's node."""
     keys = [(call.workload, unaligned_arguments(call) if target.gpu else ()) for call in calls]
     distinct = dict.fromkeys(keys)
     level = f"_{target.name.replace('-', '_')}" if settings.fallbacks else ""
@@ -123,7 +143,7 @@ def _write_functions(
         settings.dump.write(f"{symbol}.ll", code.text)
         compiled = compiler.submit(code.text)
         functions[workload, unaligned] = _Function(choice, symbol, code, choice.flops, compiled)
-    return [functions[key] for key in keys]
+    return {call.node: functions[key] for call, key in zip(calls, keys, strict=True)}
 
 
 def packed_arguments(node: Node, choice: Choice) -> tuple[int, ...]:

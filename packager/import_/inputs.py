@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -32,6 +33,20 @@ class Bindings:
     dim: Mapping[str, int] = field(default_factory=dict)
     const: Mapping[str, ArrayLike] = field(default_factory=dict)
     output_names: Sequence[str] = ()
+
+
+def each_combination(dim: Mapping[str, int | Sequence[int]]) -> list[dict[str, int]]:
+    """A size for every dimension, in all ways. The last dimension changes fastest."""
+    choices = []
+    for name, given in dim.items():
+        is_list = isinstance(given, list | tuple | range) or np.ndim(given) > 0
+        sizes: list[Any] = list(given) if is_list else [given]  # type: ignore[arg-type]
+        if not sizes or not all(map(_is_size, sizes)):
+            raise PackagerError(
+                f"--dim gives {name!r} the size {given!r}\n  give a whole number, or a list of them"
+            )
+        choices.append(dict.fromkeys(map(int, sizes)))
+    return [dict(zip(dim, sizes, strict=True)) for sizes in itertools.product(*choices)]
 
 
 def declared_shape(info: onnx.ValueInfoProto) -> Shape | None:
@@ -119,9 +134,6 @@ def _text(shape: Sequence[object]) -> str:
 
 
 def _shapes(declared: Mapping[str, Shape | None], bindings: Bindings) -> dict[str, Shape | None]:
-    for name, size in bindings.dim.items():
-        if not _is_size(size):
-            raise PackagerError(f"--dim gives {name!r} the size {size!r}\n  give a whole number")
     shapes = {name: _filled(shape, bindings.dim) for name, shape in declared.items()}
     given = {name: _given_shape(name, s, shapes[name]) for name, s in bindings.input_shapes.items()}
     for name, value in bindings.const.items():

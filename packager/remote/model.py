@@ -8,13 +8,13 @@ import struct
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from packager import runtime
 from packager.errors import PackagerError
-from packager.manifest import COPY_AGAIN, DTYPE_NUMBERS, PARAMS_FILE, library_file, variant_of
+from packager.manifest import COPY_AGAIN, DTYPE_NUMBERS, PARAMS_FILE, library_file, shapes_of
 from packager.native import Options, check_library
 from packager.remote.abi import Abi
 from packager.remote.driver import Driver
@@ -73,10 +73,18 @@ class RemoteModel(runtime.Model):
         else:
             self._driver = self._where
         self._handle = _Handle(self._driver, directory, manifest)
-        self._handle.open(options.threads, (*self.inputs, *self.outputs))
+        self._handle.open(options.threads, self.signatures)
         if self._driver is self._where:  # otherwise all ends with the driver, even if it hangs
             self._cleanup.callback(self._handle.close)
         return self._handle
+
+
+class _Call(NamedTuple):
+    """One signature's memory in the driver."""
+
+    addresses: Sequence[int]  # of the inputs, then the outputs
+    arguments: tuple[int, ...]  # of NAME_run
+    timing: tuple[int, int]  # what NAME_internal_profile takes beyond those
 
 
 class _Handle:
@@ -86,9 +94,10 @@ class _Handle:
         self._driver, self._directory, self._manifest = driver, directory, manifest
         self._n_inputs, self._n_outputs = len(manifest["inputs"]), len(manifest["outputs"])
         self._cleanup = ExitStack()
-        self._sent: dict[int, bytes] = {}  # by input
+        self._sent: dict[int, bytes] = {}  # by address
+        self._calls: dict[int, _Call] = {}  # by signature
 
-    def open(self, threads: int, ports: Sequence[runtime.TensorInfo]) -> None:
+    def open(self, threads: int, signatures: Sequence[runtime.Signature]) -> None:
         driver, name = self._driver, library_file(self._manifest["name"])
         self._library = driver.load((self._directory / name).read_bytes(), name)
         self._cleanup.callback(driver.unload, self._library)
@@ -101,9 +110,7 @@ class _Handle:
         driver.remove(params)  # it is mapped by now
         self._model = int.from_bytes(driver.read(handle, 8), "little")
         self._cleanup.callback(self._call, "close", self._model)
-        self._describe(ports)
-        self._steps = len(variant_of(self._manifest, self.variant())["nodes"])
-        self._seconds = self._allocate(8 * self._steps)
+        self._signatures, self._shapes = signatures, shapes_of(self._manifest, self.variant())
 
     def close(self) -> None:
         self._cleanup.close()
@@ -117,45 +124,53 @@ class _Handle:
     def gpu(self) -> str:
         return self._text("internal_device", self._model)
 
-    def run(self, arrays: Sequence[np.ndarray], seconds: list[float] | None) -> str | None:
+    def run(
+        self, signature: int, arrays: Sequence[np.ndarray], seconds: list[float] | None
+    ) -> str | None:
         """When the steps are timed, nobody wants the outputs, so they stay there."""
-        for number, array in enumerate(arrays[: self._n_inputs]):
-            if self._sent.get(number) != (content := array.tobytes()):
-                self._driver.write(self._addresses[number], content)
-                self._sent[number] = content
+        if signature not in self._calls:
+            self._calls[signature] = self._describe(signature)
+        self._last = call = self._calls[signature]
+        for array, address in zip(arrays[: self._n_inputs], call.addresses, strict=False):
+            if self._sent.get(address) != (content := array.tobytes()):
+                self._driver.write(address, content)
+                self._sent[address] = content
         if seconds is not None:
             seconds.extend(self.repeat(0, 1, by_step=True)[0, 1:].tolist())
             return None
-        if self._call("run", *self._arguments):
+        if self._call("run", *call.arguments):
             return self._error()
-        for array, address in [*zip(arrays, self._addresses, strict=True)][self._n_inputs :]:
+        for array, address in [*zip(arrays, call.addresses, strict=True)][self._n_inputs :]:
             content = self._driver.read(address, array.nbytes)
             array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
         return None
 
     def repeat(self, seconds: float, at_least: int, *, by_step: bool) -> np.ndarray:
         function = self._function("internal_profile" if by_step else "run")
-        arguments = [*self._arguments, *([self._seconds, self._steps] if by_step else [])]
+        arguments = [*self._last.arguments, *(self._last.timing if by_step else ())]
         table = self._driver.repeat(function, arguments, seconds, at_least)
         if table is None:
             raise PackagerError(self._error())
         return table
 
-    def _describe(self, ports: Sequence[runtime.TensorInfo]) -> None:
+    def _describe(self, signature: int) -> _Call:
         """The library checks these tensors against its own before it touches them."""
+        ports = (*self._signatures[signature].inputs, *self._signatures[signature].outputs)
         layout = struct.Struct(_TENSOR_FORMATS[self._driver.abi.word_format])
         shapes = self._hold(np.array([n for port in ports for n in port.shape], "<i8").tobytes())
-        self._addresses, tensors = [], b""
+        addresses, tensors = [], b""
         for port in ports:
             address = self._allocate(math.prod(port.shape) * port.dtype.itemsize)
-            self._addresses.append(address)
+            addresses.append(address)
             tensors += layout.pack(
                 address, DTYPE_NUMBERS[port.dtype.name], len(port.shape), shapes, 0
             )
             shapes += 8 * len(port.shape)
         inputs = self._hold(tensors)
         outputs = inputs + layout.size * self._n_inputs
-        self._arguments = self._model, inputs, self._n_inputs, outputs, self._n_outputs
+        arguments = self._model, inputs, self._n_inputs, outputs, self._n_outputs
+        steps = len(self._shapes[signature]["nodes"])
+        return _Call(addresses, arguments, (self._allocate(8 * steps), steps))
 
     def _allocate(self, size: int) -> int:
         """Right before an unreadable page, so that going beyond the end is a plain crash."""

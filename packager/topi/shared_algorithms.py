@@ -1,7 +1,8 @@
-"""One algorithm for a workload on several CPU levels, so that they share its packed weights."""
+"""One algorithm for a layer, on all CPU levels and shapes, so that they share its weights."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from packager.target import Target
@@ -10,23 +11,27 @@ from packager.topi.workload import Workload
 
 
 def shared_choices(
-    workload: Workload, targets: Sequence[Target], preferred: Collection[str] = ()
-) -> Mapping[Target, Choice]:
-    """Each target's default schedule, for the algorithm that slows the worst-off target least.
+    workloads: Sequence[Workload], targets: Sequence[Target], preferred: Collection[str] = ()
+) -> Mapping[tuple[Workload, Target], Choice]:
+    """Each one's default schedule on each target, for the algorithm that slows the worst-off least.
 
-    The algorithm is one of `preferred`, if any of those can run on all of the targets.
+    The algorithm is one of `preferred`, if any of those can run them all.
     """
-    options = [_best_by_algorithm(workload, target) for target in targets]
+    tasks = list(itertools.product(workloads, targets))
+    options = [_best_by_algorithm(*task) for task in tasks]
     common = [name for name in options[0] if all(name in each for each in options)]
+    if not common and len(workloads) > 1:
+        apart = (shared_choices([workload], targets, preferred) for workload in workloads)
+        return {task: choice for choices in apart for task, choice in choices.items()}
     if not common:
-        return dict.fromkeys(targets, Choice(workload))
+        return dict.fromkeys(tasks, Choice(workloads[0]))
 
     def slowdowns(name: str) -> list[float]:
         ratios = (each[name][0] / min(cycles for cycles, _ in each.values()) for each in options)
         return sorted(ratios, reverse=True)
 
     algorithm = min([name for name in common if name in preferred] or common, key=slowdowns)
-    return {target: each[algorithm][1] for target, each in zip(targets, options, strict=True)}
+    return {task: each[algorithm][1] for task, each in zip(tasks, options, strict=True)}
 
 
 def _best_by_algorithm(workload: Workload, target: Target) -> dict[str, tuple[float, Choice]]:

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from packager.errors import PackagerError
@@ -53,25 +54,28 @@ class Advice:
         self._report()
         return lambda workload, target: tuned.get((workload, target)) or default(workload, target)
 
-    def shared_chooser(self, workloads: Iterable[Workload], targets: Sequence[Target]) -> Chooser:
-        """The same for a bundle's variants, which all take one algorithm for a workload.
+    def shared_chooser(
+        self, groups: Iterable[tuple[Workload, ...]], targets: Sequence[Target]
+    ) -> Chooser:
+        """The same for a bundle's variants, which take one algorithm for a group of workloads.
 
-        It is one that won on some target. The others take their best schedule for it.
+        It is one that won for some of them. The others take their best schedule for it.
         """
-        tuned = self._tuned(workloads, targets, default_choice)
+        group_of = {workload: group for group in groups for workload in group}
+        tuned = self._tuned(group_of, targets, default_choice)
         self._report()
 
         @cache
-        def choices(workload: Workload) -> dict[Target, Choice]:
-            winners = {t: tuned[workload, t] for t in targets if (workload, t) in tuned}
+        def choices(group: tuple[Workload, ...]) -> dict[tuple[Workload, Target], Choice]:
+            winners = {task: tuned[task] for task in product(group, targets) if task in tuned}
             preferred = {choice.algorithm for choice in winners.values()}
-            chosen = dict(shared_choices(workload, targets, preferred))
-            for target, winner in winners.items():
-                is_followed = winner.algorithm == chosen[target].algorithm
-                chosen[target] = winner if is_followed else self._runner_up(chosen[target], target)
+            chosen = dict(shared_choices(group, targets, preferred))
+            for task, winner in winners.items():
+                is_followed = winner.algorithm == chosen[task].algorithm
+                chosen[task] = winner if is_followed else self._runner_up(chosen[task], task[1])
             return chosen
 
-        return lambda workload, target: choices(workload)[target]
+        return lambda workload, target: choices(group_of[workload])[workload, target]
 
     def _tuned(
         self, workloads: Iterable[Workload], targets: Sequence[Target], default: Chooser

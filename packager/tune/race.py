@@ -30,11 +30,11 @@ def race_bundles(untuned: Path, tuned: Path, threads: int, load: _Load = runtime
 def _take_turns(untuned: Path, tuned: Path, threads: int, load: _Load) -> list[list[np.ndarray]]:
     with load(untuned, threads) as first, load(tuned, threads) as second:
         rng = np.random.default_rng(0)
-        inputs = {info.name: _random(info, rng) for info in first.inputs}
+        feeds = [{i.name: _random(i, rng) for i in each.inputs} for each in first.signatures]
         turns: list[list[np.ndarray]] = []
         deadline = time.monotonic() + _SECONDS_A_LOAD
         while len(turns) < (_MOST_TURNS if time.monotonic() < deadline else _FEWEST_TURNS):
-            turns.append([_turn(model, inputs) for model in (first, second)])
+            turns.append([np.hstack([_turn(m, feed) for feed in feeds]) for m in (first, second)])
         return turns
 
 

@@ -87,8 +87,8 @@ def find_tasks(
     calls: Sequence[Call], target: Target, threads: int, records: Sequence[Record] = ()
 ) -> list[Task]:
     """Each task starts with those of `records` that fit it."""
-    values = {place.block.value for call in calls for place in call.places}
-    params = sum(value.data.nbytes for value in values if value.data is not None)
+    arrays = (place.block.value.data for call in calls for place in call.places)
+    params = sum({id(data): data.nbytes for data in arrays if data is not None}.values())
     footprint = params + plan_arena(calls)[1]
     steps = defaultdict(list)
     for number, call in enumerate(calls):

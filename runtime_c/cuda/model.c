@@ -12,8 +12,8 @@ struct packager_model {
     const packager_program *program; /* first, as on the CPU, to know another library's handle */
     packager_device device;
     packager_places places; /* the params, and one arena with all the rest */
-    packager_launches *launches;
-    int32_t *statuses; /* the host's copy; NULL if no step can fail */
+    packager_launches **launches; /* for each of the program's shapes */
+    int32_t *statuses;            /* the host's copy */
     bool owns_stream;
     pid_t opener;
     _Atomic uint32_t lock;
@@ -28,19 +28,31 @@ static size_t count_ports(const packager_program *program) {
     return program->n_inputs + program->n_outputs;
 }
 
+static const packager_tensor_info *port_info(const packager_program *program, size_t port) {
+    return port < program->n_inputs ? &program->inputs[port]
+                                    : &program->outputs[port - program->n_inputs];
+}
+
+/* How many shapes come before `shape`; with NULL, how many there are. */
+static size_t shape_number(const packager_program *first, const packager_program *shape) {
+    size_t number = 0;
+    for (; first != shape; first = first->next_shape) number++;
+    return number;
+}
+
 /* The intermediates, the scratch, the statuses, then room for each input and output. */
 static int allocate_arena(packager_model *model) {
     const packager_program *program = model->program;
+    const packager_needs most = largest_needs(program);
     packager_places *places = &model->places;
-    size_t scratch = whole_pieces(program->arena_bytes);
-    size_t statuses = scratch + whole_pieces(program->scratch_bytes);
-    size_t end = statuses + whole_pieces(program->n_steps * sizeof(int32_t));
+    size_t scratch = whole_pieces(most.arena_bytes);
+    size_t statuses = scratch + whole_pieces(most.scratch_bytes);
+    size_t end = statuses + whole_pieces(most.n_steps * sizeof(int32_t));
     for (size_t i = 0; i < count_ports(program); i++) {
-        model->ports[i] =
-            i < program->n_inputs
-                ? (packager_port){"input", &program->inputs[i], end, 0}
-                : (packager_port){"output", &program->outputs[i - program->n_inputs], end, 0};
-        end += whole_pieces(model->ports[i].info->bytes);
+        size_t bytes = 0;
+        FOR_EACH_SHAPE(each, program) bytes = larger(bytes, port_info(each, i)->bytes);
+        model->ports[i] = (packager_port){i < program->n_inputs ? "input" : "output", NULL, end, 0};
+        end += whole_pieces(bytes);
     }
     if (packager_device_allocate(&model->device, end, "tensors", &places->arena)) return 1;
     places->scratch = places->arena + scratch;
@@ -76,16 +88,19 @@ static int move_in(packager_model *model, const packager_options *options, const
         packager_device_enter(device))
         return 1;
     int status = choose_stream(model, options->stream) || allocate_arena(model) ||
-                 upload_params(model, payload) ||
-                 packager_launches_create(device, model->program, &model->places, &model->launches);
+                 upload_params(model, payload);
+    packager_launches **launches = model->launches;
+    FOR_EACH_SHAPE(each, model->program)
+        status = status || packager_launches_create(device, each, &model->places, launches++);
     return packager_device_leave(device, status);
 }
 
 static int acquire_resources(packager_model *model, const char *params_path,
                              const packager_options *options) {
     const packager_program *program = model->program;
-    if (program->failures && !(model->statuses = calloc(program->n_steps, sizeof(int32_t))))
-        return packager_fail(NO_HOST_MEMORY);
+    model->launches = calloc(shape_number(program, NULL), sizeof *model->launches);
+    model->statuses = calloc(larger(largest_needs(program).n_steps, 1), sizeof(int32_t));
+    if (!model->launches || !model->statuses) return packager_fail(NO_HOST_MEMORY);
     packager_mapping params = {0};
     if (packager_map_params(program, params_path, &params)) return 1;
     int status = move_in(model, options, params.data + PACKAGER_PAYLOAD_OFFSET);
@@ -111,13 +126,15 @@ int packager_open(const packager_program *program, const char *params_path,
     return 0;
 }
 
-static int queue_run(packager_model *model, const packager_tensor *inputs,
-                     const packager_tensor *outputs, double *seconds) {
-    const packager_program *program = model->program;
+static int queue_run(packager_model *model, const packager_program *program,
+                     const packager_tensor *inputs, const packager_tensor *outputs,
+                     double *seconds) {
+    packager_launches *launches = model->launches[shape_number(model->program, program)];
     const packager_device *device = &model->device;
     packager_port *in = model->ports, *out = in + program->n_inputs;
     CUdeviceptr statuses = model->places.statuses;
 
+    for (size_t i = 0; i < count_ports(program); i++) in[i].info = port_info(program, i);
     for (size_t i = 0; i < program->n_inputs; i++)
         if (packager_port_place(device, &in[i], &inputs[i])) return 1;
     for (size_t i = 0; i < program->n_outputs; i++)
@@ -125,27 +142,26 @@ static int queue_run(packager_model *model, const packager_tensor *inputs,
 
     for (size_t i = 0; i < program->n_inputs; i++)
         if (packager_port_copy_in(device, &in[i], &inputs[i])) return 1;
-    if (model->statuses &&
+    if (program->failures &&
         CALL(&device->driver, cuMemsetD32Async, statuses, 0, program->n_steps, device->stream))
         return 1;
-    if (seconds ? packager_launches_time(model->launches, seconds)
-                : packager_launches_queue(model->launches))
+    if (seconds ? packager_launches_time(launches, seconds) : packager_launches_queue(launches))
         return 1;
     for (size_t i = 0; i < program->n_outputs; i++)
         if (packager_port_copy_out(device, &out[i], &outputs[i])) return 1;
-    return model->statuses && CALL(&device->driver, cuMemcpyDtoHAsync, model->statuses, statuses,
-                                   program->n_steps * sizeof(int32_t), device->stream);
+    return program->failures && CALL(&device->driver, cuMemcpyDtoHAsync, model->statuses, statuses,
+                                     program->n_steps * sizeof(int32_t), device->stream);
 }
 
-static int run_locked(packager_model *model, const packager_tensor *inputs,
-                      const packager_tensor *outputs, double *seconds) {
-    const packager_program *program = model->program;
+static int run_locked(packager_model *model, const packager_program *program,
+                      const packager_tensor *inputs, const packager_tensor *outputs,
+                      double *seconds) {
     const packager_device *device = &model->device;
     if (packager_device_enter(device)) return 1;
-    int status = packager_device_finish(device, queue_run(model, inputs, outputs, seconds));
+    int status = packager_device_finish(device, queue_run(model, program, inputs, outputs, seconds));
     status = packager_device_leave(device, status);
     /* Steps after a failed one have run too, on whatever it left, so the first is the cause. */
-    for (size_t i = 0; model->statuses && i < program->n_steps && status == 0; i++)
+    for (size_t i = 0; program->failures && i < program->n_steps && status == 0; i++)
         status = report_step(program, &program->steps[i], model->statuses[i]);
     return status;
 }
@@ -159,11 +175,11 @@ static int check_process(const packager_model *model) {
 int packager_run(const packager_program *program, packager_model *model,
                  const packager_tensor *inputs, size_t n_inputs, const packager_tensor *outputs,
                  size_t n_outputs, double *seconds) {
-    if (check_handle(model ? model->program : NULL, program) || check_process(model) ||
-        packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs))
-        return 1;
+    if (check_handle(model ? model->program : NULL, program) || check_process(model)) return 1;
+    program = packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs);
+    if (!program) return 1;
     lock_model(&model->lock, model->opener);
-    int status = run_locked(model, inputs, outputs, seconds);
+    int status = run_locked(model, program, inputs, outputs, seconds);
     unlock_model(&model->lock);
     return status;
 }
@@ -183,7 +199,8 @@ void packager_close(packager_model *model) {
     const packager_driver *driver = &device->driver;
     bool is_ours = getpid() == model->opener;
     bool has_context = is_ours && device->context && driver->cuCtxPushCurrent(device->context) == 0;
-    packager_launches_destroy(model->launches, has_context);
+    for (size_t i = 0; model->launches && i < shape_number(model->program, NULL); i++)
+        packager_launches_destroy(model->launches[i], has_context);
     if (has_context) {
         CUcontext popped;
         if (model->places.params) driver->cuMemFree(model->places.params);
@@ -192,6 +209,7 @@ void packager_close(packager_model *model) {
         driver->cuCtxPopCurrent(&popped);
     }
     if (is_ours) packager_device_close(device);
+    free(model->launches);
     free(model->statuses);
     free(model);
 }
