@@ -1,7 +1,7 @@
 """Large products with constant weights, cut into blocks that fit the caches.
 
-A task copies a block of A, so that the micro-kernel reads it as one stream whatever its strides.
-That block stays in L2, and each group's weights stay in L1 while the block's tiles pass.
+A block of A stays in L2, and each group's weights stay in L1 while the block's tiles pass. A task
+may copy its block first, so that the micro-kernel reads it as one stream whatever its strides.
 """
 
 from __future__ import annotations
@@ -18,13 +18,20 @@ from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
 from packager.target import Target
 from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import FLOAT, Accumulators, Panels, step_cycles, tile_shapes
+from packager.topi.cpu.gemm import (
+    FLOAT,
+    Accumulators,
+    Panels,
+    rows_collide,
+    step_cycles,
+    tile_shapes,
+)
 from packager.topi.cpu.product import store_tile
 from packager.topi.cpu.tiles import TASK_CYCLES, each_group, imbalance, tile_runs, tile_sizes
 from packager.topi.window import Slide
 
 RUN = 8  # floats of one row that lie together in the copy; the depth is a multiple of it
-_ONE_STREAM = 0.93  # of a step's time when each row is a stream of its own
+_RELATIVE_STEP = 0.93  # of a step's time in `dense`, whose loop is unrolled less
 _TILE_CYCLES = 30
 
 
@@ -35,6 +42,7 @@ class BlockedSchedule:
     block: int  # tiles in a task
     groups: int  # of channels in a task
     depth: int  # of one pass over a task's outputs
+    copies: int  # 1 to copy each block of A, 0 to read it where it lies
 
 
 @dataclass(frozen=True)
@@ -58,8 +66,14 @@ class BlockedProduct:
     rows: int
     depth: int
     channels: int
+    row_stride: int | None  # in A, if even
 
     def space(self) -> Iterator[BlockedSchedule]:
+        for cut in self._cuts():
+            for copies in (1,) if self.row_stride is None else (0, 1):
+                yield BlockedSchedule(*cut, copies)
+
+    def _cuts(self) -> Iterator[tuple[int, int, int, int, int]]:
         target = self.target
         for vectors, most in tile_shapes(target, self.channels):
             width = vectors * target.lanes
@@ -76,7 +90,7 @@ class BlockedProduct:
                         for each in _even_cuts(groups, (1, 2, 4, 8, 16, 32)):
                             sums = block * rows * each * width * FLOAT
                             if depth == self.depth or each == 1 or sums <= target.l2_bytes:
-                                yield BlockedSchedule(rows, vectors, block, each, depth)
+                                yield rows, vectors, block, each, depth
 
     def _depths(self, width: int) -> list[int]:
         """Those at which a group's weights take up to half of L1, all of it, or twice it."""
@@ -93,7 +107,9 @@ class BlockedProduct:
         in_l1 = s.depth * width * FLOAT <= 0.8 * target.l1_bytes
 
         def tile_cycles(vectors: int) -> float:
-            steps = self.depth * step_cycles(target, rows, vectors, in_l1) * _ONE_STREAM
+            # Weights that come from L2 do so in step with the loop, which hides most of the wait.
+            near, far = (step_cycles(target, rows, vectors, held) for held in (True, in_l1))
+            steps = self.depth * (0.7 * near + 0.3 * far) * _RELATIVE_STEP
             return steps + passes * (1.5 * rows * vectors + _TILE_CYCLES) if vectors else 0
 
         arithmetic = tiles * (whole * tile_cycles(s.vectors) + tile_cycles(rest))
@@ -101,11 +117,14 @@ class BlockedProduct:
         arithmetic += blocks * self.depth * self.channels * FLOAT / target.l2_bytes_per_cycle / 2
         held = s.block * s.rows * (s.depth + (passes > 1) * s.groups * width) * FLOAT
         arithmetic *= 1 + 0.05 * max(0.0, held / target.l2_bytes - 0.5)
-        # A thread keeps its copy from one task to the next if that holds the whole depth.
-        copies = chunks if passes > 1 else min(chunks, max(1.0, 2 / blocks))
         a_bytes, b_bytes = (self.depth * n * FLOAT for n in (self.rows, self.channels))
-        copying = copies * a_bytes * 3 / target.l2_bytes_per_cycle
         moved = a_bytes + b_bytes * (1 + blocks) / 2 + self.rows * self.channels * FLOAT
+        if a_bytes / blocks > 0.7 * target.l2_bytes:
+            moved += (chunks - 1) * a_bytes / 2
+        # A thread keeps its copy from one task to the next if that holds the whole depth.
+        copies = s.copies * (chunks if passes > 1 else min(chunks, max(1.0, 2 / blocks)))
+        copying = copies * a_bytes * 6 / target.l2_bytes_per_cycle
+        arithmetic *= 1 if s.copies else self._many_streams(s)
         memory = moved / target.stream_bytes_per_cycle
         total = max(arithmetic, memory) + 0.2 * min(arithmetic, memory) + copying
         tasks = blocks * chunks
@@ -113,6 +132,12 @@ class BlockedProduct:
         padded = tasks * s.block * s.groups / (tiles * (whole + rest / s.vectors))
         waiting = imbalance(tasks) * math.pow(padded, 0.3) * (1 + 0.1 / tasks)
         return (total + tasks * TASK_CYCLES) * waiting
+
+    def _many_streams(self, s: BlockedSchedule) -> float:
+        """The slowdown from reading each row where it lies. Narrow tiles use up lines sooner."""
+        assert self.row_stride is not None
+        thrashes = rows_collide(self.target, s.rows - 2, self.row_stride)  # with two ways to spare
+        return 1.3 if thrashes else 1 + 0.1 / s.vectors**2
 
     def write(self, k: Kernel, schedule: BlockedSchedule, operands: Operands) -> None:
         _Writer(k, self, schedule, operands).write()
@@ -132,16 +157,17 @@ class _Writer:
         self.block, chunk = k.parallel(self.blocks, self.chunks)
         self.first_group = chunk * s.groups
         self.stop_group = e.minimum(self.first_group + s.groups, self.groups)
-        self.copy = k.scratch((s.block, s.depth // RUN, s.rows, RUN))
+        self.copy = k.scratch((s.block * s.copies, s.depth // RUN, s.rows, RUN))
         self.sums = k.scratch((s.groups * (self.passes > 1), s.block, s.rows, self.width))
 
     def write(self) -> None:
         k = self.k
         with k.loop(self.passes) as number:
-            is_copied = e.within(k.previous_task - self.block * self.chunks, self.chunks)
-            with k.when(~is_copied | (self.passes > 1)):
-                for tile in self._tiles():
-                    self._copy_tile(tile, number)
+            if self.s.copies:
+                is_copied = e.within(k.previous_task - self.block * self.chunks, self.chunks)
+                with k.when(~is_copied | (self.passes > 1)):
+                    for tile in self._tiles():
+                        self._copy_tile(tile, number)
             with k.loop(self.stop_group, self.first_group) as group:
                 for channel, counts in each_group(k, self.product.channels, self.width, group):
                     for tile in self._tiles():
@@ -172,7 +198,7 @@ class _Writer:
                     k.store(self.copy.buffer, self.copy.offset((slot, run, row, step)), value)
 
     def _prefetch_rows(self, tile: _Tile, number: Expr, group: Expr) -> None:
-        """Over the groups of a pass, all that the next pass will copy."""
+        """Over the groups of a pass, all that the next pass will read of A."""
         k, s, (_, start, rows) = self.k, self.s, tile
         line = k.target.cache_line // FLOAT
         lines = math.ceil(s.depth / line / s.groups)
@@ -197,7 +223,7 @@ class _Writer:
                 for within in range(0, sum(counts), line):
                     epilogue.prefetch(position(row, within))
         sums = Accumulators(k, rows, len(counts))
-        self._multiply(sums, slot, number, group, channel)
+        self._multiply(sums, tile, number, group, channel)
         if self.passes > 1:
             first = self.sums.offset((group - self.first_group, slot, 0, 0))
             cells = {
@@ -215,9 +241,9 @@ class _Writer:
             store_tile(k, epilogue, sums, counts, position)
 
     def _multiply(
-        self, sums: Accumulators, slot: Expr, number: Expr, group: Expr, channel: Expr
+        self, sums: Accumulators, tile: _Tile, number: Expr, group: Expr, channel: Expr
     ) -> None:
-        k, s, b = self.k, self.s, self.operands.b
+        k, s, b, (slot, start, _) = self.k, self.s, self.operands.b, tile
         line, panel = k.target.cache_line // FLOAT, k.target.panel
         # Each of the block's tiles prefetches a share of the weights that come next.
         pace = math.ceil(RUN * panel / max(1, s.block - (self.blocks > 1)))
@@ -228,6 +254,8 @@ class _Writer:
         ]
 
         def a(run: Expr, first: int, row: int, step: Expr) -> tuple[Buffer, Expr]:
+            if not s.copies:
+                return self.operands.a(start + row, number * s.depth + run * RUN + first + step)
             return self.copy.buffer, self.copy.offset((slot, run, row, first + step))
 
         def weights(depth: Expr, vector: int, step: Expr) -> Expr:

@@ -134,7 +134,7 @@ class BlockedDense(Dense):
     @cached_property
     def _blocked(self) -> BlockedProduct:
         p = self.product
-        return BlockedProduct(self.target, p.along.steps, p.depth, p.channels)
+        return BlockedProduct(self.target, p.along.steps, p.depth, p.channels, p.row_stride)
 
     def space(self) -> Iterator[Any]:
         return self._blocked.space()
