@@ -17,6 +17,7 @@ from packager.passes import (
     composites,
     constants,
     conversions,
+    epilogues,
     fusion,
     layouts,
     precision,
@@ -52,6 +53,7 @@ PASSES = (
     Pass(rewrites.simplify, level=1),  # after folding, as its patterns look at constants
     Pass(composites.recognize_composites, level=1),  # once simplify has merged repeated terms
     Pass(attention.recognize_attention, level=2, runs=on_cpu),
+    Pass(epilogues.advance_epilogues, level=3, runs=on_cpu),  # once attention has its scales
     Pass(batch_norm.fold_batch_norm, level=1),  # before fusion, which would hide the weights
     Pass(algorithms.select_templates, level=1),  # once it is settled which weights are constant
     Pass(algorithms.winograd, level=3),

@@ -95,5 +95,9 @@ def _attributes(
         margins = pad_margins(node)
         kept = {name: value for name, value in node.attrs.items() if name != "axes"}
         return {**kept, "pads": tuple(margins[axis][side] for side in (0, 1) for axis in back)}
+    return node.attrs if ignores_axes(node) else None
+
+
+def ignores_axes(node: Node) -> bool:
     is_unary = kind_of(node) is Kind.ELEMENTWISE and len(node.operands) == 1
-    return node.attrs if is_unary or node.op in _BROADCASTING else None
+    return is_unary or node.op in _BROADCASTING

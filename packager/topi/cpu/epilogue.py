@@ -13,7 +13,7 @@ from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
-from packager.kernel.memory import Space
+from packager.kernel.memory import Space, View
 from packager.kernel.vectorize import Emitter, transpose
 from packager.topi.tensor import Position, Routine, Tensor, placed
 from packager.topi.workload import Workload
@@ -24,6 +24,15 @@ _SHORT = 6  # operations; a longer epilogue needs the registers to itself
 def _raw(position: Position) -> Expr:
     """Stands for what the template computed."""
     return e.node("raw", DType.FLOAT32, position)
+
+
+def _whole(load: Expr, axes: Sequence[Expr]) -> View | None:
+    """What a load reads, as laid over the output, if that is another element for each output."""
+    atoms, start = e.linear_form(load.args[0])
+    if start or atoms.keys() != {axis for axis in axes if axis.op == "var"}:
+        return None
+    shape = tuple(axis.high + 1 for axis in axes)
+    return View(load.payload, shape, tuple(atoms.get(axis, 0) for axis in axes))
 
 
 class Result(NamedTuple):
@@ -60,18 +69,14 @@ class Epilogue:
         result = workload.define(self._own)
         assert not isinstance(result, Routine)
         self._result = result[0]
-        sample = self._result.stored([e.axis(extent) for extent in self._view.shape])
+        axes = [e.axis(extent) for extent in self._view.shape]
+        sample = self._result.stored(axes)
         operations = sum(
             term.dtype.is_float and term.op not in ("const", "load", "raw")
             for term in e.walk(sample)
         )
         self.is_long = operations > _SHORT
-        read = {load.payload for load in access.loads(sample)}
-        self._residuals = [
-            view
-            for view in workload.views
-            if view.buffer in read and view.shape == self._view.shape
-        ]
+        self._residuals = list(filter(None, (_whole(load, axes) for load in access.loads(sample))))
 
     def store(self, position: Sequence[Index], raw: Expr, count: int) -> None:
         """Finish the `count` outputs that start at `position`."""
