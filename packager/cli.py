@@ -10,6 +10,7 @@ from pathlib import Path
 from packager.commands import flags
 from packager.commands.exits import exit_status
 from packager.errors import explain_missing_compiler
+from packager.resources import TEMPLATES
 from packager.version import VERSION
 
 
@@ -25,6 +26,12 @@ def _dispatch(argv: Sequence[str] | None) -> None:
         importlib.import_module(f"packager.commands.{arguments.pop('module')}").main(**arguments)
 
 
+class _PrintCmakeDir(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(TEMPLATES / "cmake")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="packager",
@@ -33,6 +40,13 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,  # an abbreviation that works today would break when a flag is added
     )
     parser.add_argument("--version", action="version", version=f"packager {VERSION}")
+    parser.add_argument(
+        "--cmake-dir",
+        action=_PrintCmakeDir,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="print the folder for Packager_DIR",
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str, aliases: Sequence[str] = ()) -> argparse.ArgumentParser:
@@ -85,6 +99,10 @@ def _build_flags(parser: argparse.ArgumentParser) -> None:
         help="use the records for this thread count (default: the count with the most)",
     )
     add("--strict-log", action="store_true", help="make a stale or unused log an error")
+    add("--embed-params", action="store_true", help="put the weights in the library too")
+    add("--static", action="store_true", help="add libNAME.a")
+    add("--wheel", action="store_true", help="add a wheel, for `import NAME`")
+    add("--wheel-version", metavar="VERSION", help="default: one made from the bundle's id")
     add(
         "--dump-ir",
         type=Path,

@@ -17,6 +17,7 @@ GRAPH_FILE = "graph.json"
 PARAMS_FILE = "params.bin"
 LIBRARY_MARK = "packager-bundle-id:"  # the library holds this, followed by its id
 COPY_AGAIN = "\n  copy the whole bundle again, or build it again"
+_CHECK_PARAMS = 1  # as in the C header
 
 # The C API's numbers, which are ONNX's.
 DTYPE_NUMBERS = {
@@ -85,6 +86,16 @@ def wait_for_build(directory: str | os.PathLike[str]) -> None:
 def targets_of(manifest: Mapping[str, Any]) -> list[str]:
     """Each CPU level that the bundle has code for, best first."""
     return list(dict.fromkeys(variant["target"] for variant in variants_of(manifest)))
+
+
+def params_path(directory: Path, manifest: Mapping[str, Any]) -> Path | None:
+    """None if the library holds the weights."""
+    return None if manifest.get("embedded_params") else directory / PARAMS_FILE
+
+
+def open_flags(manifest: Mapping[str, Any]) -> int:
+    """For packager_options. A library of version 0.1, which lacks this key, refuses any flag."""
+    return _CHECK_PARAMS if "embedded_params" in manifest else 0
 
 
 def precision_of(manifest: Mapping[str, Any]) -> str:
@@ -189,6 +200,7 @@ _MANIFEST = {
     "arena_bytes": _is_count,
     "scratch_bytes": _is_count,
     "params_bytes": _is_count,
+    "embedded_params": _optional(lambda value: isinstance(value, bool)),
     **_VARIANT,
     "constants": _record({}),
     "variants": _optional(_list_of(_record(_VARIANT))),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import struct
 import weakref
@@ -21,9 +22,10 @@ from packager.manifest import (
     DTYPE_NUMBERS,
     GRAPH_FILE,
     LIBRARY_MARK,
-    PARAMS_FILE,
     c_bytes,
     library_file,
+    open_flags,
+    params_path,
     shapes_of,
 )
 from packager.system import check_system
@@ -109,8 +111,10 @@ class NativeModel:
 
             handle = ffi.new("void **")
             stream = ffi.cast("void *", options.stream)
-            fields = ffi.new("packager_options *", (options.threads, options.device, stream))
-            params = os.fsencode(directory / PARAMS_FILE)
+            settings = options.threads, options.device, stream, open_flags(manifest)
+            fields = ffi.new("packager_options *", settings)
+            path = params_path(directory, manifest)
+            params = os.fsencode(path) if path else ffi.NULL
             if self._function("open", "open")(params, fields, handle):
                 raise PackagerError(self._error())
             self._handle = handle[0]
@@ -219,20 +223,24 @@ def check_library(path: Path, bundle_id: str) -> None:
     try:
         if not path.is_file():
             raise PackagerError(f"{path} is missing{COPY_AGAIN}")
-        content = path.read_bytes()
+        if path.stat().st_size == 0:  # which cannot be mapped
+            raise PackagerError(f"{path} is truncated{COPY_AGAIN}")
+        with path.open("rb") as file:  # mapped, since it may end with all the weights
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise PackagerError(
             f"cannot read {path}: {error.strerror}\n  check its permissions"
         ) from None
-    if not b"\x7fELF".startswith(content[:4]):
-        raise PackagerError(f"{path} is not a library, or is damaged{COPY_AGAIN}")
-    if not _is_whole_elf(content):
-        raise PackagerError(f"{path} is truncated{COPY_AGAIN}")
-    if f"{LIBRARY_MARK}{bundle_id}".encode() not in content:
-        raise _mixed(path)
+    with content:
+        if not b"\x7fELF".startswith(content[:4]):
+            raise PackagerError(f"{path} is not a library, or is damaged{COPY_AGAIN}")
+        if not _is_whole_elf(content):
+            raise PackagerError(f"{path} is truncated{COPY_AGAIN}")
+        if content.find(f"{LIBRARY_MARK}{bundle_id}".encode()) < 0:
+            raise _mixed(path)
 
 
-def _is_whole_elf(content: bytes) -> bool:
+def _is_whole_elf(content: mmap.mmap) -> bool:
     # Not by a recorded size, since packaging tools may strip or patch a library.
     is_64_bit = content[4:5] == b"\x02"
     header, segment = ("<32xQQ6xHHHH", "<8xQ16xQ") if is_64_bit else ("<28xII6xHHHH", "<4xI8xI")

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from packager.emit.bundle import check_destination, write_bundle
 from packager.emit.dump import Dump
+from packager.emit.forms import PLAIN, Forms
 from packager.emit.naming import check_name, default_name
 from packager.emit.program import Lowered, Settings, plan_program
 from packager.emit.sharing import WeightPool, groups_sharing_weights
@@ -50,6 +51,10 @@ def build(
     tuning_log: PathLike | Sequence[PathLike] | None = None,
     tuned_for_threads: int | None = None,
     strict_log: bool = False,
+    embed_params: bool = False,
+    static: bool = False,
+    wheel: bool = False,
+    wheel_version: str | None = None,
     dump_ir: PathLike | None = None,
     progress: Progress | None = None,
 ) -> None:
@@ -63,7 +68,8 @@ def build(
     if name is None:
         name = default_name("model" if isinstance(model, onnx.ModelProto) else Path(model).stem)
     check_name(name)
-    check_destination(Path(output), name)
+    forms = Forms(static, embed_params, wheel, wheel_version)
+    check_destination(Path(output), name, forms)
     advice = Advice(tuning_log, tuned_for_threads, strict_log)
     dump = Dump(None if dump_ir is None else Path(dump_ir))
 
@@ -76,7 +82,7 @@ def build(
     else:
         choose = advice.chooser([call.workload for call in calls], best, default_choice)
     settings = Settings(name, best, opt_level, choose, dump, report, tuple(fallbacks))
-    emit(shapes, settings, Path(output))
+    emit(shapes, settings, Path(output), forms)
 
 
 def lower_shapes(
@@ -135,10 +141,10 @@ def lower(
     return Lowered(graph, plan_calls(graph, share=opt_level > 0), constants, bindings.dim)
 
 
-def emit(shapes: Sequence[Lowered], settings: Settings, output: Path) -> None:
+def emit(shapes: Sequence[Lowered], settings: Settings, output: Path, forms: Forms = PLAIN) -> None:
     plan = plan_program(shapes, settings)
     settings.progress("linking", 0, 1)
-    write_bundle(plan, output)
+    write_bundle(plan, output, forms)
 
 
 def device_of(target: Target) -> Device:

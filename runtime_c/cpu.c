@@ -18,6 +18,7 @@ static const struct {
     unsigned state; /* the registers that the operating system must save */
 } x86_features[] = {
     {"sse3", 1, ECX, 0, 0},
+    {"pclmul", 1, ECX, 1, 0},
     {"ssse3", 1, ECX, 9, 0},
     {"sse4.1", 1, ECX, 19, 0},
     {"sse4.2", 1, ECX, 20, 0},
@@ -65,6 +66,7 @@ static const struct {
 } arm_features[] = {
 #if defined(__aarch64__)
     {"neon", 1},
+    {"crc", 7},
 #else
     {"neon", 12},
     {"vfp4", 16},

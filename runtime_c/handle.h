@@ -42,10 +42,11 @@ static inline int check_options(const packager_program *program, const packager_
     uint64_t reserved = 0;
     for (size_t i = 0; i < sizeof options->reserved / sizeof *options->reserved; i++)
         reserved |= options->reserved[i];
-    if (options->flags || reserved)
+    uint64_t unknown_flags = options->flags & ~(uint64_t)PACKAGER_CHECK_PARAMS;
+    if (unknown_flags || reserved)
         return packager_fail("options.%s holds a value that this library does not know\n"
                              "  zero the whole struct before setting its fields",
-                             options->flags ? "flags" : "reserved");
+                             unknown_flags ? "flags" : "reserved");
     return 0;
 }
 

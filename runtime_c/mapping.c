@@ -37,4 +37,5 @@ bool packager_map(packager_mapping *mapping, size_t bytes, int fd) {
 
 void packager_unmap(packager_mapping *mapping) {
     if (mapping->reservation) munmap(mapping->reservation, mapping->reserved_bytes);
+    *mapping = (packager_mapping){0};
 }

@@ -7,7 +7,7 @@
 
 typedef struct {
     char *data;
-    void *reservation; /* NULL if nothing is mapped */
+    void *reservation; /* NULL if there is nothing to unmap */
     size_t reserved_bytes;
 } packager_mapping;
 

@@ -61,10 +61,10 @@ static uint64_t whole_pages(uint64_t bytes) {
     return (bytes + SMALL_PAGE - 1) / SMALL_PAGE * SMALL_PAGE;
 }
 
-static int acquire_resources(packager_model *model, const char *params_path) {
+static int acquire_resources(packager_model *model, const char *params_path, uint64_t flags) {
     const packager_program *program = model->program;
     const packager_needs most = largest_needs(program);
-    if (packager_map_params(program, params_path, &model->params)) return 1;
+    if (packager_map_params(program, params_path, flags, &model->params)) return 1;
 
     /* Whole pages, because hardware prefetch would pull in a neighbour's lines within one. */
     uint64_t arena = whole_pages(most.arena_bytes);
@@ -99,7 +99,7 @@ int packager_open(const packager_program *best, const char *params_path,
     model->program = program;
     model->threads = options->threads ? options->threads : default_threads();
     model->opener = getpid();
-    if (acquire_resources(model, params_path)) {
+    if (acquire_resources(model, params_path, options->flags)) {
         packager_close(model);
         return 1;
     }

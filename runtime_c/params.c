@@ -1,15 +1,18 @@
 #include "params.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "checksum.h"
 
 #define PARAMS_MAGIC "PKGRPARM"
 #define PARAMS_VERSION 1
@@ -26,16 +29,38 @@ typedef struct {
     char bundle_id[32];
 } params_header;
 
-static char library_path[PATH_MAX]; /* empty if unknown */
+/* The whole of params.bin, in a library built with --embed-params. Otherwise its address is NULL. */
+extern const char packager_embedded_params[] __attribute__((weak, visibility("hidden")));
 
-/* At load, because the path may be relative and the process may change folder later. */
-__attribute__((constructor)) static void find_library(void) {
-    Dl_info info;
+static char library_path[PATH_MAX]; /* the program's if it was linked statically; empty if unknown */
+static bool is_in_program;
+
+static bool holds(const struct dl_phdr_info *file, const void *address) {
+    for (size_t i = 0; i < file->dlpi_phnum; i++) {
+        const ElfW(Phdr) *segment = &file->dlpi_phdr[i];
+        uintptr_t offset = (uintptr_t)address - file->dlpi_addr - segment->p_vaddr;
+        if (segment->p_type == PT_LOAD && offset < segment->p_memsz) return true;
+    }
+    return false;
+}
+
+static int note_own_path(struct dl_phdr_info *file, size_t size, void *path) {
+    (void)size;
+    if (!holds(file, library_path)) return 0;
+    is_in_program = (uintptr_t)file->dlpi_phdr == getauxval(AT_PHDR);
+    *(const char **)path = is_in_program ? (const char *)getauxval(AT_EXECFN) : file->dlpi_name;
+    return 1;
+}
+
+/* At load, because the path may be relative and the process may change folder later. The priority
+ * puts it before a C++ program's global objects, one of which may open the model. */
+__attribute__((constructor(101))) static void find_library(void) {
+    const char *path = NULL;
     char folder[PATH_MAX] = "";
-    if (!dladdr(library_path, &info) || !info.dli_fname) return;
-    if (info.dli_fname[0] != '/' && !getcwd(folder, sizeof folder)) return;
-    int length = snprintf(library_path, sizeof library_path, "%s%s%s", folder, *folder ? "/" : "",
-                          info.dli_fname);
+    dl_iterate_phdr(note_own_path, &path);
+    if (!path || (path[0] != '/' && !getcwd(folder, sizeof folder))) return;
+    int length =
+        snprintf(library_path, sizeof library_path, "%s%s%s", folder, *folder ? "/" : "", path);
     if (length >= (int)sizeof library_path) library_path[0] = '\0';
 }
 
@@ -84,24 +109,45 @@ static int check_params(const packager_program *program, const char *path, int f
     return 0;
 }
 
-int packager_map_params(const packager_program *program, const char *path,
-                        packager_mapping *mapping) {
-    char found[PATH_MAX];
-    if (!path) {
-        if (!find_params(found))
-            return packager_fail("cannot tell which folder the library was loaded from\n"
-                                 "  give the path of the bundle's params.bin");
-        path = found;
-    }
+static int map_file(const packager_program *program, const char *path, packager_mapping *mapping) {
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not hang us */
     if (fd < 0)
-        return packager_fail("cannot open %s: %m\n"
-                             "  keep the bundle's params.bin beside its library, and readable",
-                             path);
+        return packager_fail("cannot open %s: %m\n  %s", path,
+                             is_in_program ? "give the path of the bundle's params.bin, or build "
+                                             "with --embed-params"
+                                           : "keep the bundle's params.bin beside its library, "
+                                             "and readable");
     int status = check_params(program, path, fd);
     if (status == 0 && !packager_map(mapping, program->params_bytes + PACKAGER_PAYLOAD_OFFSET, fd))
         status = packager_fail("cannot map %s: %m\n  raise the process's memory limit, or move "
                                "the bundle to a local disk", path);
     close(fd);
     return status;
+}
+
+static int check_payload(const packager_program *program, const char *path, const char *params) {
+    params_header header;
+    memcpy(&header, params, sizeof header);
+    uint32_t found = packager_crc32(params + PACKAGER_PAYLOAD_OFFSET, program->params_bytes);
+    if (found == header.payload_crc32) return 0;
+    return packager_fail("%s is damaged: its weights have the checksum %08" PRIx32 ", expected "
+                         "%08" PRIx32 COPY_AGAIN, path, found, header.payload_crc32);
+}
+
+int packager_map_params(const packager_program *program, const char *path, uint64_t flags,
+                        packager_mapping *mapping) {
+    char found[PATH_MAX];
+    if (!path && packager_embedded_params) {
+        *mapping = (packager_mapping){.data = (char *)packager_embedded_params};
+        path = is_in_program ? "this program" : "the library";
+    } else {
+        if (!path && !find_params(found))
+            return packager_fail("cannot tell which folder the library was loaded from\n"
+                                 "  give the path of the bundle's params.bin");
+        if (!path) path = found;
+        if (map_file(program, path, mapping)) return 1;
+    }
+    if (!(flags & PACKAGER_CHECK_PARAMS) || !check_payload(program, path, mapping->data)) return 0;
+    packager_unmap(mapping);
+    return 1;
 }

@@ -7,8 +7,9 @@
 
 #define PACKAGER_PAYLOAD_OFFSET 4096
 
-/* Maps the whole file. A NULL `path` means params.bin beside this library. */
-int packager_map_params(const packager_program *program, const char *path,
+/* Maps the whole file. A NULL `path` means the embedded params, or else params.bin beside this
+ * library. `flags` are those of packager_options. */
+int packager_map_params(const packager_program *program, const char *path, uint64_t flags,
                         packager_mapping *mapping);
 
 #endif

@@ -48,3 +48,6 @@ typedef struct {
 } packager_options;
 
 #endif
+
+/* For packager_options.flags. Outside the guard, which an older model's header may have set. */
+#define PACKAGER_CHECK_PARAMS 1 /* read all the weights at open, and check their checksum */

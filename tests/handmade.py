@@ -34,7 +34,7 @@ AWKWARD_NAMES = (
 )
 
 
-def zig_cc(*arguments):
+def zig_cc(*arguments, driver="cc"):
     """Compile with clang from the ziglang wheel, sharing the stubs that builds have cached."""
     with tempfile.TemporaryDirectory() as folder:
         key = f"zig-{metadata.version('ziglang')}-{TARGET.link_triple}"
@@ -42,7 +42,7 @@ def zig_cc(*arguments):
             "ZIG_GLOBAL_CACHE_DIR": str(cache_entry(key, Path(folder))),
             "ZIG_LOCAL_CACHE_DIR": folder,
         }
-        command = [sys.executable, "-m", "ziglang", "cc", "-target", TARGET.link_triple, "-O2"]
+        command = [sys.executable, "-m", "ziglang", driver, "-target", TARGET.link_triple, "-O2"]
         subprocess.run([*command, *arguments], env=os.environ | caches, check=True)
 
 

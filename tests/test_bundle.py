@@ -38,7 +38,8 @@ from packager.ir.dtype import DType
 from packager.runtime import load, read_manifest
 from packager.version import VERSION
 
-FILES = ("graph.json", "libnet.so", "net.h", "params.bin")
+CORE = ("graph.json", "libnet.so", "net.h", "params.bin")
+FILES = sorted((*CORE, "net.hpp", "net.pc", "netConfig.cmake"))
 
 
 def contents(folder):
@@ -77,12 +78,13 @@ def test_graph_json_says_what_was_built(tmp_path):
         "arena_bytes": 32,
         "scratch_bytes": 64,
         "params_bytes": 96,
+        "embedded_params": False,
         "inputs": [{"name": "x", "dtype": "float32", "shape": [8]}],
         "outputs": [{"name": "y", "dtype": "float32", "shape": [8]}],
         "constants": {},
         "nodes": [node, node],
     }
-    assert sorted(contents(tmp_path)) == list(FILES)
+    assert sorted(contents(tmp_path)) == FILES
     assert all(bundle_id.encode() in content for content in contents(tmp_path).values())
 
 
@@ -293,7 +295,7 @@ def test_a_new_name_replaces_the_old_bundle_and_nothing_else(tmp_path):
     assert not (tmp_path / "libnet.so").exists()
 
 
-@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize("file", CORE)
 @pytest.mark.parametrize(
     "make",
     [
@@ -325,7 +327,7 @@ def test_a_foreign_file_beside_our_bundle_is_kept_too(tmp_path, file, name):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize("file", [*CORE, "net.pc"])
 def test_building_again_repairs_damage(tmp_path, file):
     write_bundle(adding_plan(2), tmp_path / "other")
     write_bundle(adding_plan(), tmp_path / "out")
@@ -362,7 +364,7 @@ def test_a_build_killed_among_the_renames_is_refused_and_repaired(tmp_path, rena
         with pytest.raises(PackagerError, match="build it again"):
             load(tmp_path)
     write_bundle(adding_plan(3), tmp_path)
-    assert sorted(contents(tmp_path)) == list(FILES)
+    assert sorted(contents(tmp_path)) == FILES
     assert addend_of(tmp_path) == 3
 
 
@@ -418,5 +420,5 @@ def test_parallel_builds_into_one_folder_leave_one_whole_bundle(tmp_path):
     plans = [adding_plan(index, name=f"net{index}") for index in range(6)]
     with ThreadPoolExecutor(6) as executor:
         list(executor.map(write_bundle, plans, [tmp_path / "out"] * 6))
-    assert len(contents(tmp_path / "out")) == 4
+    assert len(contents(tmp_path / "out")) == len(FILES)
     assert read_manifest(tmp_path / "out")["name"] == f"net{addend_of(tmp_path / 'out'):.0f}"

@@ -58,7 +58,7 @@ def test_the_same_model_gives_the_same_bytes(folder, tmp_path):
     command = ["packager", "build", folder / "net.onnx", "-o", "out", "--target", "cuda-sm_75"]
     environment = os.environ | {"PYTHONHASHSEED": "777", "TMPDIR": str(tmp_path)}
     subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, env=environment, check=True)
-    assert len(list((folder / "out").iterdir())) == 4
+    assert len(list((folder / "out").iterdir())) == 7
     for path in (folder / "out").iterdir():
         assert (tmp_path / "out" / path.name).read_bytes() == path.read_bytes(), path.name
 

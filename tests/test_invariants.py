@@ -98,7 +98,7 @@ def test_the_same_model_gives_the_same_bytes(bundle, tmp_path):
         preexec_fn=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]),
         check=True,
     )
-    assert len(list(bundle.iterdir())) == 4
+    assert len(list(bundle.iterdir())) == 7
     for path in bundle.iterdir():
         assert (tmp_path / "out" / path.name).read_bytes() == path.read_bytes(), path.name
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import hashlib
+import logging
 import os
 import shutil
 import tempfile
@@ -14,54 +15,62 @@ from dataclasses import astuple
 from pathlib import Path
 
 from packager.emit.c_source import render_sources
+from packager.emit.companions import render_companions
+from packager.emit.forms import PLAIN, Forms, archive_file, check_embeddable, check_forms
 from packager.emit.graph_json import render_graph_json
-from packager.emit.link import link_library, toolchain_digest
+from packager.emit.link import link_libraries, toolchain_digest
 from packager.emit.naming import check_name
-from packager.emit.ownership import check_replaceable, stale_files
+from packager.emit.ownership import check_replaceable, foreign_companions, stale_files
 from packager.emit.params import Payload, summarize_payload, write_params
 from packager.emit.plan import Plan
+from packager.emit.wheel import write_wheel
 from packager.errors import PackagerError
 from packager.manifest import GRAPH_FILE, PARAMS_FILE, header_file, library_file
 
 _STAGING_PREFIX = ".packager-staging-"
 
 
-def write_bundle(plan: Plan, directory: Path) -> None:
-    """Write libNAME.so, graph.json, params.bin and NAME.h. A failure leaves what was there."""
+def write_bundle(plan: Plan, directory: Path, forms: Forms = PLAIN) -> None:
+    """Write all of a bundle's files. A failure leaves what was there."""
     check_name(plan.name)
-    check_destination(directory, plan.name)
+    check_destination(directory, plan.name, forms)
     payload = summarize_payload(plan.params)
-    bundle_id = _bundle_id(plan, payload)
+    if forms.embed_params:
+        check_embeddable(payload.size)
+    bundle_id = _bundle_id(plan, payload, forms)
     sources = render_sources(plan, payload.size, bundle_id)
-    library = link_library(plan, sources)
-    graph = render_graph_json(plan, payload.size, bundle_id)
+    graph = render_graph_json(plan, payload.size, bundle_id, forms)
 
     with _explained(directory), _locked(directory), _staging_folder(directory) as staging:
-        (staging / library_file(plan.name)).touch(mode=0o777)
-        (staging / library_file(plan.name)).write_bytes(library)
         with (staging / PARAMS_FILE).open("wb") as file:
             write_params(file, plan.params, payload, bundle_id)
+        link_libraries(plan, sources, forms, staging)
         (staging / header_file(plan.name)).write_bytes(sources.header.encode())
+        for name, text in _companions(plan, forms, bundle_id, directory).items():
+            (staging / name).write_bytes(text.encode())
+        if forms.wheel:
+            write_wheel(staging, plan, forms, bundle_id, graph)
         (staging / GRAPH_FILE).write_bytes(graph.encode())
         _publish(staging, directory, plan.name)
 
 
-def check_destination(directory: Path, name: str) -> None:
+def check_destination(directory: Path, name: str, forms: Forms = PLAIN) -> None:
     """Refuse a folder that cannot take this bundle. Changes nothing, so it can come early."""
+    check_forms(forms, name)
     with _explained(directory):
         nearest = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
         if not nearest.is_dir():
             raise PackagerError(f"{nearest} is not a folder\n  choose another output folder")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, f"{nearest} is not writable")
-        check_replaceable(directory, name)
+        check_replaceable(directory, name, [archive_file(name)] if forms.static else [])
 
 
-def _bundle_id(plan: Plan, payload: Payload) -> str:
+def _bundle_id(plan: Plan, payload: Payload, forms: Forms) -> str:
     """Hash all that the artifacts are made from, with the id itself left blank."""
     texts = (
         toolchain_digest(plan.target.link_triple),
-        render_graph_json(plan, payload.size, bundle_id=""),
+        render_graph_json(plan, payload.size, bundle_id="", forms=forms),
         *astuple(render_sources(plan, payload.size, bundle_id="")),
     )
     digest = hashlib.sha256(payload.sha256)
@@ -70,11 +79,24 @@ def _bundle_id(plan: Plan, payload: Payload) -> str:
     return digest.hexdigest()[:32]
 
 
+def _companions(plan: Plan, forms: Forms, bundle_id: str, directory: Path) -> dict[str, str]:
+    texts = render_companions(plan, forms, bundle_id)
+    for name in foreign_companions(directory, texts):  # the bundle works without them
+        del texts[name]
+        logging.getLogger("packager").warning(
+            "%s is not from a Packager build, so it is kept\n  move it away to get ours",
+            directory / name,
+        )
+    return texts
+
+
 def _publish(staging: Path, directory: Path, name: str) -> None:
     # Renaming leaves the old files intact for any process that has them mapped.
-    check_replaceable(directory, name)
-    stale = stale_files(directory, name)
-    for file in (library_file(name), header_file(name), PARAMS_FILE):
+    core = (library_file(name), header_file(name), PARAMS_FILE)
+    extras = sorted({path.name for path in staging.iterdir()} - {*core, GRAPH_FILE})
+    check_replaceable(directory, name, [file for file in extras if file.endswith((".a", ".whl"))])
+    stale = stale_files(directory, name, kept=(*core, *extras))
+    for file in (*core, *extras):
         (staging / file).replace(directory / file)
     for path in stale:
         path.unlink()

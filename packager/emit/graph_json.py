@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 
+from packager.emit.forms import Forms
 from packager.emit.plan import Plan, Port, Step, Variant
 from packager.manifest import FORMAT_VERSION
 from packager.version import VERSION
 
 
-def render_graph_json(plan: Plan, params_bytes: int, bundle_id: str) -> str:
+def render_graph_json(plan: Plan, params_bytes: int, bundle_id: str, forms: Forms) -> str:
     # What says that the file is ours comes first, so that a truncated one is still known.
     graph = {
         "packager_version": VERSION,
@@ -24,6 +25,7 @@ def render_graph_json(plan: Plan, params_bytes: int, bundle_id: str) -> str:
         "arena_bytes": max(variant.arena_bytes for variant in plan.variants),
         "scratch_bytes": max(variant.scratch_bytes for variant in plan.variants),
         "params_bytes": params_bytes,
+        "embedded_params": forms.embed_params,
         **_variant(plan.variants[0]),
     }
     if plan.others:

@@ -8,19 +8,22 @@ import importlib.util
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from packager.emit.c_source import Sources
 from packager.emit.cache import cache_entry
+from packager.emit.elf_symbols import global_symbols, rename_symbols
+from packager.emit.forms import Forms, archive_file
+from packager.emit.params import HUGE_PAGE
 from packager.emit.plan import Plan
 from packager.errors import PackagerError
-from packager.manifest import library_file
-from packager.resources import RUNTIME_C
+from packager.manifest import PARAMS_FILE, library_file
+from packager.resources import RUNTIME_C, TEMPLATES
 
 # Given a target, zig compiles for its baseline, so NAME_open can check any CPU safely. Its ARMv7
 # baseline has NEON and 32 double registers, though, and Debian's has neither.
@@ -29,11 +32,13 @@ _COMPILE_FLAGS = (
     *("-std=c11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden"),
     *("-D_GNU_SOURCE", "-D_FILE_OFFSET_BITS=64"),
 )
-_SHARED_WITH_GPU = ("error.c", "mapping.c", "params.c", "tensors.c")
+_SHARED_WITH_GPU = ("checksum.c", "cpu.c", "error.c", "mapping.c", "params.c", "tensors.c")
 # Without -s the library would hold paths.
 _LINK_FLAGS = ("-shared", "-s", "-Wl,-z,defs", "-Wl,-z,noexecstack")
 # These would put the machine's own headers and libraries into a bundle, or change zig's output.
 _HOST_SETTINGS = ("ZIG_", "CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "CCC_OVERRIDE_OPTIONS", "NIX_")
+# The runtime's reference is weak, which alone would not take the weights out of an archive.
+_NEEDS_PARAMS = '__asm__(".globl packager_embedded_params");\n'
 
 
 def toolchain_digest(link_triple: str) -> str:
@@ -50,23 +55,39 @@ def _compile_flags(triple: str) -> tuple[str, ...]:
     return ("-target", triple, *cpu, *_COMPILE_FLAGS)
 
 
-def link_library(plan: Plan, sources: Sources) -> bytes:
+def link_libraries(plan: Plan, sources: Sources, forms: Forms, folder: Path) -> None:
+    """Add libNAME.so, and libNAME.a if it is wanted, to the folder that holds params.bin."""
     with _zig_for(plan.target.link_triple) as zig:
-        (zig.folder / "model.h").write_text(sources.header, encoding="utf-8")
-        soname = f"-Wl,-soname,{library_file(plan.name)}"
-        runtime = _runtime_object(zig, for_gpu=plan.target.gpu is not None)
-        return _link_shared(zig, sources.tables, sources.exports, runtime, plan.objects, soname)
+        with _explained():
+            (zig.folder / "model.h").write_text(sources.header, encoding="utf-8")
+            tables = sources.tables + (_NEEDS_PARAMS if forms.embed_params else "")
+            objects = _objects(zig, tables, plan.objects, for_gpu=plan.target.gpu is not None)
+            if forms.embed_params:  # last, so that tools find the library's mark before the weights
+                (zig.folder / PARAMS_FILE).symlink_to((folder / PARAMS_FILE).absolute())
+                weights = (TEMPLATES / "embedded_params.c").read_text(encoding="utf-8")
+                objects.append(zig.compile("params", weights))
+            library = library_file(plan.name)
+            linked = {
+                library: _link_shared(zig, objects, sources.exports, f"-Wl,-soname,{library}")
+            }
+            if forms.static:
+                linked[archive_file(plan.name)] = _archive(zig, objects, plan.name)
+        (folder / library).touch(mode=0o777)
+        for name, path in linked.items():
+            with path.open("rb") as source, (folder / name).open("wb") as copy:
+                shutil.copyfileobj(source, copy, HUGE_PAGE)  # as params.bin is, and for its reason
 
 
 def link_module(source: str, exports: str, objects: Sequence[bytes], link_triple: str) -> bytes:
     """A library of one C file, the runtime and the objects. `exports` is a version script."""
-    with _zig_for(link_triple) as zig:
-        return _link_shared(zig, source, exports, _runtime_object(zig, for_gpu=False), objects)
+    with _zig_for(link_triple) as zig, _explained():
+        files = _objects(zig, source, objects, for_gpu=False)
+        return _link_shared(zig, files, exports).read_bytes()
 
 
 def link_program(source: str, link_triple: str) -> bytes:
     """A dynamically linked executable of one C file, which may include the runtime's files."""
-    with _zig_for(link_triple) as zig:
+    with _zig_for(link_triple) as zig, _explained():
         (zig.folder / "main.c").write_text(source, encoding="utf-8")
         zig.cc("-s", "-pie", "-dynamic", "main.c", "-o", "main")
         return (zig.folder / "main").read_bytes()
@@ -74,11 +95,17 @@ def link_program(source: str, link_triple: str) -> bytes:
 
 @contextmanager
 def _zig_for(triple: str) -> Iterator[_Zig]:
-    try:
-        with tempfile.TemporaryDirectory(prefix="packager-link-") as name:
-            folder = Path(name)
+    with ExitStack() as cleanup:
+        with _explained():
+            folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="packager-link-")))
             stubs = cache_entry(f"zig-{_zig_version()}-{triple}", last_resort=folder)
-            yield _Zig(triple, folder, stubs)
+        yield _Zig(triple, folder, stubs)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise PackagerError(
             f"cannot link the library: {error}\n"
@@ -86,19 +113,35 @@ def _zig_for(triple: str) -> Iterator[_Zig]:
         ) from None
 
 
-def _link_shared(
-    zig: _Zig, source: str, exports: str, runtime: Path, objects: Sequence[bytes], *flags: str
-) -> bytes:
-    (zig.folder / "tables.c").write_text(source, encoding="utf-8")
-    (zig.folder / "exports.map").write_text(exports, encoding="utf-8")
-    kernels = [f"kernels{index}.o" for index in range(len(objects))]
-    for name, content in zip(kernels, objects, strict=True):
+def _objects(zig: _Zig, source: str, kernels: Sequence[bytes], *, for_gpu: bool) -> list[str]:
+    """Put all of a library's code in the folder, and return the files' names."""
+    names = [f"kernels{index}.o" for index in range(len(kernels))]
+    for name, content in zip(names, kernels, strict=True):
         (zig.folder / name).write_bytes(content)
-    zig.cc(
-        *(*_LINK_FLAGS, "-Wl,--version-script=exports.map", *flags),
-        *("tables.c", str(runtime), *kernels, "-o", "model.so"),
-    )
-    return (zig.folder / "model.so").read_bytes()
+    shutil.copyfile(_runtime_object(zig, for_gpu=for_gpu), zig.folder / "runtime.o")
+    return [zig.compile("tables", source), "runtime.o", *names]
+
+
+def _link_shared(zig: _Zig, objects: Sequence[str], exports: str, *flags: str) -> Path:
+    (zig.folder / "exports.map").write_text(exports, encoding="utf-8")
+    zig.cc(*_LINK_FLAGS, "-Wl,--version-script=exports.map", *flags, *objects, "-o", "model.so")
+    return zig.folder / "model.so"
+
+
+def _archive(zig: _Zig, objects: Sequence[str], name: str) -> Path:
+    """Changes the objects: every symbol of ours gets the model's name."""
+    paths = [zig.folder / each for each in objects]
+    new_names = {
+        symbol.name: f"{name}_internal_{symbol.name}"
+        for path in paths
+        for symbol in global_symbols(path)
+        if symbol.name.startswith("packager_")
+        or (symbol.is_defined and not symbol.name.startswith(f"{name}_"))
+    }
+    for path in paths:
+        rename_symbols(path, new_names)
+    zig.run("ar", "--format=gnu", "rcsD", "model.a", *objects)
+    return zig.folder / "model.a"
 
 
 def runtime_sources(*, for_gpu: bool) -> list[Path]:
@@ -113,11 +156,10 @@ def _runtime_object(zig: _Zig, *, for_gpu: bool) -> Path:
     if not cached.is_file():
         files = (path.relative_to(RUNTIME_C) for path in runtime_sources(for_gpu=for_gpu))
         includes = (f'#include "{file}"\n' for file in files)
-        (zig.folder / "runtime.c").write_text("".join(includes), encoding="utf-8")
-        zig.cc("-c", "runtime.c", "-o", "runtime.o")
+        compiled = zig.folder / zig.compile("runtime", "".join(includes))
         # Parallel builds all write the same bytes, so any of them may win the rename.
         staged = cached.with_name(zig.folder.name)
-        with (zig.folder / "runtime.o").open("rb") as source, staged.open("wb") as copy:
+        with compiled.open("rb") as source, staged.open("wb") as copy:
             shutil.copyfileobj(source, copy)
             copy.flush()
             os.fsync(copy.fileno())
@@ -131,14 +173,22 @@ class _Zig:
     folder: Path  # of this build alone
     cache: Path  # the C library's stubs, which take seconds to make
 
+    def compile(self, stem: str, source: str) -> str:
+        """Return the name of the object file."""
+        (self.folder / f"{stem}.c").write_text(source, encoding="utf-8")
+        self.cc("-c", f"{stem}.c", "-o", f"{stem}.o")
+        return f"{stem}.o"
+
     def cc(self, *arguments: str) -> None:
+        self.run("cc", *_compile_flags(self.triple), "-iquote", str(RUNTIME_C), *arguments)
+
+    def run(self, *arguments: str) -> None:
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_HOST_SETTINGS)}
         environment["ZIG_GLOBAL_CACHE_DIR"] = str(self.cache)
         # zig keeps every object that it compiles here, so this one goes with the build.
         environment["ZIG_LOCAL_CACHE_DIR"] = str(self.folder / "zig-local")
-        command = [_zig_program(), "cc", *_compile_flags(self.triple)]
         result = subprocess.run(
-            [*command, "-iquote", str(RUNTIME_C), *arguments],
+            [_zig_program(), *arguments],
             cwd=self.folder,
             env=environment,
             stdin=subprocess.DEVNULL,

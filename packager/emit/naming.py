@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import keyword
 import re
+import sys
 import unicodedata
 
 from packager.errors import PackagerError
@@ -32,6 +34,8 @@ _HEADERS = """
 _LIBRARIES = "c dl gcc gcc_s pthread rt"
 # The C library has its own NAME_open, NAME_close or NAME_run.
 _PREFIXES = "fts fts64 iconv mq pidfd sem shm svc"
+
+_PYTHON_PACKAGES = ("cffi", "ml_dtypes", "numpy", "pip", "pycparser")
 
 _CLASHES = {
     word: clash
@@ -70,3 +74,18 @@ def _fault(name: str) -> str | None:
     if f"{name.lower()}_".startswith("packager_"):
         return "would clash with the packager_ names in the header"
     return _CLASHES.get(name)
+
+
+def check_python_name(name: str) -> None:
+    """Refuse a name that `import` could not give, or that would hide what the wheel needs."""
+    if keyword.iskeyword(name):
+        fault = "is a Python keyword"
+    elif name in sys.stdlib_module_names:
+        fault = "is a module of Python's standard library"
+    elif name.lower().rstrip("_") in _PYTHON_PACKAGES:
+        fault = "would replace a package that the wheel needs"
+    else:
+        return
+    raise PackagerError(
+        f"the name {name!r} {fault}\n  choose another for --wheel, such as --name model_{name}"
+    )

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import json
+import os
 import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from packager.emit.c_source import HEADER_BANNER
+from packager.emit.companions import companion_files
+from packager.emit.forms import archive_file, distribution_name
 from packager.emit.params import MAGIC
 from packager.errors import PackagerError
 from packager.manifest import GRAPH_FILE, LIBRARY_MARK, PARAMS_FILE, header_file, library_file
+from packager.resources import MARK
 
 _READ_LIMIT = 64 << 20  # every mark comes well before this
+_WHEEL_MARK_LIMIT = 1024
+_BANNERS = tuple(f"{comment} {MARK}".encode() for comment in ("/*", "#"))
 
 
-def check_replaceable(directory: Path, name: str) -> None:
+def check_replaceable(directory: Path, name: str, packages: Collection[str] = ()) -> None:
     """Refuse if a bundle called `name` would overwrite a file that is not ours.
 
     A file is ours if it bears our mark. One whose mark is lost to damage is ours if another
     file of its bundle vouches for it, unless it reads as someone's own work.
+    `packages` are the names of the archive and the wheel, if the bundle has them.
     """
     graph, params = directory / GRAPH_FILE, directory / PARAMS_FILE
     library, header = directory / library_file(name), directory / header_file(name)
@@ -26,7 +33,7 @@ def check_replaceable(directory: Path, name: str) -> None:
         graph: _is_our_graph(graph),
         params: _read(params, len(MAGIC)) == MAGIC,
         library: _is_our_library(library),
-        header: _is_our_header(header),
+        header: _is_our_text(header),
     }
     held_a_bundle = any(marked.values())
     held_this_name = marked[library] or marked[header] or _previous_name(directory) == name
@@ -36,6 +43,9 @@ def check_replaceable(directory: Path, name: str) -> None:
         library: held_this_name,
         header: held_this_name and _is_cut_or_zeroed(header),
     }
+    for file in packages:
+        marked[directory / file] = _is_our_package(directory / file)
+        damaged[directory / file] = marked[graph] and f'"{file}"'.encode() in _read(graph)
     for path, is_marked in marked.items():
         exists = path.exists() or path.is_symlink()
         if exists and not (path.is_file() and (is_marked or damaged[path])):
@@ -45,14 +55,26 @@ def check_replaceable(directory: Path, name: str) -> None:
             )
 
 
-def stale_files(directory: Path, name: str) -> list[Path]:
-    """Return the library and header of a previous bundle that had another name."""
-    previous = _previous_name(directory)
-    if previous is None or previous == name:
-        return []
-    library, header = directory / library_file(previous), directory / header_file(previous)
-    marked = {library: _is_our_library(library), header: _is_our_header(header)}
-    return [path for path, is_marked in marked.items() if is_marked]
+def foreign_companions(directory: Path, files: Collection[str]) -> list[str]:
+    """Those that are someone's own, such as a C++ wrapper written around the C header."""
+
+    def is_ours(path: Path) -> bool:
+        is_damaged = _is_our_graph(directory / GRAPH_FILE) and _is_cut_or_zeroed(path)
+        return path.is_file() and (_is_our_text(path) or is_damaged)
+
+    return [f for f in files if os.path.lexists(directory / f) and not is_ours(directory / f)]
+
+
+def stale_files(directory: Path, name: str, kept: Collection[str]) -> list[Path]:
+    """Return the files of a previous bundle, which had another name or more forms."""
+    tests: dict[Path, Callable[[Path], bool]] = {}
+    for each in {name, _previous_name(directory) or name}:
+        texts = (header_file(each), *companion_files(each, static=True))
+        wheels = directory.glob(f"{distribution_name(each)}-*.whl")
+        tests |= {directory / file: _is_our_text for file in texts}
+        tests |= dict.fromkeys((directory / archive_file(each), *wheels), _is_our_package)
+        tests[directory / library_file(each)] = _is_our_library
+    return [path for path, is_ours in tests.items() if path.name not in kept and is_ours(path)]
 
 
 def _previous_name(directory: Path) -> str | None:
@@ -78,12 +100,19 @@ def _is_our_library(path: Path) -> bool:
     return LIBRARY_MARK.encode() in _read(path)
 
 
-def _is_our_header(path: Path) -> bool:
-    return _read(path, len(HEADER_BANNER)) == HEADER_BANNER.encode()
+def _is_our_package(path: Path) -> bool:
+    if path.suffix == ".whl":
+        return MARK.encode() in _read(path, _WHEEL_MARK_LIMIT)
+    return _is_our_library(path)
 
 
-def _is_cut_or_zeroed(header: Path) -> bool:
-    return HEADER_BANNER.encode().startswith(_read(header).rstrip(b"\0"))
+def _is_our_text(path: Path) -> bool:
+    return _read(path, max(map(len, _BANNERS))).startswith(_BANNERS)
+
+
+def _is_cut_or_zeroed(text: Path) -> bool:
+    rest = _read(text).rstrip(b"\0")
+    return any(banner.startswith(rest) for banner in _BANNERS)
 
 
 def _holds_json_data(path: Path) -> bool:

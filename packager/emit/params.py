@@ -17,7 +17,7 @@ MAGIC = b"PKGRPARM"
 _VERSION = 1
 _PAYLOAD_OFFSET = 4096
 _HEADER = struct.Struct("<8sIIQI4x32s")
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def write_params(file: BinaryIO, params: Sequence[Param], payload: Payload, bund
     page = bytearray(header.ljust(_PAYLOAD_OFFSET, b"\0"))
     for piece in _pieces(params):
         rest = piece
-        while len(rest) >= (room := _HUGE_PAGE - len(page)):
+        while len(rest) >= (room := HUGE_PAGE - len(page)):
             page += rest[:room]
             file.write(page)
             page.clear()

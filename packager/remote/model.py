@@ -14,14 +14,21 @@ import numpy as np
 
 from packager import runtime
 from packager.errors import PackagerError
-from packager.manifest import COPY_AGAIN, DTYPE_NUMBERS, PARAMS_FILE, library_file, shapes_of
+from packager.manifest import (
+    COPY_AGAIN,
+    DTYPE_NUMBERS,
+    library_file,
+    open_flags,
+    params_path,
+    shapes_of,
+)
 from packager.native import Options, check_library
 from packager.remote.abi import Abi
 from packager.remote.driver import Driver
 from packager.remote.place import Place
 
 _TENSOR_FORMATS = {"Q": "<QiiQi4x", "I": "<IiiIi"}  # packager_tensor, by the size of a pointer
-_OPTIONS_FORMAT = "<i84x"  # packager_options: the threads, then zeros
+_OPTIONS_FORMAT = "<i12xQ64x"  # packager_options on every target: the threads and the flags
 
 
 class RemoteModel(runtime.Model):
@@ -65,8 +72,8 @@ class RemoteModel(runtime.Model):
     def _open(self, directory: Path, manifest: Mapping[str, Any], options: Options) -> Any:
         library = directory / library_file(manifest["name"])
         check_library(library, manifest["bundle_id"])
-        if not (directory / PARAMS_FILE).is_file():
-            raise PackagerError(f"{directory / PARAMS_FILE} is missing{COPY_AGAIN}")
+        if (params := params_path(directory, manifest)) and not params.is_file():
+            raise PackagerError(f"{params} is missing{COPY_AGAIN}")
         if isinstance(self._where, Place):
             self._driver = Driver(self._where, Abi.of_library(library))
             self._cleanup.callback(self._driver.close)
@@ -101,13 +108,16 @@ class _Handle:
         driver, name = self._driver, library_file(self._manifest["name"])
         self._library = driver.load((self._directory / name).read_bytes(), name)
         self._cleanup.callback(driver.unload, self._library)
-        with (self._directory / PARAMS_FILE).open("rb") as file:
-            params = driver.put(file, PARAMS_FILE)
-        path, options = self._hold(f"{params}\0".encode()), struct.pack(_OPTIONS_FORMAT, threads)
+        options = self._hold(struct.pack(_OPTIONS_FORMAT, threads, open_flags(self._manifest)))
         handle = self._allocate(8)
-        if self._call("open", path, self._hold(options), handle):
-            raise PackagerError(self._error().replace(params, str(self._directory / PARAMS_FILE)))
-        driver.remove(params)  # it is mapped by now
+        if params := params_path(self._directory, self._manifest):
+            with params.open("rb") as file:
+                copy = driver.put(file, params.name)
+            if self._call("open", self._hold(f"{copy}\0".encode()), options, handle):
+                raise PackagerError(self._error().replace(copy, str(params)))
+            driver.remove(copy)  # it is mapped by now
+        elif self._call("open", 0, options, handle):
+            raise PackagerError(self._error())
         self._model = int.from_bytes(driver.read(handle, 8), "little")
         self._cleanup.callback(self._call, "close", self._model)
         self._signatures, self._shapes = signatures, shapes_of(self._manifest, self.variant())

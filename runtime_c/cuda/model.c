@@ -102,7 +102,7 @@ static int acquire_resources(packager_model *model, const char *params_path,
     model->statuses = calloc(larger(largest_needs(program).n_steps, 1), sizeof(int32_t));
     if (!model->launches || !model->statuses) return packager_fail(NO_HOST_MEMORY);
     packager_mapping params = {0};
-    if (packager_map_params(program, params_path, &params)) return 1;
+    if (packager_map_params(program, params_path, options->flags, &params)) return 1;
     int status = move_in(model, options, params.data + PACKAGER_PAYLOAD_OFFSET);
     packager_unmap(&params);
     return status;

@@ -1,0 +1,47 @@
+"""The files that let C++, CMake and pkg-config use a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from packager.emit.forms import Forms
+from packager.emit.plan import Plan, Port
+from packager.ir.dtype import DType
+from packager.resources import MARK, TEMPLATES, fill_template
+
+_CXX_TYPES = {
+    DType.FLOAT32: "float",
+    DType.FLOAT64: "double",
+    DType.FLOAT16: "::packager::Float16",
+    DType.BFLOAT16: "::packager::BFloat16",
+    DType.BOOL: "bool",
+}
+
+
+def companion_files(name: str, *, static: bool) -> list[str]:
+    return [f"{name}.hpp", f"{name}Config.cmake", f"{name}.pc", *[f"{name}-static.pc"] * static]
+
+
+def render_companions(plan: Plan, forms: Forms, bundle_id: str) -> dict[str, str]:
+    """Each file's text, by its name."""
+    name = plan.name
+
+    def fill(template: str, **values: str) -> str:
+        return fill_template(template, mark=MARK, name=name, bundle_id=bundle_id, **values)
+
+    texts = [
+        fill(
+            "model.hpp.in",
+            common=(TEMPLATES / "common.hpp").read_text(encoding="utf-8"),
+            inputs=_element_types(plan.inputs),
+            outputs=_element_types(plan.outputs),
+        ),
+        fill("config.cmake.in") + (fill("config_static.cmake.in") if forms.static else ""),
+        fill("model.pc.in", library=f"-L${{libdir}} -l{name}"),
+        fill("model.pc.in", library=f"${{libdir}}/lib{name}.a -lpthread -ldl -lm"),
+    ]
+    return dict(zip(companion_files(name, static=forms.static), texts, strict=False))
+
+
+def _element_types(ports: Sequence[Port]) -> str:
+    return ", ".join(_CXX_TYPES.get(port.dtype, f"::std::{port.dtype}_t") for port in ports)

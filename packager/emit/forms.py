@@ -1,0 +1,60 @@
+"""The forms of a bundle that a build may add, and the names of their files."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from packager.emit.naming import check_python_name
+from packager.errors import PackagerError
+
+# PEP 440's normal form, which is the only one that a wheel's file name may hold.
+_NUMBER, _WORD = "(0|[1-9][0-9]*)", "(0|[1-9][0-9]*|[0-9]*[a-z][a-z0-9]*)"
+_VERSION = (
+    rf"{_NUMBER}(\.{_NUMBER})*((a|b|rc){_NUMBER})?(\.post{_NUMBER})?(\.dev{_NUMBER})?"
+    rf"(\+{_WORD}(\.{_WORD})*)?"
+)
+# Code reaches its constants by 32-bit offsets, across the weights.
+_MOST_EMBEDDED_BYTES = 1_900_000_000
+
+
+@dataclass(frozen=True)
+class Forms:
+    static: bool = False
+    embed_params: bool = False
+    wheel: bool = False
+    wheel_version: str | None = None
+
+
+PLAIN = Forms()
+
+
+def check_forms(forms: Forms, name: str) -> None:
+    if forms.wheel:
+        check_python_name(name)
+    if (version := forms.wheel_version) is None:
+        return
+    if not forms.wheel:
+        raise PackagerError("--wheel-version is set, but no wheel is built\n  add --wheel")
+    if not (isinstance(version, str) and re.fullmatch(_VERSION, version)):
+        raise PackagerError(
+            f"{version!r} is not a version that a wheel may have\n"
+            "  write it as in 1.2.0, 2026.3, 1.0rc1 or 1.0+tuned"
+        )
+
+
+def check_embeddable(params_bytes: int) -> None:
+    if params_bytes > _MOST_EMBEDDED_BYTES:
+        raise PackagerError(
+            f"the weights take {params_bytes:,} bytes, and a library holds at most "
+            f"{_MOST_EMBEDDED_BYTES:,}\n  leave out --embed-params, and ship params.bin"
+        )
+
+
+def archive_file(name: str) -> str:
+    return f"lib{name}.a"
+
+
+def distribution_name(name: str) -> str:
+    """As a wheel's file name starts."""
+    return re.sub("_+", "_", name).rstrip("_").lower()
