@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     _bench_flags(command("bench", "time a bundle"))
     _verify_flags(command("verify", "compare a bundle with onnxruntime on its model"))
     _inspect_flags(command("inspect", "describe a bundle, a tuning log, or a model"))
-    command("targets", "list the CPUs, GPUs and boards that --target knows")
+    _json(command("targets", "list the CPUs, GPUs and boards that --target knows"))
     return parser
 
 
@@ -134,6 +134,7 @@ def _tune_flags(parser: argparse.ArgumentParser) -> None:
     add("--scheduler", metavar="ADDRESS", help="compile and measure on this Dask cluster")
     _place(parser)
     _kernel_flags(parser)
+    _json(parser)
 
 
 def _kernel_flags(parser: argparse.ArgumentParser) -> None:
@@ -186,6 +187,7 @@ def _run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--outputs", type=Path, metavar="OUT.npz", help="save the outputs, by name")
     add("--print-top", type=flags.count, metavar="K", help="list each output's K largest values")
+    _json(parser)
 
 
 def _bench_flags(parser: argparse.ArgumentParser) -> None:
@@ -198,16 +200,28 @@ def _bench_flags(parser: argparse.ArgumentParser) -> None:
 def _verify_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
     _bundle_and_inputs(parser)
+    _json(parser)
 
 
 def _inspect_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="DIR|MODEL.onnx|LOG")
     _json(parser)
-    parser.add_argument("--html", type=Path, metavar="FILE", help="plot a log: best against trials")
+    parser.add_argument(
+        "--html",
+        type=Path,
+        metavar="FILE",
+        help="write a page: a bundle's graph, times and memory plan, or a log's progress",
+    )
+    _inputs(parser)
+    _threads(parser)
 
 
 def _bundle_and_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path, metavar="DIR")
+    _inputs(parser)
+
+
+def _inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--inputs",
         type=Path,

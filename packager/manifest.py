@@ -179,6 +179,13 @@ _NODE = {
     "flops": _is_count,
     "tasks": _is_count,
     "launches": _optional(_list_of(_record({"blocks": _is_count, "threads": _is_count}))),
+    **dict.fromkeys(("reads", "writes", "after"), _optional(_list_of(_is_count))),
+}
+_BUFFER = {"name": _is_text, "region": _is_text, "offset": _is_count, "bytes": _is_count}
+_TENSOR = {
+    **_PORT,
+    **dict.fromkeys(("buffer", "offset", "node"), _is_count),
+    "strides": _list_of(lambda stride: type(stride) is int),
 }
 _VARIANT = {
     "target": _is_text,
@@ -187,6 +194,8 @@ _VARIANT = {
     "inputs": _list_of(_record(_PORT)),
     "outputs": _list_of(_record(_PORT)),
     "nodes": _list_of(_record(_NODE)),
+    "buffers": _optional(_list_of(_record(_BUFFER))),
+    "tensors": _optional(_list_of(_record(_TENSOR))),
 }
 _MANIFEST = {
     "packager_version": _is_text,

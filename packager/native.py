@@ -45,6 +45,9 @@ typedef int (*open_function)(const char *, const packager_options *, void **);
 typedef int (*run_function)(void *, packager_tensor *, size_t, packager_tensor *, size_t);
 typedef int (*profile_function)(
     void *, packager_tensor *, size_t, packager_tensor *, size_t, double *, size_t);
+typedef int (*steps_function)(
+    void *, packager_tensor *, size_t, packager_tensor *, size_t, size_t, size_t);
+typedef int (*read_function)(void *, size_t, size_t, void *);
 typedef void (*close_function)(void *);
 typedef int (*wait_function)(void *, void *);
 typedef const char *(*name_function)(void *);
@@ -127,11 +130,13 @@ class NativeModel:
         signature: int,
         arrays: Sequence[np.ndarray | DeviceArray],
         seconds: list[float] | None,
+        steps: range | None,
     ) -> str | None:
         """Run on the inputs then the outputs, which are dense and of the right dtype and shape.
 
         Returns the error, if any: raising here would keep the handle open for as long as the
         traceback lives. `seconds`, if given, is extended with the time of each step.
+        With `steps`, only those run.
         """
         ffi = self._ffi
         tensors = ffi.new(self._tensor_array, self._blank_tensors[signature])
@@ -144,13 +149,22 @@ class NativeModel:
             else:
                 return self._error()
         arguments = self._handle, tensors, self._n_inputs, tensors + self._n_inputs, self._n_outputs
-        if seconds is None:
+        if steps is not None:
+            run_steps = self._function("internal_run_steps", "steps")
+            status = run_steps(*arguments, steps.start, steps.stop)
+        elif seconds is None:
             status = self._run(*arguments)
         else:
             times = ffi.new("double[]", self._steps[signature])
             status = self._function("internal_profile", "profile")(*arguments, times, len(times))
             seconds.extend(times)
         return self._error() if status else None
+
+    def read_arena(self, offset: int, size: int) -> bytes:
+        copy = self._ffi.new("char[]", size)
+        if self._function("internal_read_arena", "read")(self._handle, offset, size, copy):
+            raise PackagerError(self._error())
+        return bytes(self._ffi.buffer(copy))
 
     def threads(self) -> int:
         return int(self._function("internal_threads", "count")(self._handle))

@@ -36,7 +36,9 @@ __all__ = [
     "gpu_name",
     "load",
     "profile",
+    "read_arena",
     "read_manifest",
+    "run_steps",
     "signature_index",
     "thread_count",
     "variant_index",
@@ -142,7 +144,7 @@ class Model:
         An array may be any DLPack tensor, such as PyTorch's. A CUDA bundle also takes arrays on
         its GPU, by DLPack or `__cuda_array_interface__`.
         """
-        return self._run(inputs, out, None)
+        return self._run(inputs, out)
 
     def close(self) -> None:
         """Free the model's threads and memory, once any run that is under way has finished."""
@@ -173,10 +175,11 @@ class Model:
         self,
         inputs: Mapping[str, Any],
         out: Mapping[str, Any] | None,
-        seconds: list[float] | None,
+        seconds: list[float] | None = None,
+        steps: range | None = None,
     ) -> dict[str, Any]:
         number, arrays, results = self._bind(inputs, out)
-        error = self._open_native().run(number, arrays, seconds)
+        error = self._open_native().run(number, arrays, seconds, steps)
         if error is not None:
             raise PackagerError(error)
         return results
@@ -243,6 +246,17 @@ def profile(model: Model, inputs: Mapping[str, ArrayLike]) -> list[float]:
     seconds: list[float] = []
     model._run(inputs, None, seconds)
     return seconds
+
+
+def run_steps(
+    model: Model, inputs: Mapping[str, ArrayLike], out: Mapping[str, np.ndarray], steps: range
+) -> None:
+    """Run only these of graph.json's nodes, on what earlier calls left in the arena and `out`."""
+    model._run(inputs, out, steps=steps)
+
+
+def read_arena(model: Model, offset: int, size: int) -> bytes:
+    return model._open_native().read_arena(offset, size)
 
 
 def signature_index(model: Model, inputs: Mapping[str, ArrayLike]) -> int:

@@ -30,7 +30,7 @@ class Signature:
 
 
 def signature_of(variant: Mapping[str, Any]) -> Signature:
-    inputs, outputs = (tuple(map(_tensor_info, variant[role])) for role in ("inputs", "outputs"))
+    inputs, outputs = (tuple(map(tensor_info, variant[role])) for role in ("inputs", "outputs"))
     return Signature(inputs, outputs)
 
 
@@ -56,7 +56,7 @@ def nearest_signature(
     )
 
 
-def _tensor_info(port: Mapping[str, Any]) -> TensorInfo:
+def tensor_info(port: Mapping[str, Any]) -> TensorInfo:
     if port["dtype"] != "bfloat16":
         return TensorInfo(port["name"], np.dtype(port["dtype"]), tuple(port["shape"]))
     try:

@@ -68,6 +68,12 @@ static inline packager_needs largest_needs(const packager_program *first) {
     return most;
 }
 
+static inline int check_in_arena(const packager_program *program, size_t offset, size_t bytes) {
+    size_t size = largest_needs(program).arena_bytes;
+    if (offset <= size && bytes <= size - offset) return 0;
+    return packager_fail("graph.json has a buffer beyond the arena\n  build the bundle again");
+}
+
 /* `opened` is the program that the handle was opened for, or NULL if the handle is. */
 static inline int check_handle(const packager_program *opened, const packager_program *best) {
     if (opened == best) return 0;

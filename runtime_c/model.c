@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "cpu.h"
 #include "handle.h"
@@ -143,9 +144,10 @@ static int run_step(packager_model *model, packager_pool *pool, const packager_s
     return report_step(model->bound, step, result);
 }
 
-int packager_run(const packager_program *best, packager_model *model,
-                 const packager_tensor *inputs, size_t n_inputs, const packager_tensor *outputs,
-                 size_t n_outputs, double *seconds) {
+int packager_run_steps(const packager_program *best, packager_model *model,
+                       const packager_tensor *inputs, size_t n_inputs,
+                       const packager_tensor *outputs, size_t n_outputs, packager_steps steps,
+                       double *seconds) {
     if (check_handle(model ? model->best : NULL, best)) return 1;
     const packager_program *program =
         packager_check_tensors(model->program, inputs, n_inputs, outputs, n_outputs);
@@ -158,7 +160,7 @@ int packager_run(const packager_program *best, packager_model *model,
     if (model->bound != program) bind_shape(model, program);
     bind_tensors(model, inputs, outputs);
     int status = 0;
-    for (size_t i = 0; i < program->n_steps && status == 0; i++) {
+    for (size_t i = steps.first; i < steps.end && i < program->n_steps && status == 0; i++) {
         int64_t start = seconds ? now_ns() : 0;
         status = run_step(model, pool, &program->steps[i]);
         if (seconds) seconds[i] = (double)(now_ns() - start) * 1e-9;
@@ -167,6 +169,12 @@ int packager_run(const packager_program *best, packager_model *model,
     restore_float_mode(callers_mode);
     unlock_model(&model->lock);
     return status;
+}
+
+int packager_read_arena(const packager_model *model, size_t offset, size_t bytes, void *copy) {
+    if (check_in_arena(model->program, offset, bytes)) return 1;
+    if (bytes > 0) memcpy(copy, model->memory.data + offset, bytes);
+    return 0;
 }
 
 void packager_close(packager_model *model) {

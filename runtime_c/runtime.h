@@ -56,10 +56,27 @@ typedef struct packager_model packager_model;
 int packager_open(const packager_program *best, const char *params_path,
                   const packager_options *options, packager_model **model);
 
-/* Runs the shape that fits the inputs. `seconds`, unless NULL, gets the time of each step. */
-int packager_run(const packager_program *best, packager_model *model,
-                 const packager_tensor *inputs, size_t n_inputs, const packager_tensor *outputs,
-                 size_t n_outputs, double *seconds);
+typedef struct {
+    size_t first, end;
+} packager_steps;
+
+#define ALL_STEPS ((packager_steps){0, SIZE_MAX})
+
+/* Runs these steps of the shape that fits the inputs, on what earlier calls left in the arena.
+ * `seconds`, unless NULL, gets the time of each step, and needs ALL_STEPS. */
+int packager_run_steps(const packager_program *best, packager_model *model,
+                       const packager_tensor *inputs, size_t n_inputs,
+                       const packager_tensor *outputs, size_t n_outputs, packager_steps steps,
+                       double *seconds);
+
+static inline int packager_run(const packager_program *best, packager_model *model,
+                               const packager_tensor *inputs, size_t n_inputs,
+                               const packager_tensor *outputs, size_t n_outputs, double *seconds) {
+    return packager_run_steps(best, model, inputs, n_inputs, outputs, n_outputs, ALL_STEPS, seconds);
+}
+
+/* For tools that look inside a run. No other call on the handle may be under way. */
+int packager_read_arena(const packager_model *model, size_t offset, size_t bytes, void *copy);
 
 void packager_close(packager_model *model);
 

@@ -69,7 +69,7 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
             "  give --outputs an .npz file"
         )
     try:
-        with _replacing(path) as file:
+        with replacing(path) as file:
             if single:
                 npy.write_array(file, next(iter(arrays.values())), allow_pickle=False)
             else:
@@ -96,7 +96,7 @@ def _write_archive(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     if path.exists() and not path.is_file():  # a pipe or a device must stay what it is
         content = io.BytesIO()
         yield content

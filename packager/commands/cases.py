@@ -49,7 +49,7 @@ def each_case(
 ) -> Iterator[Case]:
     """The shape of the inputs in the file, or else every one that `--dim` allows."""
     shapes = shapes_of(read_manifest(bundle), runtime.variant_index(model))
-    first, *others = chosen = _matching(shapes, dim or {})
+    first, *others = chosen = matching_shapes(shapes, dim or {})
     feed = gather_inputs(model.signatures[first].inputs, inputs)
     if inputs is not None:
         first, others = runtime.signature_index(model, feed), []
@@ -63,7 +63,7 @@ def each_case(
         yield Case(shapes[number], random_inputs(model.signatures[number].inputs))
 
 
-def _matching(shapes: Sequence[Mapping[str, Any]], dim: Sizes) -> list[int]:
+def matching_shapes(shapes: Sequence[Mapping[str, Any]], dim: Sizes) -> list[int]:
     built = [shape.get("dim") or {} for shape in shapes]
     for name, sizes in dim.items():
         if missing := [size for size in sizes if all(each.get(name) != size for each in built)]:

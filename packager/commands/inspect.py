@@ -9,11 +9,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from packager.commands.bundle_page import Where, write_bundle_page
 from packager.commands.cases import shape_label, variant_label
 from packager.commands.terminal import (
     escape,
     format_bytes,
     format_ops,
+    format_schedule,
     format_shape,
     plural,
     print_json,
@@ -24,23 +26,33 @@ from packager.manifest import precision_of, read_manifest, shapes_of, targets_of
 from packager.tune.log_file import looks_like_log
 
 
-def main(path: Path, as_json: bool, html: Path | None) -> None:
-    if not path.is_dir() and looks_like_log(path):
+def main(path: Path, as_json: bool, html: Path | None, **timing: Any) -> None:
+    if any(timing.values()) and not (html and path.is_dir()):
+        flag = next(name for name, value in timing.items() if value)
+        raise PackagerError(f"--{flag} is for the times on a bundle's --html page\n  leave it out")
+    if path.is_dir():
+        manifest = read_manifest(path)
+        if html:
+            write_bundle_page(html, path, manifest, _facts(manifest), Where(**timing))
+        if as_json:
+            print(json.dumps(manifest, indent=2))
+        else:
+            _inspect_bundle(manifest)
+    elif looks_like_log(path):
         from packager.commands.log_summary import inspect_log  # which loads the compiler
 
         inspect_log(path, as_json, html)
     elif html:
-        raise PackagerError(f"--html plots a tuning log, and {path} is not one\n  leave it out")
+        raise PackagerError(
+            f"--html draws a bundle or a tuning log, and {path} is neither\n"
+            "  build the model, and inspect the folder"
+        )
     else:
-        (_inspect_bundle if path.is_dir() else _inspect_model)(path, as_json)
+        _inspect_model(path, as_json)
 
 
-def _inspect_bundle(path: Path, as_json: bool) -> None:
-    manifest = read_manifest(path)
-    if as_json:
-        print(json.dumps(manifest, indent=2))
-        return
-    facts = [
+def _facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [
         ("name", manifest["name"]),
         ("target", ", ".join(targets_of(manifest))),
         *_gpu_facts(manifest),
@@ -55,7 +67,10 @@ def _inspect_bundle(path: Path, as_json: bool) -> None:
             format_bytes(manifest["scratch_bytes"]) + ("" if manifest.get("gpu") else " a thread"),
         ),
     ]
-    print_table(facts, "<<")
+
+
+def _inspect_bundle(manifest: Mapping[str, Any]) -> None:
+    print_table(_facts(manifest), "<<")
     for shape in shapes_of(manifest):
         label = shape_label(shape)
         for role in ("inputs", "outputs"):
@@ -84,7 +99,7 @@ def _print_kernels(nodes: Sequence[Mapping[str, Any]], level: str) -> None:
             format_shape(node["output_shape"]),
             format_ops(node["ops"]),
             node["name"],
-            " ".join(f"{knob}={value}" for knob, value in node["schedule"].items()),
+            format_schedule(node["schedule"]),
         )
         for node in nodes
     ]

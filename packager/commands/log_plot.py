@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import html
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from string import Template
 
-from packager.commands.terminal import escape, plural
+from packager.commands.pages import text, write_page
+from packager.commands.terminal import plural
 from packager.errors import PackagerError
-from packager.resources import TEMPLATES
 from packager.tune.evidence import Evidence
 from packager.tune.gains import gain_cells, gain_of
 from packager.tune.keys import label_of
@@ -24,9 +22,8 @@ _LOWEST = 0.5  # slower trials and failures sit on the lower edge
 def write_plots(path: Path, log: Path, tasks: Sequence[Evidence]) -> None:
     if path.exists() and path.samefile(log):
         raise PackagerError(f"--html would overwrite the log {log}\n  name another file")
-    page = Template((TEMPLATES / "tuning.html.in").read_text(encoding="utf-8"))
     figures = "\n".join(map(_figure, tasks)) or "<p>The log has no records.</p>"
-    path.write_text(page.substitute(name=_text(log.name), figures=figures), encoding="utf-8")
+    write_page(path, "tuning.html.in", name=text(log.name), figures=figures)
 
 
 def _figure(task: Evidence) -> str:
@@ -34,8 +31,8 @@ def _figure(task: Evidence) -> str:
     *_, gain, schedule = gain_cells(gain_of(task))
     ratios = [task.ratio(each) for each in task.records if each.stage is Stage.SEARCH]
     return (
-        f"<figure><figcaption><b>{_text(label_of(record.workload))}</b><br>"
-        f"{_text(record.target)}, {plural(record.threads, 'thread')}: {gain}<br>{_text(schedule)}"
+        f"<figure><figcaption><b>{text(label_of(record.workload))}</b><br>"
+        f"{text(record.target)}, {plural(record.threads, 'thread')}: {gain}<br>{text(schedule)}"
         f"</figcaption>\n{_plot([1 / ratio if ratio else 0 for ratio in ratios])}</figure>"
     )
 
@@ -71,7 +68,3 @@ def _plot(speeds: Sequence[float]) -> str:
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">'
         f"{''.join(parts)}</svg>"
     )
-
-
-def _text(text: str) -> str:
-    return html.escape(escape(text))

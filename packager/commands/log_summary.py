@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from packager.commands.log_plot import write_plots
-from packager.commands.terminal import plural, print_table
+from packager.commands.terminal import plural, print_json, print_table
 from packager.tune.evidence import Evidence
 from packager.tune.gains import GAIN_COLUMNS, gain_cells, gain_of
 from packager.tune.keys import label_of
 from packager.tune.log_file import Log, read_log
 from packager.tune.records import Record
-
-FORMAT_VERSION = 1  # of what --json prints
 
 
 def inspect_log(path: Path, as_json: bool, html: Path | None) -> None:
@@ -24,7 +21,7 @@ def inspect_log(path: Path, as_json: bool, html: Path | None) -> None:
     if html:
         write_plots(html, path, tasks)
     if as_json:
-        print(json.dumps(_as_json(log, tasks), indent=2))
+        print_json(_as_json(log, tasks))
         return
     print(f"{plural(len(log.records), 'record')} for {plural(len(tasks), 'task')}")
     if log.damaged_lines:
@@ -53,7 +50,6 @@ def _tasks(records: Sequence[Record]) -> list[Evidence]:
 
 def _as_json(log: Log, tasks: Sequence[Evidence]) -> dict[str, object]:
     return {
-        "format_version": FORMAT_VERSION,
         "records": len(log.records),
         "damaged_lines": log.damaged_lines,
         "newer_records": log.newer_records,

@@ -83,7 +83,7 @@ def _cut(graph: onnx.GraphProto, output_names: Sequence[str]) -> None:
         position = producers.get(pending.pop())
         if position is not None and position not in kept:
             kept.add(position)
-            reads = list(_reads(graph.node[position]))
+            reads = list(names_read(graph.node[position]))
             needed.update(reads)
             pending += reads
     for position in reversed(range(len(graph.node))):
@@ -101,14 +101,14 @@ def _cut(graph: onnx.GraphProto, output_names: Sequence[str]) -> None:
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in output_names)
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """Yield the node's inputs, and the names that its subgraphs may take from outside."""
     yield from node.input
     for attribute in node.attribute:
         for subgraph in (attribute.g, *attribute.graphs):
             yield from (value.name for value in subgraph.output)
             for inner in subgraph.node:
-                yield from _reads(inner)
+                yield from names_read(inner)
 
 
 def _feed(

@@ -11,7 +11,7 @@ import numpy as np
 from packager.commands.array_files import write_arrays
 from packager.commands.cases import Sizes, each_case
 from packager.commands.opening import open_bundle
-from packager.commands.terminal import format_shape, print_table, quote, report
+from packager.commands.terminal import format_shape, print_json, print_table, quote, report
 
 
 def main(
@@ -21,6 +21,7 @@ def main(
     outputs: Path | None,
     threads: int,
     print_top: int | None,
+    as_json: bool,
     runner: str | None,
     ssh: str | None,
 ) -> None:
@@ -31,38 +32,61 @@ def main(
         results = model.run(case.feed)
     if outputs is not None:
         write_arrays(outputs, results)  # first, so that a closed pipe cannot lose them
-    if print_top is None:
+    if as_json:
+        described = [_as_json(name, array, print_top) for name, array in results.items()]
+        print_json({"dim": case.dim, "outputs": described})
+    elif print_top is None:
         _print_summary(results)
     else:
         for name, array in results.items():
             _print_top(name, array, print_top)
 
 
+def _as_json(name: str, array: np.ndarray, top: int | None) -> dict[str, object]:
+    statistics = map(_plain, _statistics(array)) if array.size else [None] * 3
+    fields: dict[str, object] = {"name": name, "dtype": str(array.dtype), "shape": array.shape}
+    fields |= zip(("min", "mean", "max"), statistics, strict=True)
+    if top:
+        fields["top"] = [
+            [{"index": index, "value": _plain(value)} for index, value in item]
+            for item in _largest(array, top)
+        ]
+    return fields
+
+
 def _print_summary(results: Mapping[str, np.ndarray]) -> None:
     rows = [("output", "dtype", "shape", "min", "mean", "max")]
     for name, array in results.items():
-        rows.append((name, str(array.dtype), format_shape(array.shape), *_statistics(array)))
+        least, mean, most = map(_number, _statistics(array)) if array.size else ["-"] * 3
+        rows.append((name, str(array.dtype), format_shape(array.shape), least, mean, most))
     print_table(rows, "<<<>>>")
 
 
-def _statistics(array: np.ndarray) -> tuple[str, str, str]:
-    if array.size == 0:
-        return "-", "-", "-"
+def _statistics(array: np.ndarray) -> tuple[np.generic, np.generic, np.generic]:
     with np.errstate(all="ignore"):
-        mean = array.astype(np.float64).mean()
-        return _number(array.min()), _number(mean), _number(array.max())
+        return array.min(), array.astype(np.float64).mean(), array.max()
+
+
+def _largest(array: np.ndarray, count: int) -> list[list[tuple[int, np.generic]]]:
+    """The largest values of each item of the batch, with their flat indices within the item."""
+    batch = array.shape[0] if array.ndim > 1 else 1
+    items = array.reshape(batch, math.prod(array.shape[1:]) if array.ndim > 1 else -1)
+    # Sorting the reverse, then reversing, puts NaN first and keeps ties by rising index.
+    orders = items.shape[1] - 1 - np.argsort(items[:, ::-1], kind="stable")[:, ::-1][:, :count]
+    pairs = zip(items, orders.tolist(), strict=True)
+    return [[(index, item[index]) for index in order] for item, order in pairs]
 
 
 def _print_top(name: str, array: np.ndarray, count: int) -> None:
-    """List the largest values of each item of the batch, by flat index within the item."""
-    batch = array.shape[0] if array.ndim > 1 else 1
-    items = array.reshape(batch, math.prod(array.shape[1:]) if array.ndim > 1 else -1)
+    items = _largest(array, count)
     for position, item in enumerate(items):
-        # Sorting the reverse, then reversing, puts NaN first and keeps ties by rising index.
-        largest = item.size - 1 - np.argsort(item[::-1], kind="stable")[::-1][:count]
-        print(f"output {quote(name)}" + (f", item {position}" if batch > 1 else ""))
-        rows = [(str(index), _number(item[index])) for index in largest]
+        print(f"output {quote(name)}" + (f", item {position}" if len(items) > 1 else ""))
+        rows = [(str(index), _number(value)) for index, value in item]
         print_table([("index", "value"), *rows], ">>", indent="  ")
+
+
+def _plain(value: np.generic) -> object:
+    return (value if value.dtype.kind in "biu" else value.astype(np.float64)).item()
 
 
 def _number(value: np.generic) -> str:

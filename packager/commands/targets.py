@@ -5,17 +5,20 @@ from __future__ import annotations
 import textwrap
 from collections import defaultdict
 
-from packager.commands.terminal import print_table
+from packager.commands.terminal import print_json, print_table
 from packager.errors import PackagerError, explain_missing_compiler
 from packager.target import Target, resolve_target
 from packager.target.catalog import BOARDS, CPUS, LEVELS, PORTABLE, PORTABLE_LEVELS, family
 from packager.target.gpus import ARCHITECTURES, GPU_BOARDS, Board
 
 
-def main() -> None:
+def main(as_json: bool) -> None:
+    if as_json:
+        print_json(_as_json())
+        return
     print("targets")
     general = [
-        ("host", _describe_host()),
+        ("host", f"this machine: {host}" if (host := _host()) else "not available on this machine"),
         (PORTABLE, f"holds {', '.join(PORTABLE_LEVELS)}, and picks one at load"),
         ("cuda", "any NVIDIA GPU from sm_61 on"),
     ]
@@ -39,12 +42,30 @@ def main() -> None:
     print("Add --libc musl for a system such as Alpine.")
 
 
-def _describe_host() -> str:
+def _as_json() -> dict[str, object]:
+    return {
+        "host": _host(),
+        "portable": {PORTABLE: PORTABLE_LEVELS},
+        "levels": {name: {"features": target.features} for name, target in LEVELS.items()},
+        "boards": BOARDS,
+        "cpus": {name: {"features": target.features} for name, target in CPUS.items()},
+        "gpus": {
+            board.name: {
+                "architecture": f"sm_{board.gpu.capability}",
+                "cuda": "{}.{}".format(*board.gpu.oldest_cuda),
+                "host": board.host,
+            }
+            for board in (*ARCHITECTURES.values(), *GPU_BOARDS.values())
+        },
+    }
+
+
+def _host() -> str | None:
     try:
         with explain_missing_compiler():
-            return f"this machine: {resolve_target('host').name}"
+            return resolve_target("host").name
     except PackagerError:
-        return "not available on this machine"
+        return None
 
 
 def _gpu_row(board: Board) -> tuple[str, str, str, str]:

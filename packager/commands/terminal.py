@@ -57,6 +57,10 @@ def format_ops(ops: Sequence[str]) -> str:
     return "+".join(ops[:MAX_OPS_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
+def format_schedule(schedule: Mapping[str, object]) -> str:
+    return " ".join(f"{knob}={value}" for knob, value in schedule.items())
+
+
 def format_bytes(size: int) -> str:
     for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if size >= scale:

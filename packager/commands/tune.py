@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from packager.commands.build import Shapes, named_shapes
+from packager.commands.log_summary import inspect_log
 from packager.commands.progress import show_progress
 from packager.commands.terminal import escape, report
 from packager.tuning import autotune
 
 
-def main(model: Path, output: Path, input_shapes: Shapes | None, **options: Any) -> None:
+def main(
+    model: Path, output: Path, input_shapes: Shapes | None, as_json: bool, **options: Any
+) -> None:
     """The flags are named as `packager.autotune`'s keywords, so `options` pass straight on."""
     input_shapes = named_shapes(model, input_shapes)
     try:
@@ -21,6 +24,8 @@ def main(model: Path, output: Path, input_shapes: Shapes | None, **options: Any)
     except KeyboardInterrupt:
         report("note", f"every finished trial is in {output}, and the same command goes on from it")
         raise
-    for line in gains.splitlines():
-        print(escape(line))
+    if as_json:
+        inspect_log(output, as_json=True, html=None)
+    else:
+        print("\n".join(map(escape, gains.splitlines())))
     report("note", f"to use it, build with --tuning-log {shlex.quote(str(output))}")

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
 from packager.commands.cases import Case, Sizes, each_case
 from packager.commands.comparison import HALF_TOLERANCE, TOLERANCE, Difference, compare
+from packager.commands.divergence import Divergence, first_divergence
 from packager.commands.opening import open_bundle
 from packager.commands.reference import import_onnxruntime, reference_outputs
-from packager.commands.terminal import print_table, quote, report
+from packager.commands.terminal import print_json, print_table, quote, report
 from packager.errors import PackagerError
 from packager.manifest import precision_of, read_manifest
 from packager.runtime import Model
+
+_MOST_LAYERS_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,8 @@ class _Outcome:
     differences: Mapping[str, Difference]  # by output
 
     @property
-    def faults(self) -> list[str]:
-        return [
-            f"output {quote(name)} {d.fault}" for name, d in self.differences.items() if d.fault
-        ]
+    def wrong(self) -> dict[str, Difference]:
+        return {name: each for name, each in self.differences.items() if each.fault}
 
 
 def main(
@@ -35,6 +36,7 @@ def main(
     bundle: Path,
     inputs: Path | None,
     dim: Sizes | None,
+    as_json: bool,
     runner: str | None,
     ssh: str | None,
 ) -> None:
@@ -43,14 +45,66 @@ def main(
     with open_bundle(bundle, 0, runner, ssh) as packaged:
         cases = each_case(packaged, bundle, inputs, dim)
         outcomes = [_check(model, packaged, case, tolerance) for case in cases]
-    _print_table(outcomes)
-    if failed := next((outcome for outcome in outcomes if outcome.faults), None):
-        where = failed.case.label and f" with {failed.case.label}"
-        raise PackagerError(
-            f"the bundle differs from {peer}{where}: {'; '.join(failed.faults)}\n"
-            "  if it was built from this model, lower -O or use --disable-pass to find the cause"
+        failed = next((outcome for outcome in outcomes if outcome.wrong), None)
+        divergence = _locate(model, packaged, failed, tolerance) if failed else None
+    if as_json:
+        print_json(
+            {
+                "matches": failed is None,
+                "reference": peer,
+                "tolerance": tolerance,
+                "outputs": [
+                    {"name": name, "dim": outcome.case.dim, **asdict(difference)}
+                    for outcome in outcomes
+                    for name, difference in outcome.differences.items()
+                ],
+                "divergence": failed and divergence and _as_json(divergence, failed.case),
+            }
         )
-    print(f"the bundle matches {peer}, to within {tolerance:g} of each output's largest value")
+    else:
+        _print_table(outcomes)
+    if failed:
+        raise PackagerError(_explain(peer, failed, divergence))
+    if not as_json:
+        print(f"the bundle matches {peer}, to within {tolerance:g} of each output's largest value")
+
+
+def _locate(model: Path, packaged: Model, failed: _Outcome, tolerance: float) -> Divergence | None:
+    try:
+        return first_divergence(model, packaged, failed.case, failed.wrong, tolerance)
+    except PackagerError as error:  # the mismatch is reported all the same
+        report("warning", f"cannot find the first layer that diverges: {error}")
+        return None
+
+
+def _as_json(divergence: Divergence, case: Case) -> dict[str, object]:
+    return {
+        "dim": case.dim,
+        "layers": [asdict(layer) for layer in divergence.layers],
+        "tensor": divergence.tensor,
+        **asdict(divergence.difference),
+        "node": divergence.node,
+    }
+
+
+def _explain(peer: str, failed: _Outcome, divergence: Divergence | None) -> str:
+    where = failed.case.label and f" with {failed.case.label}"
+    faults = "; ".join(f"output {quote(name)} {each.fault}" for name, each in failed.wrong.items())
+    lines = [f"the bundle differs from {peer}{where}: {faults}"]
+    if divergence:
+        layers = [f"{layer.op} {quote(layer.name)}" for layer in divergence.layers]
+        if (hidden := len(layers) - _MOST_LAYERS_SHOWN) > 0:
+            layers[_MOST_LAYERS_SHOWN - 1 : -1] = [f"{hidden} more"]
+        if layers:
+            lines.append(f"the first layer that diverges is {' + '.join(layers)}")
+        lines.append(f"its tensor {quote(divergence.tensor)} {divergence.difference.fault}")
+        if divergence.node is not None:
+            algorithm = failed.case.variant["nodes"][divergence.node]["algorithm"]
+            lines[-1] += f", after kernel {divergence.node} ({algorithm})"
+    lines.append(
+        "if it was built from this model, lower -O or use --disable-pass to find the cause"
+    )
+    return "\n  ".join(lines)
 
 
 def _check(model: Path, packaged: Model, case: Case, tolerance: float) -> _Outcome:

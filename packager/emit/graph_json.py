@@ -41,7 +41,18 @@ def _variant(variant: Variant) -> dict[str, object]:
         "inputs": [_port(port) for port in variant.inputs],
         "outputs": [_port(port) for port in variant.outputs],
         "constants": dict(variant.constants),
-        "nodes": [_node(step) for step in variant.steps],
+        **_work(variant),
+    }
+
+
+def _work(variant: Variant) -> dict[str, object]:
+    nodes, flow = [_node(step) for step in variant.steps], variant.dataflow
+    if flow is None:
+        return {"nodes": nodes}
+    return {
+        "nodes": [node | vars(step) for node, step in zip(nodes, flow.steps, strict=True)],
+        "buffers": [vars(buffer) for buffer in flow.buffers],
+        "tensors": [vars(tensor) | {"dtype": str(tensor.dtype)} for tensor in flow.tensors],
     }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 
@@ -81,6 +81,43 @@ class Param:
 
 
 @dataclass(frozen=True)
+class Buffer:
+    """This and the next two are as docs/bundle-format.md has them in graph.json."""
+
+    name: str
+    region: str
+    offset: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class StepFlow:
+    reads: Sequence[int]
+    writes: Sequence[int]
+    after: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Visible:
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    buffer: int
+    offset: int
+    strides: tuple[int, ...]
+    node: int
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """For `inspect` and `verify`. No run needs it."""
+
+    buffers: Sequence[Buffer]
+    steps: Sequence[StepFlow]
+    tensors: Sequence[Visible]
+
+
+@dataclass(frozen=True)
 class Variant:
     """The model's code for one CPU level and one set of shapes."""
 
@@ -92,6 +129,7 @@ class Variant:
     scratch_bytes: int
     constants: Mapping[str, object]
     dim: Mapping[str, int]
+    dataflow: Dataflow | None
 
 
 @dataclass(frozen=True)
@@ -110,6 +148,7 @@ class Plan:
     objects: tuple[bytes, ...]  # relocatable ELF files that define the steps' symbols
     constants: Mapping[str, object] = field(default_factory=dict)  # inputs fixed by --const
     dim: Mapping[str, int] = field(default_factory=dict)  # the sizes that --dim gave
+    dataflow: Dataflow | None = None
     others: tuple[Variant, ...] = ()  # for other shapes, and CPUs that lack a feature
     modules: Mapping[str, str] = field(default_factory=dict)  # a GPU's PTX, by the steps' symbols
 

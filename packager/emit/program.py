@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from packager.emit.address_space import check_fits
 from packager.emit.arena import plan_arena
 from packager.emit.code import Code, cpu_code, gpu_code, unaligned_arguments
+from packager.emit.dataflow import trace_dataflow
 from packager.emit.dump import Dump
 from packager.emit.plan import Address, Plan, Port, Region, Step, Variant
 from packager.emit.storage import Block, Call
@@ -60,7 +61,7 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
     for shape in shapes:
         offsets, arena_bytes = plan_arena(shape.calls)
         arena |= offsets
-        blanks.append(_blank_variant(shape, settings.target, arena_bytes))
+        blanks.append(_blank_variant(shape, settings.target, offsets, arena_bytes))
         # Packing takes long, and only enlarges weights.
         _check_fits(blanks[-1], _unpacked_bytes(shape.calls))
     weights = Weights()
@@ -102,11 +103,14 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
     )
 
 
-def _blank_variant(shape: Lowered, target: Target, arena_bytes: int) -> Variant:
+def _blank_variant(
+    shape: Lowered, target: Target, arena: Mapping[Block, int], arena_bytes: int
+) -> Variant:
     """All that is known before a kernel is written."""
     inputs = tuple(Port(value.name, value.dtype, value.shape) for value in shape.graph.inputs)
     outputs = tuple(Port(name, v.dtype, v.shape) for name, v in shape.graph.outputs.items())
-    return Variant(target, inputs, outputs, (), arena_bytes, 0, shape.constants, shape.dim)
+    flow = trace_dataflow(shape.graph, shape.calls, arena)
+    return Variant(target, inputs, outputs, (), arena_bytes, 0, shape.constants, shape.dim, flow)
 
 
 def _check_fits(variant: Variant, params_bytes: int) -> None:

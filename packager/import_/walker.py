@@ -89,6 +89,8 @@ class Walker:
             for number, name in enumerate(step.node.output):
                 if name:
                     scope.names[name] = results if isinstance(results, Refused) else results[number]
+                    if scope.depth == 1 and isinstance(value := scope.names[name], Value):
+                        value.source = value.source or name
         return [scope.names[name] if name else None for name in body.outputs]
 
     def _weight(self, body: Body, name: str) -> Value | Refused:

@@ -39,6 +39,7 @@ class Value:
     type: TensorType
     data: np.ndarray | None = None  # of a constant; never written to
     layout: Layout = ()
+    source: str | None = None  # the tensor of the model's main graph that it equals, for `verify`
 
     def __post_init__(self) -> None:
         self.layout = self.layout or row_major(len(self.shape))

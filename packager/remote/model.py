@@ -135,7 +135,11 @@ class _Handle:
         return self._text("internal_device", self._model)
 
     def run(
-        self, signature: int, arrays: Sequence[np.ndarray], seconds: list[float] | None
+        self,
+        signature: int,
+        arrays: Sequence[np.ndarray],
+        seconds: list[float] | None,
+        steps: range | None,
     ) -> str | None:
         """When the steps are timed, nobody wants the outputs, so they stay there."""
         if signature not in self._calls:
@@ -148,12 +152,25 @@ class _Handle:
         if seconds is not None:
             seconds.extend(self.repeat(0, 1, by_step=True)[0, 1:].tolist())
             return None
-        if self._call("run", *call.arguments):
+        if steps is None:
+            status = self._call("run", *call.arguments)
+        else:
+            status = self._call("internal_run_steps", *call.arguments, steps.start, steps.stop)
+        if status:
             return self._error()
         for array, address in [*zip(arrays, call.addresses, strict=True)][self._n_inputs :]:
             content = self._driver.read(address, array.nbytes)
             array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
         return None
+
+    def read_arena(self, offset: int, size: int) -> bytes:
+        block = self._driver.map(size)
+        try:
+            if self._call("internal_read_arena", self._model, offset, size, block.start):
+                raise PackagerError(self._error())
+            return self._driver.read(block.start, size)
+        finally:
+            self._driver.unmap(block)
 
     def repeat(self, seconds: float, at_least: int, *, by_step: bool) -> np.ndarray:
         function = self._function("internal_profile" if by_step else "run")

@@ -163,11 +163,14 @@ static int update_node(packager_launches *all, size_t index) {
     return 0;
 }
 
-int packager_launches_queue(packager_launches *all) {
-    for (size_t i = 0; i < all->program->gpu->n_launches; i++)
-        if (all->replay ? update_node(all, i) : launch_alone(all, i)) return 1;
-    if (!all->replay) return 0;
-    return CALL(&all->device->driver, cuGraphLaunch, all->replay, all->device->stream);
+int packager_launches_queue(packager_launches *all, packager_steps steps) {
+    const packager_gpu_program *gpu = all->program->gpu;
+    bool replays = all->replay && steps.first == 0 && steps.end >= all->program->n_steps;
+    for (size_t i = 0; i < gpu->n_launches; i++) {
+        if (gpu->launches[i].step < steps.first || gpu->launches[i].step >= steps.end) continue;
+        if (replays ? update_node(all, i) : launch_alone(all, i)) return 1;
+    }
+    return replays && CALL(&all->device->driver, cuGraphLaunch, all->replay, all->device->stream);
 }
 
 /* Event n comes before step n, and there is one more after the last. */
@@ -175,7 +178,7 @@ static int launch_between(packager_launches *all, const CUevent *events) {
     const packager_gpu_program *gpu = all->program->gpu;
     size_t next = 0;
     /* An untimed run lets the host get ahead, so that the GPU need not wait for each launch. */
-    if (packager_launches_queue(all)) return 1;
+    if (packager_launches_queue(all, ALL_STEPS)) return 1;
     for (size_t step = 0; step <= all->program->n_steps; step++) {
         if (CALL(&all->device->driver, cuEventRecord, events[step], all->device->stream)) return 1;
         for (; next < gpu->n_launches && gpu->launches[next].step == step; next++)

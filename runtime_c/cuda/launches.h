@@ -20,10 +20,10 @@ int packager_launches_create(const packager_device *device, const packager_progr
 /* Frees no more than the host's memory unless `has_context`. Does nothing with NULL. */
 void packager_launches_destroy(packager_launches *launches, bool has_context);
 
-/* Queues every kernel, on the addresses that the ports have now. */
-int packager_launches_queue(packager_launches *launches);
+/* Queues these steps' kernels, on the addresses that the ports have now. */
+int packager_launches_queue(packager_launches *launches, packager_steps steps);
 
-/* Runs them one by one instead, and gives each step's time on the GPU. */
+/* Runs them all one by one instead, and gives each step's time on the GPU. */
 int packager_launches_time(packager_launches *launches, double *seconds);
 
 #endif

@@ -128,7 +128,7 @@ int packager_open(const packager_program *program, const char *params_path,
 
 static int queue_run(packager_model *model, const packager_program *program,
                      const packager_tensor *inputs, const packager_tensor *outputs,
-                     double *seconds) {
+                     packager_steps steps, double *seconds) {
     packager_launches *launches = model->launches[shape_number(model->program, program)];
     const packager_device *device = &model->device;
     packager_port *in = model->ports, *out = in + program->n_inputs;
@@ -145,7 +145,8 @@ static int queue_run(packager_model *model, const packager_program *program,
     if (program->failures &&
         CALL(&device->driver, cuMemsetD32Async, statuses, 0, program->n_steps, device->stream))
         return 1;
-    if (seconds ? packager_launches_time(launches, seconds) : packager_launches_queue(launches))
+    if (seconds ? packager_launches_time(launches, seconds)
+                : packager_launches_queue(launches, steps))
         return 1;
     for (size_t i = 0; i < program->n_outputs; i++)
         if (packager_port_copy_out(device, &out[i], &outputs[i])) return 1;
@@ -155,11 +156,11 @@ static int queue_run(packager_model *model, const packager_program *program,
 
 static int run_locked(packager_model *model, const packager_program *program,
                       const packager_tensor *inputs, const packager_tensor *outputs,
-                      double *seconds) {
+                      packager_steps steps, double *seconds) {
     const packager_device *device = &model->device;
     if (packager_device_enter(device)) return 1;
-    int status = packager_device_finish(device, queue_run(model, program, inputs, outputs, seconds));
-    status = packager_device_leave(device, status);
+    int status = queue_run(model, program, inputs, outputs, steps, seconds);
+    status = packager_device_leave(device, packager_device_finish(device, status));
     /* Steps after a failed one have run too, on whatever it left, so the first is the cause. */
     for (size_t i = 0; program->failures && i < program->n_steps && status == 0; i++)
         status = report_step(program, &program->steps[i], model->statuses[i]);
@@ -172,16 +173,27 @@ static int check_process(const packager_model *model) {
                          "  fork first and open it in the child, or spawn a new process");
 }
 
-int packager_run(const packager_program *program, packager_model *model,
-                 const packager_tensor *inputs, size_t n_inputs, const packager_tensor *outputs,
-                 size_t n_outputs, double *seconds) {
+int packager_run_steps(const packager_program *program, packager_model *model,
+                       const packager_tensor *inputs, size_t n_inputs,
+                       const packager_tensor *outputs, size_t n_outputs, packager_steps steps,
+                       double *seconds) {
     if (check_handle(model ? model->program : NULL, program) || check_process(model)) return 1;
     program = packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs);
     if (!program) return 1;
     lock_model(&model->lock, model->opener);
-    int status = run_locked(model, program, inputs, outputs, seconds);
+    int status = run_locked(model, program, inputs, outputs, steps, seconds);
     unlock_model(&model->lock);
     return status;
+}
+
+int packager_read_arena(const packager_model *model, size_t offset, size_t bytes, void *copy) {
+    const packager_device *device = &model->device;
+    if (check_in_arena(model->program, offset, bytes) || check_process(model) ||
+        packager_device_enter(device))
+        return 1;
+    int status = CALL(&device->driver, cuMemcpyDtoHAsync, copy, model->places.arena + offset, bytes,
+                      device->stream);
+    return packager_device_leave(device, packager_device_finish(device, status));
 }
 
 int packager_wait(const packager_model *model, void *stream) {
