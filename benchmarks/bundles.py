@@ -16,7 +16,7 @@ _SOURCES = ("packager/**/*.py", "runtime_c/**/*.[ch]", "templates/*.in")
 
 
 @cache
-def _compiler_digest() -> str:
+def compiler_digest() -> str:
     root = Path(packager.__file__).parent.parent
     paths = sorted(path for pattern in _SOURCES for path in root.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
@@ -43,7 +43,7 @@ class Bundles:
         bundle = self.folder / model.resolve().parent.name / f"{model.stem}-{kind}"
         stamp = bundle.with_name(f"{bundle.name}.stamp")
         files = [(str(path.resolve()), path.stat().st_mtime_ns) for path in (model, log) if path]
-        recipe = repr((_compiler_digest(), resolve_target(self.target), self.target, files))
+        recipe = repr((compiler_digest(), resolve_target(self.target), self.target, files))
         if not (bundle.is_dir() and stamp.is_file() and stamp.read_text() == recipe):
             stamp.unlink(missing_ok=True)
             bundle.parent.mkdir(parents=True, exist_ok=True)

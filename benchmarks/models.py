@@ -21,6 +21,19 @@ NETWORKS = (
     "mobilenet_v3_large",
     "efficientnet_b0",
 )
+MATRIX_NETWORKS = ("convnext_tiny", "vit_b_16", "minilm")
+OTHERS = (
+    "squeezenet1_1",
+    "shufflenet_v2_x1_0",
+    "densenet121",
+    "regnet_y_400mf",
+    "lraspp_mobilenet_v3_large",
+    "resnet18_pretrained",
+    "resnet50_batch8",
+    *OPERATORS,
+)
+# Published as it is, or another model's architecture over again.
+WITHOUT_LEGACY = ("minilm", "resnet18_pretrained", "resnet50_batch8")
 DIMENSIONS = {"batch": 1, "batch_size": 1, "sequence_length": 128}
 
 

@@ -16,7 +16,7 @@ from benchmarks.bundles import Bundles
 from benchmarks.models import NETWORKS, OPERATORS, add_model_arguments, find_models
 from benchmarks.peers import PEERS, Peer
 from benchmarks.race import TUNED, UNTUNED, Race, race
-from benchmarks.tables import setting, speed_table
+from benchmarks.tables import method, setting, speed_table
 from packager.commands import flags
 from packager.commands.exits import exit_status
 from packager.commands.terminal import plural, report
@@ -82,10 +82,7 @@ def main() -> None:
     if options.build_only:
         return
     print(f"{setting(options.target, peers)}.\n")
-    print(
-        f"Medians of {plural(options.rounds, 'interleaved round')}. The speed-up is over the "
-        "fastest peer. The error is a share of the largest output."
-    )
+    print(method(options.rounds))
     for threads, results in races.items():
         print(f"\n**{plural(threads, 'thread')}**\n\n{speed_table(results)}")
 

@@ -10,6 +10,7 @@ from importlib import metadata
 from benchmarks.models import OPERATORS
 from benchmarks.peers import PEERS, Peer
 from benchmarks.race import TUNED, UNTUNED, Race
+from packager.commands.terminal import plural
 from packager.commands.timing import cpu_name
 from packager.target import resolve_target
 from packager.version import VERSION
@@ -31,6 +32,14 @@ def setting(target: str, peers: Sequence[Peer]) -> str:
         f"Python {platform.python_version()}",
     ]
     return f"{cpu_name()}; {'; '.join(versions)}"
+
+
+def method(rounds: int) -> str:
+    return (
+        f"Medians of {plural(rounds, 'interleaved round')}. The speed-up is over the fastest peer, "
+        "and the range is the rounds' lowest and highest. The error is the largest difference "
+        "from onnxruntime, as a share of the largest output."
+    )
 
 
 def mean_speedup(races: Mapping[str, Race], engine: str = UNTUNED) -> float | None:
