@@ -52,6 +52,13 @@ API(cuDeviceGetName, 0, NEEDS_INIT, (char *name, int size, int device), (name, s
     return SUCCESS;
 }
 
+API(cuDeviceComputeCapability, 0, NEEDS_INIT, (int *major, int *minor, int device), (major, minor, device)) {
+    TRY(check_device(device));
+    *major = architecture() / 10;
+    *minor = architecture() % 10;
+    return SUCCESS;
+}
+
 API(cuDeviceTotalMem_v2, 0, NEEDS_INIT, (size_t *bytes, int device), (bytes, device)) {
     TRY(check_device(device));
     *bytes = total_memory();
