@@ -125,6 +125,12 @@ API(cuFuncGetAttribute, 0, NEEDS_CONTEXT, (int *value, int which, function *of),
     return refuse(INVALID_VALUE, "the stand-in does not know attribute %d", which);
 }
 
+/* pycuda calls this before each launch, which then gives the shape again. */
+API(cuFuncSetBlockShape, 0, NEEDS_CONTEXT, (function *of, int x, int y, int z), (of, x, y, z)) {
+    REQUIRE(x > 0 && y > 0 && z > 0);
+    return check_function(of);
+}
+
 API(cuFuncSetAttribute, 9000, NEEDS_CONTEXT, (function *of, int which, int value), (of, which, value)) {
     TRY(check_function(of));
     REQUIRE(which == DYNAMIC_SHARED_ATTRIBUTE);
