@@ -15,11 +15,12 @@ from numpy.typing import ArrayLike
 from packager.emit.dump import Dump
 from packager.emit.program import Settings
 from packager.errors import PackagerError
-from packager.pipeline import PathLike, Progress, bindings_of, emit, lower_shapes
+from packager.pipeline import PathLike, Progress, bindings_of, device_of, emit, lower_shapes
 from packager.remote.place import place_of
 from packager.target import resolve_target, resolve_variants
 from packager.topi.selection import Chooser
 from packager.tune.arguments import check_count, check_seconds
+from packager.tune.budget import Budget, Deadline
 from packager.tune.cluster import ClusterRunner
 from packager.tune.cost_models import cost_model_named
 from packager.tune.gains import gains_text
@@ -28,7 +29,7 @@ from packager.tune.log_file import LogWriter
 from packager.tune.remote import RemoteRunner
 from packager.tune.runner import Runner
 from packager.tune.search import Search
-from packager.tune.session import Budget, Session
+from packager.tune.session import Session
 from packager.tune.tasks import find_tasks
 
 _logger = logging.getLogger("packager")
@@ -40,7 +41,9 @@ def autotune(
     log: PathLike,
     *,
     target: str = "host",
+    target_host: str | None = None,
     libc: str | None = None,
+    precision: str = "fp32",
     threads: int | None = None,
     trials: int | None = None,
     time_budget: float | None = None,
@@ -66,15 +69,25 @@ def autotune(
     start, report = time.monotonic(), progress or (lambda *_: None)
     _check_numbers(threads, trials, time_budget, early_stopping, seed)
     budget = Budget(trials or (None if time_budget else DEFAULT_TRIALS), time_budget, start)
-    place, variants = place_of(runner, ssh), resolve_variants(target, libc)
+    place = place_of(runner, ssh)
+    variants = resolve_variants(target, libc, host=target_host, precision=precision)
     if place and scheduler is not None:
         raise PackagerError("--scheduler cannot be combined with --runner or --ssh\n  give one")
-    machine, make_model = resolve_target(target), cost_model_named(cost_model)
+    machine = resolve_target(target, host=target_host, precision=precision)
+    make_model = cost_model_named(cost_model)
+    if machine.gpu:
+        threads = 1  # they do nothing there, so one count serves every build
     bindings = bindings_of(input_shapes, None, const, output_names)
-    shapes = lower_shapes(model, bindings, dim or {}, opt_level, disable_pass, Dump(None), report)
+    shapes = lower_shapes(
+        model, bindings, dim or {}, opt_level, disable_pass, Dump(None), report, device_of(machine)
+    )
 
-    def build(choose: Chooser, folder: Path) -> None:
-        emit(shapes, Settings("model", machine, opt_level, choose, Dump(None), report), folder)
+    def build(choose: Chooser, folder: Path, deadline: Deadline) -> None:
+        def step(stage: str, done: int, total: int) -> None:
+            deadline.check()
+            report(stage, done, total)
+
+        emit(shapes, Settings("model", machine, opt_level, choose, Dump(None), step), folder)
 
     bench: Runner
     if place:
@@ -101,10 +114,8 @@ def autotune(
         if search.trials:
             _logger.info("going on from the %d trials that %s has for it", search.trials, log)
 
-        session = Session(tasks, bench, writer, report)
-        session.search(search, budget)
-        session.confirm()
-        return gains_text(tasks, session.try_in_model(build))
+        race = Session(tasks, bench, writer, report, budget).run(search, build)
+        return gains_text(tasks, race)
 
 
 def _check_numbers(

@@ -15,8 +15,8 @@ def dask_setup(worker):
         with (folder / "events").open("a") as file:
             print(event, worker.name, file=file)
 
-    def describe_as_told():
-        machine = describe()
+    def describe_as_told(is_gpu):
+        machine = describe(is_gpu)
         if (folder / f"old-{worker.name}").exists():
             return replace(machine, features=frozenset())
         if (folder / "apart").exists():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from packager.kernel import expr as e
 from packager.topi.cpu.direct import Pointwise
+from packager.topi.cuda.dense import Dense
 
 FAULTS = ("none", "raises", "crashes", "hangs", "one wrong", "strays", "nothing", "none again")
 
@@ -44,3 +45,23 @@ class Faulty(Pointwise):
 class FaultyByDefault(Faulty):
     def cycles(self, schedule):
         return 1000 - (FAULTS[schedule.kind] == "one wrong")
+
+
+GPU_FAULTS = ("none", "crashes", "one wrong", "strays", "none again")
+
+
+class FaultyOnGpu(Dense):
+    def space(self):
+        return map(Fault, range(len(GPU_FAULTS)))
+
+    def cycles(self, schedule):
+        return 1000 + schedule.kind
+
+    def write_launches(self, k, schedule):
+        sound, output = Dense(self.workload, self.target), self.workload.output_views[0]
+        sound.write(k, min(sound.space(), key=sound.cycles))
+        past_last = {"crashes": 1 << 40, "one wrong": 0, "strays": 1}
+        if (fault := GPU_FAULTS[schedule.kind]) in past_last:
+            k.launch(1, 1)
+            last = output.offset([extent - 1 for extent in output.shape])
+            k.store(output.buffer, last + past_last[fault], e.const(-1, output.buffer.dtype))

@@ -1,5 +1,6 @@
 """The tuner with real kernels in real child processes. Nothing here depends on who is faster."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -26,6 +27,7 @@ from tuning_support import (
 
 import packager
 from packager.topi.selection import TEMPLATES, Choice, candidates
+from packager.tune.budget import Deadline, OutOfTimeError
 from packager.tune.local import LocalRunner
 from packager.tune.log_file import read_log
 from packager.tune.records import Status
@@ -84,6 +86,23 @@ def test_faults_are_logged_as_such_and_the_search_goes_on(tmp_path):
     assert lines["raises"]["error"] == "ValueError: no such tile"
     assert lines["one wrong"]["error"].startswith("1 outputs differ")
     assert all(("seconds" in line) == (line["status"] == "ok") for line in lines.values())
+
+
+def test_a_deadline_ends_a_trial_that_hangs_and_blames_nobody():
+    class Countdown(Deadline):
+        """Passes at the third look after the first outcome, whatever the time."""
+
+        def check(self):
+            if outcomes and next(looks) == 2:
+                raise OutOfTimeError
+
+    with mock.patch.dict(TEMPLATES, pointwise=Faulty):
+        [task] = tasks_of(one_conv(kernel=1)[0], threads=1)
+    outcomes, looks = [], itertools.count()
+    with closing(LocalRunner()) as runner, pytest.raises(OutOfTimeError):
+        outcomes.extend(runner.measure([task.job([0, FAULTS.index("hangs")])], Countdown()))
+    assert [outcome.status for _, outcome in outcomes] == [Status.OK]
+    assert not psutil.Process().children()
 
 
 def test_a_task_whose_default_fails_ends_and_says_why(tmp_path):

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import Counter
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -21,6 +22,7 @@ from tuning_support import (
 import packager
 from packager.tune.cost_models import cost_model_named
 from packager.tune.log_file import read_log
+from packager.tune.race import race_bundles
 from packager.tune.records import Status
 from packager.tune.runner import Outcome, Race, RunError
 from packager.tune.search import Search
@@ -39,19 +41,26 @@ class Formula:
     cores, machines = 2, 1
 
     def __init__(self, seconds=seconds_of, in_model=lambda steps: [(1.0, 0.5)] * steps):
-        self.seconds, self.in_model, self.elapsed = seconds, in_model, 0.0
+        self.seconds, self.in_model = seconds, in_model
 
-    def measure(self, jobs):
+    def spend(self, what, deadline):
+        pass
+
+    def emit(self, lowered, settings, folder):
+        pass
+
+    def measure(self, jobs, deadline):
         for number, job in enumerate(jobs):
             default = self.seconds(job.problem, job.problem.default)
             for recipe in job.recipes:
-                self.elapsed += 1
+                self.spend("repeat" if job.is_thorough else "trial", deadline)
                 if seconds := self.seconds(job.problem, recipe):
                     yield number, Outcome(recipe, seconds=seconds, default_seconds=default)
                 else:
                     yield number, Outcome(recipe, Status.CRASH, error="Illegal instruction")
 
-    def race(self, untuned, tuned, threads):
+    def race(self, untuned, tuned, threads, deadline):
+        self.spend("race", deadline)
         steps = self.in_model(8)
         return Race(tuple(map(sum, zip(*steps, strict=True))), steps)
 
@@ -63,7 +72,7 @@ def tune(log, runner=None, model=MODEL, **options):
     runner = runner or Formula()
     with (
         mock.patch("packager.tuning.local_runner", return_value=runner),
-        mock.patch("packager.tuning.emit"),
+        mock.patch("packager.tuning.emit", runner.emit),
     ):
         return packager.autotune(model, log, **options)
 
@@ -130,12 +139,77 @@ def test_early_stopping_ends_each_task(tmp_path):
     assert list(counts.values()) == [11] * len(tasks_of(MODEL))
 
 
-def test_a_time_budget_leaves_room_for_the_checks(tmp_path):
-    runner = Formula()
-    with mock.patch("time.monotonic", lambda: runner.elapsed):
-        tune(tmp_path / "a.log", runner, time_budget=60)
-    assert 30 <= len(lines_of(tmp_path / "a.log", "search")) < 60
+class Clocked(Formula):
+    """Its work takes so many seconds, on a clock of its own."""
+
+    def __init__(self, **costs):
+        super().__init__()
+        self.costs, self.now = {"trial": 0.7, "repeat": 0.8, "build": 2, "race": 4} | costs, 0.0
+
+    def spend(self, what, deadline):
+        self.now += max(0, min(self.costs[what], deadline.left))
+        deadline.check()
+
+    def emit(self, lowered, settings, folder):
+        for kernel in range(20):
+            settings.progress("compiling", kernel, 20)
+            self.now += self.costs["build"] / 20
+
+    def tune(self, log, seconds):
+        with mock.patch("time.monotonic", lambda: self.now):
+            return tune(log, self, time_budget=seconds, cost_model="random")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "costs"),
+    [(60, {}), (100, {"repeat": 3}), (100, {"build": 12}), (400, {"trial": 4, "repeat": 5})],
+    ids=str,
+)
+def test_a_time_budget_is_used_and_kept_with_every_check(seconds, costs, tmp_path, caplog):
+    runner = Clocked(**costs)
+    assert "whole model: " in runner.tune(tmp_path / "a.log", seconds)
+    assert 0.9 * seconds <= runner.now <= 1.1 * seconds
+    assert len(lines_of(tmp_path / "a.log", "search")) * runner.costs["trial"] >= seconds / 2
     assert lines_of(tmp_path / "a.log", "model")
+    assert "ran out" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("costs", "undone"),
+    [
+        ({"trial": 1000}, "the first trial"),
+        ({"repeat": 1000}, "all winners were measured again"),
+        ({"build": 20}, "the winners were tried in the whole model"),
+        ({"race": 1000}, "the winners were tried in the whole model"),
+    ],
+    ids=str,
+)
+def test_what_does_not_fit_a_time_budget_is_left_for_another_run(costs, undone, tmp_path, caplog):
+    log, runner = tmp_path / "a.log", Clocked(**costs)
+    runner.tune(log, 30)
+    assert runner.now <= 33
+    assert f"the time budget ran out before {undone}" in caplog.text
+    assert {line["status"] for line in lines_of(log)} <= {"ok"}
+    Clocked().tune(log, 60)
+    assert lines_of(log, "model")
+
+
+def test_a_race_takes_fewer_turns_when_time_is_short(tmp_path):
+    packager.build(one_conv(kernel=1)[0], tmp_path)
+    clock = SimpleNamespace(now=0.0)
+
+    def profile(model, inputs):
+        clock.now += 0.01
+        return [0.01]
+
+    with (
+        mock.patch("time.monotonic", lambda: clock.now),
+        mock.patch("packager.runtime.profile", profile),
+    ):
+        for seconds in (2, 0.4):
+            clock.now = 0.0
+            assert race_bundles(tmp_path, tmp_path, 1, seconds=seconds).whole == (0.01, 0.01)
+            assert seconds / 2 < clock.now <= seconds
 
 
 def test_progress_names_the_task_the_speeds_the_time_left_and_the_trials(tmp_path):

@@ -6,7 +6,7 @@ import sys
 from support import Net
 
 from packager.emit.dump import Dump
-from packager.pipeline import bindings_of, lower
+from packager.pipeline import bindings_of, device_of, lower
 from packager.target import resolve_target
 from packager.tune.records import Stage, to_line
 from packager.tune.runner import Outcome
@@ -34,10 +34,11 @@ def three_layers():
     return net.model(y), net.feeds
 
 
-def tasks_of(model, opt_level=3, target="host", threads=2, records=()):
+def tasks_of(model, opt_level=3, target="host", threads=2, records=(), precision="fp32"):
     bindings = bindings_of(None, None, None, None)
-    calls = lower(model, bindings, opt_level, (), Dump(None), lambda *_: None).calls
-    return find_tasks(calls, resolve_target(target), threads, records)
+    machine = resolve_target(target, precision=precision)
+    lowered = lower(model, bindings, opt_level, (), Dump(None), lambda *_: None, device_of(machine))
+    return find_tasks(lowered.calls, machine, threads, records)
 
 
 def timed(task, point, ratio, stage=Stage.SEARCH):

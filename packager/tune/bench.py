@@ -1,8 +1,6 @@
 """Checks and times candidates. It lives in a child process, since a kernel may do anything.
 
-A candidate and the default run in turns, so that a drift in the machine's speed hits both. Each
-call meets the caches as it would in the model: its weights were last read a whole model ago, its
-inputs were just written by all threads, and what else it touches has left the cores' own caches.
+A candidate and the default run in turns, so that a drift in the machine's speed hits both.
 """
 
 from __future__ import annotations
@@ -10,26 +8,28 @@ from __future__ import annotations
 import itertools
 import statistics
 import time
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from packager.emit.arena import aligned
-from packager.tune.harness import Harness, Loaded, Region
-from packager.tune.operands import UNWRITTEN, Operand, with_margins
+from packager.topi.workload import Workload
+from packager.tune.harness import Loaded
+from packager.tune.operands import TOLERANCE, UNWRITTEN, Operand, with_margins
 from packager.tune.programs import Program
 from packager.tune.race import race_bundles
 from packager.tune.records import Status
-from packager.tune.remote_harness import RemoteHarness, RemoteRegion
 from packager.tune.runner import Problem, Race, Recipe, RunError
 
-# Bytes where the kernels run: an array, or `RemoteBytes`.
+# Bytes where the kernels run: an array, or `FarBytes`.
 _Memory: TypeAlias = Any
+# Takes the pair's number, and gives the candidate's seconds and the default's.
+PairTimer: TypeAlias = Callable[[int], tuple[float, float]]
 
-_MOST_FOOTPRINT = 128 << 20  # more than this is as cold on nearly any CPU
 _MOST_COPIES, _MOST_COPIED_BYTES = 24, 16 << 20
 _MOST_KEPT_BYTES = 768 << 20
 _HOPELESS = 1.3  # times the default: more samples of such a candidate would teach nothing
@@ -62,7 +62,7 @@ class _Data:
 
 
 @dataclass(frozen=True)
-class _Weights:
+class Weights:
     """Copies of a kernel's constants: one sweep of the caches makes all of them cold."""
 
     algorithm: str | None
@@ -70,9 +70,34 @@ class _Weights:
     bytes: int
 
 
-class Bench:
-    def __init__(self, harness: Harness | RemoteHarness | None = None) -> None:
-        self._harness = harness = harness or Harness()
+class _Harness(Protocol):
+    """See `Harness`."""
+
+    @property
+    def cores(self) -> int: ...
+
+    @property
+    def scratch(self) -> _Memory: ...
+
+    def region(self) -> Any: ...
+
+    def hold(self, arrays: Sequence[np.ndarray]) -> Sequence[_Memory]: ...
+
+    def load(self, program: Program, threads: int) -> Loaded: ...
+
+    def arguments(self, arrays: Sequence[_Memory]) -> Any: ...
+
+    def run(self, kernel: Loaded, arguments: Any) -> int: ...
+
+    def rest(self) -> None: ...
+
+
+_AnyHarness = TypeVar("_AnyHarness", bound=_Harness)
+
+
+class Bench(ABC, Generic[_AnyHarness]):
+    def __init__(self, harness: _AnyHarness) -> None:
+        self._harness = harness
         self._activations, self._ballast = harness.region(), harness.region()
         self._default_region, self._own_region = harness.region(), harness.region()
         self._kept: dict[Problem, _Data] = {}
@@ -80,15 +105,15 @@ class Bench:
     def cores(self) -> int:
         return self._harness.cores
 
-    def race(self, untuned: Path, tuned: Path, threads: int) -> Race:
-        return race_bundles(untuned, tuned, threads)
+    def race(self, untuned: Path, tuned: Path, threads: int, seconds: float) -> Race:
+        return race_bundles(untuned, tuned, threads, seconds=seconds)
 
     def prepare(self, problem: Problem, reference: Program, default: Program) -> float:
         """Make `problem` the one to measure, and check its default. Returns a rough time."""
-        workload = problem.workload
+        workload, tolerance = problem.workload, self._tolerance(problem.workload)
         self._problem = problem
-        self._inputs = [Operand(argument) for argument in workload.inputs]
-        self._outputs = [Operand(argument) for argument in workload.outputs]
+        self._inputs = [Operand(argument, tolerance) for argument in workload.inputs]
+        self._outputs = [Operand(argument, tolerance) for argument in workload.outputs]
         self._data = self._recall(problem)
         self._place_activations()
         self._reference = self._harness.load(reference, problem.threads)
@@ -96,7 +121,7 @@ class Bench:
             self._data.expected = self._run_reference(self._data.inputs)
         self._default = self._harness.load(default, problem.threads)
         self._default_weights = self._place_weights(problem.default, self._default_region)
-        self._own_weights: _Weights | None = None
+        self._own_weights: Weights | None = None
         start = time.monotonic()
         self._check(self._default, self._default_weights)
         self._harness.rest()
@@ -112,6 +137,12 @@ class Bench:
         self._harness.rest()
         default = statistics.median(default for _, default in pairs)
         return default * (1 if recipe == self._problem.default else _ratio(pairs)), default
+
+    @abstractmethod
+    def _pair_timer(self, kernel: Loaded, weights: Weights) -> PairTimer: ...
+
+    def _tolerance(self, workload: Workload) -> float:
+        return TOLERANCE
 
     def _recall(self, problem: Problem) -> _Data:
         data = self._kept.pop(problem, None)
@@ -136,7 +167,7 @@ class Bench:
             if not operand.is_constant:
                 memory[:] = content
 
-    def _place_weights(self, recipe: Recipe, region: Region | RemoteRegion) -> _Weights:
+    def _place_weights(self, recipe: Recipe, region: Any) -> Weights:
         constants: dict[int, tuple[_Memory, int]] = {
             number: (self._data.inputs[number], operand.start)
             for number, operand in enumerate(self._inputs)
@@ -159,7 +190,7 @@ class Bench:
                     constants[number] = memory, start
                 starts[number] = memory[start:]
             arguments.append(self._harness.arguments(starts))
-        return _Weights(recipe.template.algorithm, arguments, size)
+        return Weights(recipe.template.algorithm, arguments, size)
 
     def _packed(self, recipe: Recipe, number: int) -> tuple[np.ndarray, int]:
         key = (recipe.template.algorithm, number)
@@ -172,14 +203,14 @@ class Bench:
     def _run_reference(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The generic tier shares no loops with a template, and reads the weights unpacked."""
         outputs = [np.full(operand.bytes, UNWRITTEN, np.uint8) for operand in self._outputs]
-        memories: Sequence[_Memory] = self._harness.hold([*inputs, *outputs])
+        memories = self._harness.hold([*inputs, *outputs])
         operands = zip((*self._inputs, *self._outputs), memories, strict=True)
-        arguments: Any = self._harness.arguments([memory[o.start :] for o, memory in operands])
+        arguments = self._harness.arguments([memory[o.start :] for o, memory in operands])
         if status := self._harness.run(self._reference, arguments):
             raise RunError(Status.WRONG, f"the generic kernel gave status {status} on test data")
         return [np.asarray(memory) for memory in memories[len(inputs) :]]
 
-    def _check(self, kernel: Loaded, weights: _Weights) -> None:
+    def _check(self, kernel: Loaded, weights: Weights) -> None:
         for memory in (*self._output_memories, self._harness.scratch):
             memory.fill(UNWRITTEN)
         if status := self._harness.run(kernel, weights.arguments[0]):
@@ -202,30 +233,13 @@ class Bench:
         return self._data.allowed_mismatches
 
     def _sample(
-        self, kernel: Loaded, weights: _Weights, effort: _Effort
+        self, kernel: Loaded, weights: Weights, effort: _Effort
     ) -> list[tuple[float, float]]:
-        harness, problem = self._harness, self._problem
-        footprint = min(problem.footprint, _MOST_FOOTPRINT)
-        ballast: _Memory = self._ballast.take(footprint)
-        copies = list(zip(weights.arguments, self._default_weights.arguments, strict=False))
-        read_anyway = len(copies) * (weights.bytes + self._default_weights.bytes)
-        rest_of_model = ballast[: max(0, footprint - read_anyway - self._arena.size)]
-        scratch: _Memory = harness.scratch
-        before_lap: Any = harness.spans([rest_of_model], [scratch, self._arena])
-        before_call: Any = harness.spans(
-            [ballast[: problem.threads * problem.target.l2_bytes]],
-            self._memories[: len(self._inputs)][::-1],
-        )
+        time_pair = self._pair_timer(kernel, weights)
         pairs: list[tuple[float, float]] = []
         deadline = time.monotonic() + effort.seconds
         for number in itertools.count():
-            lap, copy = divmod(number, len(copies))
-            if copy == 0:
-                harness.touch(before_lap)
-            turns = list(zip((kernel, self._default), copies[copy], strict=True))
-            order = -1 if lap % 2 else 1  # the first call after a sweep is the coldest
-            own, default = [harness.time(*turn, before_call) for turn in turns[::order]][::order]
-            pairs.append((own, default))
+            pairs.append(time_pair(number))
             if len(pairs) >= effort.fewest and (
                 len(pairs) >= effort.most
                 or time.monotonic() > deadline

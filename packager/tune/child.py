@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from packager.errors import PackagerError
+from packager.tune.budget import NEVER, Deadline
 from packager.tune.records import Status
 from packager.tune.runner import RunError
 
@@ -34,11 +35,14 @@ class Child:
         self._resources = ExitStack()
         self._is_cancelled = False
 
-    def call(self, method: str, *arguments: object, limit: float) -> Any:
+    def call(
+        self, method: str, *arguments: object, limit: float, deadline: Deadline = NEVER
+    ) -> Any:
         """Raises RunError if the method raises, crashes or takes over `limit` seconds."""
+        deadline.check()
         if self._process is None:
-            self._start()
-        return self._exchange((method, arguments), limit)
+            self._start(deadline)
+        return self._exchange((method, arguments), limit, deadline)
 
     def cancel(self) -> None:
         """Make a call in another thread end soon."""
@@ -48,7 +52,7 @@ class Child:
         self._process = None
         self._resources.close()
 
-    def _start(self) -> None:
+    def _start(self, deadline: Deadline) -> None:
         self._connection, theirs = Pipe()
         self._resources.enter_context(self._connection)
         self._errors = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -65,18 +69,18 @@ class Child:
         self._resources.callback(self._process.wait)
         self._resources.callback(self._process.kill)
         try:
-            self._exchange(self._make, _START_SECONDS)
+            self._exchange(self._make, _START_SECONDS, deadline)
         except RunError as error:
             raise PackagerError(
                 f"the tuner's child process did not start: {error.args[1]}\n"
                 "  if it ran out of memory, free some; otherwise install Packager again"
             ) from None
 
-    def _exchange(self, request: object, limit: float) -> Any:
+    def _exchange(self, request: object, limit: float, deadline: Deadline) -> Any:
         try:
             try:
                 self._connection.send(request)
-                self._wait(limit)
+                self._wait(limit, deadline)
                 result, error = self._connection.recv()
             except (EOFError, OSError):
                 raise RunError(Status.CRASH, self._last_words()) from None
@@ -87,9 +91,10 @@ class Child:
             raise
         return result
 
-    def _wait(self, limit: float) -> None:
+    def _wait(self, limit: float, deadline: Deadline) -> None:
         waited = 0.0
         while not self._connection.poll(_SLICE_SECONDS):
+            deadline.check()
             waited += _SLICE_SECONDS
             if waited >= limit or self._is_cancelled:
                 raise RunError(Status.TIMEOUT, f"no result within {limit:.0f} s")

@@ -25,6 +25,7 @@ from typing import Any
 
 from packager.errors import PackagerError
 from packager.target import Target
+from packager.tune.budget import NEVER, Deadline, OutOfTimeError
 from packager.tune.local import LocalRunner, Machine
 from packager.tune.runner import Job, Outcome, Race, RunError
 from packager.version import VERSION
@@ -49,6 +50,7 @@ class ClusterRunner:
     def __init__(self, address: str, target: Target, is_host: bool, threads: int | None) -> None:
         """With `is_host`, the target is this machine's, and workers need the same caches too."""
         self._address, self._target = address, target
+        self._is_gpu = target.gpu is not None
         self._is_host, self._threads = is_host, threads
         self._workers: dict[str, Machine] = {}  # those that match, by address
         self._refused: dict[str, str] = {}  # the others, with the reason
@@ -67,16 +69,19 @@ class ClusterRunner:
     def machines(self) -> int:
         return max(1, len({machine.identity for machine in self._workers.values()}))
 
-    def measure(self, jobs: Sequence[Job]) -> Generator[tuple[int, Outcome]]:
-        for number, outcomes in self._run([_Request(_measure, (job,)) for job in jobs]):
+    def measure(
+        self, jobs: Sequence[Job], deadline: Deadline = NEVER
+    ) -> Generator[tuple[int, Outcome]]:
+        for number, outcomes in self._run([_Request(_measure, (job,)) for job in jobs], deadline):
             yield from ((number, outcome) for outcome in outcomes)
 
-    def race(self, untuned: Path, tuned: Path, threads: int) -> Race:
+    def race(self, untuned: Path, tuned: Path, threads: int, deadline: Deadline = NEVER) -> Race:
         bundles = [
             {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
             for folder in (untuned, tuned)
         ]
-        [(_, race)] = self._run([_Request(_race, (*bundles, threads))])
+        request = _Request(_race, (*bundles, threads, self._is_gpu, deadline.left))
+        [(_, race)] = self._run([request], deadline)
         assert isinstance(race, Race)
         return race
 
@@ -90,13 +95,14 @@ class ClusterRunner:
         finally:
             dask_logger.removeFilter(hide)
 
-    def _run(self, requests: Sequence[_Request]) -> Iterator[tuple[int, Any]]:
+    def _run(self, requests: Sequence[_Request], deadline: Deadline) -> Iterator[tuple[int, Any]]:
         """Each machine has one request at a time. That of a worker that dies goes to another."""
         waiting = deque(range(len(requests)))
         running: dict[str, tuple[int, Any]] = {}  # by worker
         attempts: Counter[int] = Counter()
         polls = 0
         while waiting or running:
+            deadline.check()
             if polls % _POLLS_A_CENSUS == 0:
                 self._take_census()
             polls += 1
@@ -110,7 +116,7 @@ class ClusterRunner:
                     waiting.appendleft(number)
                     self._workers.pop(worker, None)
             if not self._workers:
-                self._wait_for_workers(REJOIN_SECONDS)
+                self._wait_for_workers(min(REJOIN_SECONDS, deadline.left))
             while waiting and (worker := self._idle_worker(running)):
                 number = waiting.popleft()
                 attempts[number] += 1
@@ -171,7 +177,7 @@ class ClusterRunner:
             for worker in known.keys() - present:
                 del known[worker]
         for worker in sorted(present - {*self._workers, *self._refused, *self._probes}):
-            self._probes[worker] = self._submit(worker, _Request(_describe))
+            self._probes[worker] = self._submit(worker, _Request(_describe, (self._is_gpu,)))
         for worker, future in list(self._probes.items()):
             if future.done():
                 del self._probes[worker]
@@ -195,7 +201,7 @@ class ClusterRunner:
         if machine.packager_version != VERSION:
             return f"it has Packager {machine.packager_version}, and this is {VERSION}"
         if missing := machine.lacks(self._target):
-            return f"its CPU lacks {', '.join(missing)}"
+            return f"{'it' if self._is_gpu else 'its CPU'} lacks {', '.join(missing)}"
         if self._is_host and machine.host != self._target:
             return f"its CPU ({machine.cpu}) is unlike this machine's, which --target host means"
         if self._threads and machine.cores < self._threads:
@@ -257,7 +263,7 @@ def serve(request: bytes) -> bytes:
     with _one_at_a_time:
         try:
             return pickle.dumps((call.function(*call.arguments), None))
-        except (PackagerError, RunError) as error:
+        except (PackagerError, RunError, OutOfTimeError) as error:
             return pickle.dumps((None, error))
         except (OSError, MemoryError) as error:
             message = f"a worker failed: {error!r}\n  see that it has memory and temporary space"
@@ -265,26 +271,33 @@ def serve(request: bytes) -> bytes:
 
 
 @cache
-def _runner() -> LocalRunner:
-    runner = LocalRunner()
+def _runner(is_gpu: bool) -> LocalRunner:
+    runner = LocalRunner(is_gpu)
     atexit.register(runner.close)
     return runner
 
 
-def _describe() -> Machine:
-    return _runner().machine
+def _describe(is_gpu: bool) -> Machine:
+    return _runner(is_gpu).machine
 
 
 def _measure(job: Job) -> list[Outcome]:
-    with closing(_runner().measure([job])) as outcomes:
+    with closing(_runner(job.problem.target.gpu is not None).measure([job])) as outcomes:
         return [outcome for _, outcome in outcomes]
 
 
-def _race(untuned: Mapping[str, bytes], tuned: Mapping[str, bytes], threads: int) -> Race:
+def _race(
+    untuned: Mapping[str, bytes],
+    tuned: Mapping[str, bytes],
+    threads: int,
+    is_gpu: bool,
+    seconds: float,
+) -> Race:
+    deadline = Deadline(time.monotonic() + seconds)
     with tempfile.TemporaryDirectory(prefix="packager-tune-") as parent:
         folders = Path(parent, "untuned"), Path(parent, "tuned")
         for folder, files in zip(folders, (untuned, tuned), strict=True):
             folder.mkdir()
             for name, content in files.items():
                 (folder / name).write_bytes(content)
-        return _runner().race(*folders, threads)
+        return _runner(is_gpu).race(*folders, threads, deadline)

@@ -36,7 +36,7 @@ double harness_time(void *, void **, int32_t, span *, int32_t);
 
 @dataclass(frozen=True)
 class Loaded:
-    address: Any
+    address: Any  # on a GPU, a function for each launch
     program: Program
     owner: object  # the code goes when this does
 

@@ -10,6 +10,7 @@ from packager.ir.dtype import DType
 from packager.topi.workload import Argument
 
 TOLERANCE = 1e-3  # of the largest output, as in `packager verify`
+HALF_TOLERANCE = 5e-3  # what --precision fp16 promises of an operator
 UNWRITTEN = 0xFF  # fills outputs before a run: as a float, it is a NaN
 
 _MARGIN = 256  # bytes on both sides of a tensor, to catch a store that strays
@@ -18,7 +19,8 @@ _MARGIN = 256  # bytes on both sides of a tensor, to catch a store that strays
 class Operand:
     """Where a strided tensor lies in a run of bytes."""
 
-    def __init__(self, argument: Argument) -> None:
+    def __init__(self, argument: Argument, tolerance: float = TOLERANCE) -> None:
+        self._tolerance = tolerance
         self.dtype, self.shape = argument.type.dtype, argument.type.shape
         self.is_constant = argument.is_constant
         self._strides = [stride * self.dtype.size for stride in argument.strides]
@@ -47,7 +49,7 @@ class Operand:
         if not self.dtype.is_float:
             return memory
         values = memory.view(self.dtype.numpy)
-        factors = 1 + 0.2 * TOLERANCE * rng.uniform(-1, 1, values.size)
+        factors = 1 + 0.2 * self._tolerance * rng.uniform(-1, 1, values.size)
         return np.asarray(values * factors).astype(self.dtype.numpy).view(np.uint8)
 
     def mismatches(self, actual: np.ndarray, expected: np.ndarray) -> int:
@@ -58,7 +60,7 @@ class Operand:
         ours, theirs = (a.astype(self.dtype.arithmetic.numpy, copy=False) for a in (ours, theirs))
         with np.errstate(all="ignore"):
             largest = np.abs(theirs).max(initial=0, where=np.isfinite(theirs))
-            suspects = np.flatnonzero(~(np.abs(ours - theirs) <= TOLERANCE * largest))
+            suspects = np.flatnonzero(~(np.abs(ours - theirs) <= self._tolerance * largest))
         ours, theirs = ours[suspects], theirs[suspects]
         return int(np.count_nonzero((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))))
 

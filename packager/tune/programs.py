@@ -9,13 +9,17 @@ from functools import cache
 from queue import LifoQueue
 from typing import TypeAlias
 
+from packager.emit.code import cpu_code, gpu_code
+from packager.emit.plan import Launch
 from packager.errors import PackagerError
 from packager.kernel.compiler import Compiler
-from packager.kernel.llvm_module import module_text
+from packager.kernel.gpu import WIDEST_ACCESS
 from packager.target import Target
 from packager.topi.selection import Choice
 from packager.topi.workload import Workload
+from packager.tune.budget import Deadline
 from packager.tune.child import Child
+from packager.tune.operands import Operand
 from packager.tune.records import Status
 from packager.tune.runner import Problem, Recipe, RunError
 
@@ -30,9 +34,10 @@ _Order: TypeAlias = tuple[Workload, Target, Recipe | None]
 
 @dataclass(frozen=True)
 class Program:
-    object_file: bytes
+    object_file: bytes  # or PTX
     tasks: int
     scratch_bytes: int
+    launches: tuple[Launch, ...]  # on a GPU
 
 
 class _Worker:
@@ -45,12 +50,21 @@ class _Worker:
         choice = Choice(workload)
         if recipe:
             choice = Choice(workload, recipe.template(workload, target), recipe.schedule)
-        k = choice.kernel(target)
         try:
-            compiled = self._compiler(target).submit(module_text(k, SYMBOL)).result()
+            if target.gpu:
+                code = gpu_code(choice, target, SYMBOL, _unaligned_arguments(workload))
+            else:
+                code = cpu_code(choice, target, SYMBOL)
+            compiled = self._compiler(target).submit(code.text).result()
         except PackagerError as error:
             raise RunError(Status.COMPILE_ERROR, " ".join(str(error).split())) from None
-        return Program(compiled.object_file, k.tasks, k.scratch_bytes)
+        content = compiled.assembly.encode() if target.gpu else compiled.object_file
+        return Program(content, code.tasks, code.scratch_bytes, code.launches)
+
+
+def _unaligned_arguments(workload: Workload) -> tuple[int, ...]:
+    operands = map(Operand, (*workload.inputs, *workload.outputs))
+    return tuple(number for number, each in enumerate(operands) if each.start % WIDEST_ACCESS)
 
 
 class Programs:
@@ -65,14 +79,15 @@ class Programs:
         self._kept: dict[_Order, Program] = {}
 
     def compile(
-        self, problem: Problem, recipes: Iterable[Recipe | None]
+        self, problem: Problem, recipes: Iterable[Recipe | None], deadline: Deadline
     ) -> dict[Recipe | None, Program | RunError]:
         """The recipe None is the generic tier's kernel. Returns once every worker is idle."""
         if len(self._kept) > _MOST_KEPT:
             self._kept.clear()
         distinct = list(dict.fromkeys(recipes))
         orders = [(problem.workload, problem.target, recipe) for recipe in distinct]
-        return dict(zip(distinct, self._threads.map(self._compile, orders), strict=True))
+        programs = self._threads.map(lambda order: self._compile(order, deadline), orders)
+        return dict(zip(distinct, programs, strict=True))
 
     def close(self) -> None:
         for child in self._children:
@@ -81,11 +96,13 @@ class Programs:
         for child in self._children:
             child.stop()
 
-    def _compile(self, order: _Order) -> Program | RunError:
+    def _compile(self, order: _Order, deadline: Deadline) -> Program | RunError:
         if order not in self._kept:
             child = self._idle.get()
             try:
-                self._kept[order] = child.call("compile", *order, limit=_COMPILE_SECONDS)
+                self._kept[order] = child.call(
+                    "compile", *order, limit=_COMPILE_SECONDS, deadline=deadline
+                )
             except RunError as error:
                 return RunError(Status.COMPILE_ERROR, error.args[1])
             finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,19 +21,28 @@ _TICK = 1e-9
 _Load = Callable[[Path, int], runtime.Model]
 
 
-def race_bundles(untuned: Path, tuned: Path, threads: int, load: _Load = runtime.load) -> Race:
-    turns = [turn for _ in range(_LOADS) for turn in _take_turns(untuned, tuned, threads, load)]
-    seconds = np.maximum(np.array(turns), _TICK)  # by turn, bundle and step
-    steps = [_paired(seconds[:, :, step]) for step in range(seconds.shape[2])]
-    return Race(_paired(seconds.sum(axis=2)), steps)
+def race_bundles(
+    untuned: Path, tuned: Path, threads: int, load: _Load = runtime.load, seconds: float = math.inf
+) -> Race:
+    """With few `seconds`, each load gets less time, and the later ones are left out."""
+    start, turns = time.monotonic(), []
+    for done in range(1, _LOADS + 1):
+        turns += _take_turns(untuned, tuned, threads, load, min(_SECONDS_A_LOAD, seconds / _LOADS))
+        if (time.monotonic() - start) * (done + 1) / done > seconds:
+            break
+    times = np.maximum(np.array(turns), _TICK)  # by turn, bundle and step
+    steps = [_paired(times[:, :, step]) for step in range(times.shape[2])]
+    return Race(_paired(times.sum(axis=2)), steps)
 
 
-def _take_turns(untuned: Path, tuned: Path, threads: int, load: _Load) -> list[list[np.ndarray]]:
+def _take_turns(
+    untuned: Path, tuned: Path, threads: int, load: _Load, seconds: float
+) -> list[list[np.ndarray]]:
     with load(untuned, threads) as first, load(tuned, threads) as second:
         rng = np.random.default_rng(0)
         feeds = [{i.name: _random(i, rng) for i in each.inputs} for each in first.signatures]
         turns: list[list[np.ndarray]] = []
-        deadline = time.monotonic() + _SECONDS_A_LOAD
+        deadline = time.monotonic() + seconds
         while len(turns) < (_MOST_TURNS if time.monotonic() < deadline else _FEWEST_TURNS):
             turns.append([np.hstack([_turn(m, feed) for feed in feeds]) for m in (first, second)])
         return turns

@@ -16,8 +16,8 @@ from packager.remote.driver import Driver
 from packager.remote.model import RemoteModel
 from packager.remote.place import Place
 from packager.target import Target
-from packager.tune.bench import Bench
 from packager.tune.child import Child
+from packager.tune.cpu_bench import CpuBench
 from packager.tune.local import ChildRunner
 from packager.tune.programs import Program
 from packager.tune.race import race_bundles
@@ -29,7 +29,7 @@ _logger = logging.getLogger("packager")
 _ASK_SECONDS = 120
 
 
-class _RemoteBench(Bench):
+class _RemoteBench(CpuBench):
     """It keeps one connection, until a candidate fails and its child process is replaced."""
 
     def __init__(self, place: Place, abi: Abi) -> None:
@@ -43,9 +43,10 @@ class _RemoteBench(Bench):
     def lacks(self, features: Sequence[str]) -> list[str]:
         return [feature for feature in features if not self._remote.has(feature)]
 
-    def race(self, untuned: Path, tuned: Path, threads: int) -> Race:
+    def race(self, untuned: Path, tuned: Path, threads: int, seconds: float) -> Race:
+        load = partial(RemoteModel, where=self._driver)
         with _crash_as_outcome():
-            return race_bundles(untuned, tuned, threads, partial(RemoteModel, where=self._driver))
+            return race_bundles(untuned, tuned, threads, load, seconds)
 
     def prepare(self, problem: Problem, reference: Program, default: Program) -> float:
         with _crash_as_outcome():
@@ -70,6 +71,11 @@ class RemoteRunner(ChildRunner):
 
     def __init__(self, place: Place, variants: Sequence[Target]) -> None:
         """`target` becomes the first of the variants that can run there."""
+        if variants[0].gpu:
+            raise PackagerError(
+                "--runner and --ssh cannot tune for a GPU, since pycuda must run beside it\n"
+                "  tune on the machine with the GPU, or run a Dask worker there for --scheduler"
+            )
         super().__init__(Child(partial(_RemoteBench, place, Abi.of_target(variants[0]))))
         try:
             self._cpu, emulator = self._bench.call("cpu", limit=_ASK_SECONDS)

@@ -1,4 +1,4 @@
-"""harness.c in a driver's process, and memory there that `Bench` can treat as arrays of bytes."""
+"""harness.c in a driver's process."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from packager.emit.arena import aligned
 from packager.emit.link import link_module
 from packager.errors import PackagerError
 from packager.remote.driver import Block, Driver
+from packager.tune.far_memory import FarBytes, copied
 from packager.tune.harness import PAGE, Loaded, link_harness
 from packager.tune.programs import SYMBOL, Program
 
@@ -25,42 +25,17 @@ __attribute__((visibility("default"))) packager_kernel *kernel_address(void) {{ 
 """
 
 
-@dataclass(frozen=True)
-class RemoteBytes:
-    harness: RemoteHarness
-    address: int
-    size: int
-
-    def __getitem__(self, part: slice) -> RemoteBytes:
-        span = range(self.size)[part]
-        return RemoteBytes(self.harness, self.address + span.start, len(span))
-
-    def __setitem__(self, part: slice, content: np.ndarray | RemoteBytes) -> None:
-        place = self[part]
-        assert place.size == content.size
-        if isinstance(content, RemoteBytes):
-            self.harness.call("copy", place.address, content.address, place.size)
-        else:
-            self.harness.driver.write(place.address, content)
-
-    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        return np.frombuffer(self.harness.driver.read(self.address, self.size), np.uint8)
-
-    def fill(self, byte: int) -> None:
-        self.harness.driver.fill(self.address, self.size, byte)
-
-
 class RemoteRegion:
     def __init__(self, harness: RemoteHarness) -> None:
         self._harness = harness
         self._block: Block | None = None
 
-    def take(self, size: int) -> RemoteBytes:
+    def take(self, size: int) -> FarBytes:
         if self._block is None or size > self._block.bytes:
             if self._block:
                 self._harness.driver.unmap(self._block)
             self._block = self._harness.driver.map(size)
-        return RemoteBytes(self._harness, self._block.start, size)
+        return FarBytes(self._harness, self._block.start, size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,13 +65,20 @@ class RemoteHarness:
     def region(self) -> RemoteRegion:
         return RemoteRegion(self)
 
-    def hold(self, arrays: Sequence[np.ndarray]) -> list[RemoteBytes]:
-        starts = [*itertools.accumulate((aligned(array.size) for array in arrays), initial=0)]
-        whole = self._held.take(starts.pop())
-        copies = [whole[at : at + array.size] for at, array in zip(starts, arrays, strict=True)]
-        for copy, array in zip(copies, arrays, strict=True):
-            copy[:] = array
-        return copies
+    def hold(self, arrays: Sequence[np.ndarray]) -> list[FarBytes]:
+        return copied(arrays, self._held.take)
+
+    def read(self, address: int, size: int) -> np.ndarray:
+        return np.frombuffer(self.driver.read(address, size), np.uint8)
+
+    def write(self, address: int, content: np.ndarray) -> None:
+        self.driver.write(address, content)
+
+    def copy(self, address: int, source: int, size: int) -> None:
+        self.call("copy", address, source, size)
+
+    def fill(self, address: int, size: int, byte: int) -> None:
+        self.driver.fill(address, size, byte)
 
     def load(self, program: Program, threads: int) -> Loaded:
         driver = self.driver
@@ -117,12 +99,10 @@ class RemoteHarness:
         function = driver.symbol(library.handle, "kernel_address")
         return Loaded(driver.call(function, returns=driver.abi.word_format), program, library)
 
-    def arguments(self, arrays: Sequence[RemoteBytes]) -> bytes:
+    def arguments(self, arrays: Sequence[FarBytes]) -> bytes:
         return self.driver.words(*(array.address for array in arrays))
 
-    def spans(
-        self, read: Sequence[RemoteBytes], written: Sequence[RemoteBytes] = ()
-    ) -> list[bytes]:
+    def spans(self, read: Sequence[FarBytes], written: Sequence[FarBytes] = ()) -> list[bytes]:
         sides = enumerate((read, written))
         return [self.driver.words(a.address, a.size, side) for side, each in sides for a in each]
 

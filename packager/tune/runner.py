@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from packager.target import Target
 from packager.topi.template import Template
 from packager.topi.workload import Workload
+from packager.tune.budget import Deadline
 from packager.tune.records import Status
 
 
@@ -64,6 +65,8 @@ class RunError(Exception):
 
 
 class Runner(Protocol):
+    """At a `deadline`, a method gives up with OutOfTimeError."""
+
     @property
     def cores(self) -> int:
         """The threads that a bundle would use there by default."""
@@ -72,14 +75,14 @@ class Runner(Protocol):
     def machines(self) -> int:
         """How many jobs can run at once."""
 
-    def measure(self, jobs: Sequence[Job]) -> Generator[tuple[int, Outcome]]:
+    def measure(self, jobs: Sequence[Job], deadline: Deadline) -> Generator[tuple[int, Outcome]]:
         """Compile, check and time each recipe. Yields the job's number with each outcome.
 
         If the default fails, nothing can be compared with it: that outcome is its job's last.
         """
 
-    def race(self, untuned: Path, tuned: Path, threads: int) -> Race:
-        """Time two bundles in turns.
+    def race(self, untuned: Path, tuned: Path, threads: int, deadline: Deadline) -> Race:
+        """Time two bundles in turns, for less long if the deadline is near.
 
         Raises RunError if one crashes or hangs, and PackagerError if it refuses to run.
         """

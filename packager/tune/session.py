@@ -6,15 +6,16 @@ import logging
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from packager.errors import PackagerError
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, candidates, default_choice
 from packager.topi.workload import Workload
+from packager.tune.budget import Budget, Deadline, OutOfTimeError, Timetable
 from packager.tune.evidence import WINS_BELOW
 from packager.tune.keys import workload_key
 from packager.tune.log_file import LogWriter
@@ -30,15 +31,25 @@ _SMALLEST_BATCH = 3  # a small budget is spread over more tasks
 ENDING = 0.85  # of the budget: from here on, tasks search around their best
 _FINALISTS = 3  # of each task
 _SLOWER_MODEL = 1.01
-# What the checks after the search take, to fit them into a time budget.
-_CHECK_SECONDS, _CHECK_SECONDS_A_TASK = 3.0, 1.4
+
+Build: TypeAlias = Callable[[Chooser, Path, Deadline], None]
 
 
-@dataclass(frozen=True)
-class Budget:
-    trials: int | None
-    seconds: float | None
-    start: float  # by time.monotonic
+class _Bundles:
+    """Builds the two bundles of the last check."""
+
+    def __init__(self, build: Build, folder: Path) -> None:
+        self._build, self._folder, self._has_untuned = build, folder, False
+
+    def untuned(self, deadline: Deadline) -> Path:
+        if not self._has_untuned:
+            self._build(default_choice, self._folder / "untuned", deadline)
+            self._has_untuned = True
+        return self._folder / "untuned"
+
+    def tuned(self, choose: Chooser, deadline: Deadline) -> Path:
+        self._build(choose, self._folder / "tuned", deadline)
+        return self._folder / "tuned"
 
 
 class Session:
@@ -48,67 +59,130 @@ class Session:
         runner: Runner,
         log: LogWriter,
         progress: Callable[[str, int, int], None],
+        budget: Budget,
     ) -> None:
         self._tasks, self._runner, self._log, self._progress = tasks, runner, log, progress
+        self._budget = budget
+        is_gpu = tasks[0].problem.target.gpu is not None
+        self._timetable = Timetable(budget, len(tasks), runner.machines, is_gpu)
 
-    def search(self, search: Search, budget: Budget) -> None:
-        start, earlier = time.monotonic(), search.trials
-        most = budget.trials or earlier + search.trials_left
-        allowed = math.inf
-        if budget.seconds:
-            checks = _CHECK_SECONDS + _CHECK_SECONDS_A_TASK * len(self._tasks)
-            allowed = budget.start + max(budget.seconds - checks, budget.seconds / 2) - start
+    def run(self, search: Search, build: Build) -> Race | None:
+        """Returns the race of the whole model, if there was one."""
+        race, undone = None, None
+        with tempfile.TemporaryDirectory(prefix="packager-tune-") as folder:
+            bundles = _Bundles(build, Path(folder))
+            try:
+                # What the checks leave of the time that was kept for them goes to more trials.
+                while self._search(search, bundles) and self._budget.seconds:
+                    self._confirm()
+                self._confirm()
+                race = self._try_in_model(bundles)
+            except OutOfTimeError:
+                if self._untried_winners():
+                    undone = "the winners were tried in the whole model"
+        if any(map(_rests_on_search, self._tasks)):
+            undone = "all winners were measured again"
+        elif not any(task.records for task in self._tasks):
+            undone = "the first trial"
+        if undone and self._budget.seconds:
+            _logger.warning(
+                "the time budget ran out before %s\n  a larger one goes on from the log", undone
+            )
+        return race
+
+    def _search(self, search: Search, bundles: _Bundles) -> bool:
+        """Until the trials or the time for them are spent. Returns whether there was any."""
+        most = self._budget.trials or search.trials + search.trials_left
         size = min(BATCH, max(_SMALLEST_BATCH, most // len(self._tasks)))
-
-        def next_round() -> list[tuple[Task, list[int]]]:
-            is_ending = search.trials > ENDING * most or time.monotonic() - start > ENDING * allowed
-            batches: list[tuple[Task, list[int]]] = []
-            left = (budget.trials or math.inf) - search.trials
-            while left > 0 and len(batches) < self._runner.machines:
-                if not (batch := search.propose(int(min(size, left)), is_ending=is_ending)):
-                    break
-                batches.append(batch)
-                left -= len(batch[1])
-            return batches
-
-        while batches := next_round():
+        pace, earlier = self._timetable.trials, search.trials
+        while True:
+            start, seconds = time.monotonic(), self._search_seconds()
+            is_late = pace.seconds > ENDING * (pace.seconds + seconds)
+            is_ending = is_late or search.trials > ENDING * most
+            if not (batches := self._next_round(search, size, seconds, is_ending)):
+                return search.trials > earlier
+            running = sum(len(points) for _, points in batches)
+            pace.count += running
             for task, record in self._measure(batches, Stage.SEARCH):
                 search.observe(task, record)
-                elapsed, done = time.monotonic() - start, search.trials
-                running = sum(len(s.claimed) - len(s.ratios) for s in search.states.values())
-                left = min((budget.trials or math.inf) - done, search.trials_left + running)
-                pace = elapsed / max(1, done + running - earlier)
-                left = max(0, min(left, (allowed - elapsed) / pace))
-                self._show(task, record, search.states[task].best, left * pace, done, int(left))
-                if elapsed >= allowed:
+                running -= 1
+                elapsed = time.monotonic() - start
+                each = (pace.seconds + elapsed) / pace.count
+                left = min(self._trials_left(search), search.trials_left + running)
+                left = max(0, min(left, (seconds - elapsed) / each))
+                best = search.states[task].best
+                self._show(task, record, best, left * each, search.trials, int(left))
+            pace.seconds += time.monotonic() - start
+            if self._budget.seconds and any(_finalists(task) for task, _ in batches):
+                self._timetable.time_a_build(bundles.untuned)
+
+    def _next_round(
+        self, search: Search, size: int, seconds: float, is_ending: bool
+    ) -> list[tuple[Task, list[int]]]:
+        """A batch for each machine."""
+        left = min(self._trials_left(search), seconds / self._timetable.trial_seconds + 0.5)
+        batches: list[tuple[Task, list[int]]] = []
+        while left >= 1 and len(batches) < self._runner.machines:
+            if not (batch := search.propose(int(min(size, left)), is_ending=is_ending)):
+                break
+            batches.append(batch)
+            left -= len(batch[1])
+        return batches
+
+    def _trials_left(self, search: Search) -> float:
+        return (self._budget.trials or math.inf) - search.trials
+
+    def _search_seconds(self) -> float:
+        """What is left, less the time for the checks of what has been found."""
+        if not self._budget.seconds:
+            return math.inf
+        finalists = sum(len(_finalists(task)) for task in self._tasks)
+        model = self._model_seconds() if finalists or self._untried_winners() else 0
+        return self._timetable.end.left - self._timetable.for_checks(finalists, model)
+
+    def _model_seconds(self) -> float:
+        return self._timetable.for_model(sum(map(_seconds_in_model, self._tasks)))
+
+    def _confirm(self) -> None:
+        """Measure each task's best again, for longer: the best of many trials was lucky too."""
+        tasks = sorted(self._tasks, key=_seconds_in_model, reverse=True)  # should time run out
+        batches = [(task, points) for task in tasks if (points := _finalists(task))]
+        total = sum(len(points) for _, points in batches)
+        if not self._has_time_to_confirm():
+            return
+        last = time.monotonic()
+        with closing(self._measure(batches, Stage.CONFIRM)) as records:
+            for done, _ in enumerate(records, 1):
+                self._timetable.repeats.add(time.monotonic() - last)
+                last = time.monotonic()
+                self._progress("measuring the winners again", done, total)
+                if not self._has_time_to_confirm():
                     return
 
-    def confirm(self) -> None:
-        """Measure each task's best again, for longer: the best of many trials was lucky too."""
-        batches = [(task, points) for task in self._tasks if (points := _finalists(task))]
-        total = sum(len(points) for _, points in batches)
-        for done, _ in enumerate(self._measure(batches, Stage.CONFIRM), 1):
-            self._progress("measuring the winners again", done, total)
+    def _has_time_to_confirm(self) -> bool:
+        if not self._budget.seconds:
+            return True
+        return self._timetable.end.left > (self._model_seconds() if self._untried_winners() else 0)
 
-    def try_in_model(self, build: Callable[[Chooser, Path], None]) -> Race | None:
+    def _untried_winners(self) -> dict[Task, Candidate]:
+        return {task: best for task in self._tasks if (best := _untried_winner(task))}
+
+    def _try_in_model(self, bundles: _Bundles) -> Race | None:
         """Race the tuned bundle with the untuned one, and log how each new winner did there."""
-        new = {task: best for task in self._tasks if (best := _untried_winner(task))}
-        if not new:
+        if not (new := self._untried_winners()):
             return None
         winners = {task: w.candidate for task in self._tasks if (w := task.evidence().winner())}
-        with tempfile.TemporaryDirectory(prefix="packager-tune-") as folder:
-            untuned, tuned = Path(folder, "untuned"), Path(folder, "tuned")
-            build(default_choice, untuned)
-            build(_chooser(winners | new), tuned)
-            self._progress("timing the tuned model against the untuned one", 0, 1)
-            try:
-                race = self._runner.race(untuned, tuned, self._tasks[0].problem.threads)
-            except PackagerError as error:
-                _logger.warning("the winners were not tried in the whole model: %s", error)
-                return None
-            except RunError as error:
-                self._reject(new, f"the whole model failed: {error.args[1]}")
-                return None
+        deadline, threads = self._timetable.deadline, self._tasks[0].problem.threads
+        pair = bundles.untuned(deadline), bundles.tuned(_chooser(winners | new), deadline)
+        self._progress("timing the tuned model against the untuned one", 0, 1)
+        try:
+            race = self._runner.race(*pair, threads, deadline)
+        except PackagerError as error:
+            _logger.warning("the winners were not tried in the whole model: %s", error)
+            return None
+        except RunError as error:
+            self._reject(new, f"the whole model failed: {error.args[1]}")
+            return None
         self._judge(new, race)
         return race
 
@@ -137,9 +211,9 @@ class Session:
 
     def _measure(
         self, batches: Sequence[tuple[Task, Sequence[int]]], stage: Stage
-    ) -> Iterator[tuple[Task, Record]]:
+    ) -> Generator[tuple[Task, Record]]:
         jobs = [task.job(points, is_thorough=stage is Stage.CONFIRM) for task, points in batches]
-        with closing(self._runner.measure(jobs)) as outcomes:
+        with closing(self._runner.measure(jobs, self._timetable.deadline)) as outcomes:
             for number, outcome in outcomes:
                 task = batches[number][0]
                 yield task, self._append(task, stage, outcome)
@@ -160,6 +234,18 @@ class Session:
         minutes, seconds = divmod(round(seconds_left), 60)
         name = f"task {self._tasks.index(task) + 1}/{len(self._tasks)}"
         self._progress(f"{name}: {speeds}; {minutes}:{seconds:02} left; trials", done, done + left)
+
+
+def _rests_on_search(task: Task) -> bool:
+    """Whether a build would take a schedule that has won only a quick trial."""
+    winner = task.evidence().winner()
+    return winner is not None and winner.stage is Stage.SEARCH and winner.ratio < 1
+
+
+def _seconds_in_model(task: Task) -> float:
+    """Untuned, by the latest measurement."""
+    times = (record.baseline.seconds for record in reversed(task.records))
+    return len(task.steps) * next(filter(None, times), 0.0)
 
 
 def _finalists(task: Task) -> list[int]:
