@@ -168,6 +168,11 @@ class Cases:
         return self.conv(name, kernel, channels, filters, is_plain=True)
 
     def winograd_f2(self, name):
+        if self.chance(0.35):
+            extents, attrs = self.window([3, 3], is_plain=True)
+            x = self.source((self.pick((1, 2)), self.pick(CHANNELS[4:]), *extents), innermost=1)
+            attrs["strides"] = [2, 2]
+            return self.convolved(x, name, [3, 3], self.pick(CHANNELS), 1, attrs), 1
         return self.winograd(name, [[5, 5], [5, 5], [3, 5], [4, 4]])
 
     def winograd_f3(self, name):

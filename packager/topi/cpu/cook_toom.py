@@ -69,6 +69,34 @@ def transform(outputs: int, taps: int) -> Transform:
     )
 
 
+@cache
+def strided_transform(outputs: int, taps: int, stride: int) -> Transform:
+    """The sum of one filter with a stride of 1 for each phase of the taps."""
+    if min(stride, taps) == 1:
+        return transform(outputs, taps)
+    inputs: list[Row] = []
+    weights: list[Row] = []
+    columns: list[Row] = []
+
+    def spread(row: Row, phase: int, length: int) -> Row:
+        full = [Fraction(0)] * length
+        full[phase::stride] = row
+        return tuple(full)
+
+    for phase in range(stride):
+        count = len(range(phase, taps, stride))
+        part = transform(outputs, count) if count > 1 else _one_tap(outputs)
+        inputs += (spread(row, phase, (outputs - 1) * stride + taps) for row in part.input)
+        weights += (spread(row, phase, taps) for row in part.weight)
+        columns += zip(*part.output, strict=True)
+    return Transform(tuple(inputs), tuple(weights), tuple(zip(*columns, strict=True)))
+
+
+def _one_tap(outputs: int) -> Transform:
+    identity = tuple(tuple(Fraction(i == j) for j in range(outputs)) for i in range(outputs))
+    return Transform(identity, ((Fraction(1),),) * outputs, identity)
+
+
 def _combination(terms: Sequence[tuple[Fraction, Expr]]) -> Expr:
     """A weighted sum. Starting from a weight of 1 saves a multiplication."""
     (first_weight, first), *rest = sorted((t for t in terms if t[0]), key=lambda t: t[0] != 1)
@@ -97,7 +125,8 @@ def transform_input(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
 
 def transform_output(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
     """Values at opposite points enter each row as their sum or their difference."""
-    paired = range(1, len(values) - 2, 2)
+    sizes = [tuple(map(abs, column)) for column in zip(*matrix, strict=True)]
+    paired = [n for n in range(len(values) - 1) if len(matrix) > 1 and sizes[n] == sizes[n + 1]]
     results = []
     for row in matrix:
         terms = [

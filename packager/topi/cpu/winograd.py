@@ -21,7 +21,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
-from packager.topi.cpu.cook_toom import Transform, transform, transform_input, transform_output
+from packager.topi.cpu.cook_toom import Transform, strided_transform, transform_input, transform_output
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import (
     FLOAT,
@@ -56,10 +56,13 @@ class Winograd(Template[WinogradSchedule]):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        steps = (*node.attrs.get("strides", ()), *node.attrs.get("dilations", ()))
-        if not is_packable_conv(node) or {node.attrs.get("group", 1), *steps} != {1}:
+        dilations = node.attrs.get("dilations", ())
+        if not is_packable_conv(node) or {node.attrs.get("group", 1), *dilations} != {1}:
             return None
-        weights = node.operands[1]
+        weights, strides = node.operands[1], set(node.attrs.get("strides") or (1,))
+        # With a stride, larger tiles enlarge the weights by more than they save.
+        if strides != {1} and (cls.outputs, strides, set(weights.shape[2:])) != (2, {2}, {3}):
+            return None
         sizes = [cls.outputs + taps - 1 for taps in weights.shape[2:] if taps > 1]
         if not sizes or max(sizes) > _LARGEST_TRANSFORM[len(sizes)]:
             return None
@@ -73,7 +76,10 @@ class Winograd(Template[WinogradSchedule]):
     @cached_property
     def _axes(self) -> tuple[tuple[Slide, Transform], ...]:
         slides = (self.image.down, self.image.along)
-        return tuple((s, transform(self.outputs if s.taps > 1 else 1, s.taps)) for s in slides)
+        return tuple(
+            (s, strided_transform(self.outputs if s.taps > 1 else 1, s.taps, s.stride))
+            for s in slides
+        )
 
     @cached_property
     def _grid(self) -> tuple[int, ...]:
