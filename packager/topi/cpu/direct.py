@@ -25,6 +25,7 @@ from packager.topi.cpu.product import Product, ProductTemplate, Tile
 from packager.topi.template import Needs
 from packager.topi.window import Slide
 
+_SLICE_DEPTH = 512
 _FEW_CHANNELS = 4  # up to here, separate planes read as well as channels-last does
 
 
@@ -71,6 +72,17 @@ class Direct(ProductTemplate):
         pixels = self.image.outputs // self.image.batch
         return Slide(pixels, steps=pixels) if self.is_one_line else self.image.along
 
+    @cached_property
+    def slices(self) -> int:
+        """One for each row of the window. A single tap's channels are cut."""
+        depth = self.product.depth
+        if depth < 2 * _SLICE_DEPTH:
+            return 1
+        if not self.is_one_line:
+            return self.image.down.taps
+        counts = range(math.ceil(depth / _SLICE_DEPTH), 4 * depth // _SLICE_DEPTH)
+        return next((count for count in counts if depth % count == 0), 1)
+
     def pack(self, weights: np.ndarray) -> np.ndarray:
         p = self.product
         by_tap = np.moveaxis(weights, 1, -1).reshape(p.matrices, p.channels, p.depth)
@@ -99,27 +111,33 @@ class Direct(ProductTemplate):
         source, down, along = self.image.source, self.image.down, self.image.along
         inputs, panels = self.view(1).shape[1], self.panels(k)
         pixels = [self.pixel(tile.line, tile.start + row) for row in range(sums.rows)]
+        first, stop = down.taps_between(pixels[0][1], 0, down.extent)
+        skipped, taken = e.index(0), inputs
+        if tile.slice and self.is_one_line:
+            taken = inputs // tile.slice[1]
+            skipped = tile.slice[0] * taken
+        elif tile.slice:
+            first, stop = e.maximum(first, tile.slice[0]), e.minimum(stop, tile.slice[0] + 1)
 
         def add_taps(tap_row: Expr, tap: Index, count: int, rows: Sequence[int]) -> None:
             def a(row: int, depth: Expr) -> tuple[Buffer, Expr]:
                 n, y, x = pixels[row]
                 at = (
                     n,
-                    tile.matrix * inputs + depth,
+                    tile.matrix * inputs + skipped + depth,
                     down.source(y, tap_row),
                     along.source(x, tap),
                 )
                 return source.buffer, source.offset(at)
 
             def b(vector: int, depth: Expr) -> Expr:
-                first = (tap_row * along.taps + tap) * inputs
+                first = (tap_row * along.taps + tap) * inputs + skipped
                 return panels.vector(tile.matrix, tile.channel + vector * k.lanes, first + depth)
 
-            sums.accumulate(count * inputs, a, b, lookahead, rows)
+            sums.accumulate(count * taken, a, b, lookahead, rows)
 
         # Where one tap's channels end at the next one's first, they are a single run in depth.
         adjoin = source.strides[3] * along.dilation == source.strides[1] * inputs > 0
-        first, stop = down.taps_between(pixels[0][1], 0, down.extent)
         with k.loop(*((1,) if self.is_one_line else (stop, first))) as tap_row:
             for rows, group in itertools.groupby(range(along.taps), tile.run.inside.__getitem__):
                 taps = list(group)

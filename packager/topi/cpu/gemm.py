@@ -58,15 +58,25 @@ class Lookahead:
     last weights this runs on into those of the next kernel.
     """
 
-    def __init__(self, k: Kernel, buffer: Buffer, start: Expr, length: int, steps: int) -> None:
-        self._k, self._buffer = k, buffer
+    def __init__(
+        self,
+        k: Kernel,
+        buffer: Buffer,
+        start: Expr,
+        length: int,
+        steps: int,
+        streams: Sequence[int] = (0,),
+    ) -> None:
+        """Within `steps`, fetches `length` floats at each of `streams`, counted from `start`."""
+        self._k, self._buffer, self._streams = k, buffer, streams
         self._cursor = k.local(start)
         self._pace = length / steps
 
     def advance(self, steps: int) -> None:
         cursor, length = self._k.get(self._cursor), math.ceil(self._pace * steps)
         for offset in range(0, length, self._k.target.cache_line // FLOAT):
-            self._k.prefetch(self._buffer, cursor + offset)
+            for stream in self._streams:
+                self._k.prefetch(self._buffer, cursor + (stream + offset))
         self._k.set(self._cursor, cursor + length)
 
 

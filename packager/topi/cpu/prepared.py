@@ -46,7 +46,7 @@ class Prepared(Pointwise):
         room = self.target.l2_bytes // (self.product.depth * FLOAT)
         for schedule in super().space():
             held = schedule.rows * _held_tiles(schedule)
-            if schedule.order != 1 and (held <= room or schedule.block == 1):
+            if schedule.order in (0, 2) and (held <= room or schedule.block == 1):
                 yield schedule
 
     def write(self, k: Kernel, schedule: ProductSchedule) -> None:

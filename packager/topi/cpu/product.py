@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +35,9 @@ from packager.topi.template import Template
 from packager.topi.window import Slide
 
 _TILE_CYCLES = 40  # to set up a tile and leave its loop
+_SLICE_STEPS = 16  # as costly as to put a tile's sums away and fetch them again
+_MOST_SLICED_ROWS = 512  # in a block whose sums wait in scratch memory
+_SURE_STEPS = 0.85  # the share that is taken even where taps fall on padding
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class ProductSchedule:
     block: int  # tiles in a task
     # 0: a task has one group of channels, and tasks run through a block's groups first.
     # 1: likewise, but through a group's blocks first. 2: a task has all channels of its tiles.
+    # 3: as 0, but the block goes through one slice of the depth after another.
     order: int
 
 
@@ -67,6 +72,7 @@ class Tile:
     run: Run
     channel: Expr
     counts: Sequence[int]  # of channels in each vector
+    slice: tuple[Expr, int] | None = None  # which part of the depth, of how many; None for all
 
 
 class ProductTemplate(Template[ProductSchedule]):
@@ -95,6 +101,11 @@ class ProductTemplate(Template[ProductSchedule]):
         p = self.product
         return 2 * p.matrices * p.lines * p.along.steps * p.channels * p.depth
 
+    @cached_property
+    def slices(self) -> int:
+        """Into how many equal parts `multiply` would cut the depth, under order 3."""
+        return 1
+
     def register_tiles(self) -> Iterator[tuple[int, int]]:
         """Vectors and rows, each number of vectors with its most rows last."""
         p = self.product
@@ -112,6 +123,8 @@ class ProductTemplate(Template[ProductSchedule]):
                 has_blocks = block < p.lines * tiles
                 for order in (0, *[1] * (has_groups and has_blocks), *[2] * has_groups):
                     yield ProductSchedule(rows, vectors, block, order)
+                if self.slices > 1 and 1 < block <= _MOST_SLICED_ROWS // rows:
+                    yield ProductSchedule(rows, vectors, block, 3)
 
     def arithmetic(self, most_rows: int, vectors: int, reused_weights: int | None = None) -> float:
         """One product's cycles, if memory keeps up. By default a group's weights are reused."""
@@ -134,10 +147,12 @@ class ProductTemplate(Template[ProductSchedule]):
         rows, tiles = p.along.steps / blocks.tiles, blocks.lines * blocks.tiles
         groups = math.ceil(p.channels / (schedule.vectors * target.lanes))
         all_weights = p.channels * p.depth * FLOAT
-        group_weights = schedule.vectors * target.lanes * p.depth * FLOAT
+        slices = self.slices if schedule.order == 3 else 1
+        group_weights = schedule.vectors * target.lanes * p.depth * FLOAT // slices
         reused_weights = all_weights if schedule.order == 2 else group_weights
         tile_input = rows * p.row_floats * FLOAT
         arithmetic = self.arithmetic(schedule.rows, schedule.vectors, reused_weights)
+        arithmetic *= 1 + (slices - 1) * _SLICE_STEPS / p.depth
         if rows_collide(target, schedule.rows, p.row_stride or 0):
             arithmetic *= 1.3
 
@@ -148,13 +163,15 @@ class ProductTemplate(Template[ProductSchedule]):
         def misses(working_set: float) -> float:
             return min(1.0, max(0.0, working_set / room - 1) * 2)
 
-        if schedule.order == 0:
+        if schedule.order in (0, 3):
             again = (blocks.count - 1) * all_weights * misses(all_weights + block_input)
             again += (groups - 1) * all_input * misses(block_input + 2 * group_weights)
         elif schedule.order == 1:
             again = (groups - 1) * all_input * misses(all_input + 2 * group_weights)
         else:
             again = all_weights  # the first tile waits for them: there is no time to prefetch
+        if schedule.order != 2:  # the next group's are prefetched beside these
+            again += all_weights * misses(3 * group_weights)
         again += tiles * all_weights * misses(reused_weights + tile_input)
         # Two threads share out one operand, and each reads all of the other.
         by_channels = schedule.order == 1 or blocks.count == 1
@@ -181,6 +198,9 @@ class ProductTemplate(Template[ProductSchedule]):
                 for channel, counts in each_group(k, p.channels, width):
                     self.write_tile(k, Tile(matrix, line, start, run, channel, counts), epilogue)
             return
+        if schedule.order == 3:
+            self._write_sliced(k, schedule, blocks, runs, epilogue)
+            return
         if schedule.order == 0:
             matrix, block, group = k.parallel(p.matrices, blocks.count, groups)
             steps, share = blocks.size * p.depth, e.index(0)
@@ -200,18 +220,65 @@ class ProductTemplate(Template[ProductSchedule]):
                 tile = Tile(matrix, line, start, run, channel, counts)
                 self.write_tile(k, tile, epilogue, lookahead)
 
+    def _write_sliced(
+        self,
+        k: Kernel,
+        schedule: ProductSchedule,
+        blocks: Blocks,
+        runs: Sequence[Run],
+        epilogue: Epilogue,
+    ) -> None:
+        p, panels, panel = self.product, self.panels(k), k.target.panel
+        assert panels is not None
+        width, slices = schedule.vectors * k.lanes, self.slices
+        depth = p.depth // slices
+        matrix, block, group = k.parallel(p.matrices, blocks.count, math.ceil(p.channels / width))
+        held = k.scratch((blocks.size, schedule.rows, schedule.vectors, k.lanes))
+        touched = math.ceil((width + panel - math.gcd(width, panel)) / panel)
+        streams = [n * panel * p.depth for n in range(touched)]
+        for channel, counts in each_group(k, p.channels, width, group):
+            with k.loop(slices) as part:
+                laps, following = (part + 1) // slices, (part + 1) % slices
+                first = (channel + laps * sum(counts)) // panel * panel
+                upcoming = panels.offset(matrix, first, following * depth)
+                steps = math.ceil(_SURE_STEPS * blocks.size * depth)
+                ahead = Lookahead(k, panels.buffer, upcoming, panel * depth, steps, streams)
+                slot = k.local(e.index(0))
+                for line, start, run in blocks.each_tile(k, block, runs):
+                    tile = Tile(matrix, line, start, run, channel, counts, (part, slices))
+                    sums, number = Accumulators(k, run.size, len(counts)), k.get(slot)
+                    cells = list(itertools.product(range(sums.rows), range(sums.vectors)))
+                    with k.when(e.equal(part, slices - 1)):
+                        self._prefetch_tile(k, tile, epilogue)
+                    self.multiply(k, tile, sums, ahead)
+                    with k.when(part > 0):
+                        for cell in cells:
+                            at = held.offset((number, *cell, 0))
+                            sums.add(*cell, k.load(held.buffer, at, k.lanes))
+                    with k.when(part < slices - 1):
+                        for cell in cells:
+                            k.store(held.buffer, held.offset((number, *cell, 0)), sums.get(*cell))
+                    with k.when(e.equal(part, slices - 1)):
+                        self._finish_tile(k, tile, epilogue, sums)
+                    k.set(slot, number + 1)
+
     def write_tile(
         self, k: Kernel, tile: Tile, epilogue: Epilogue, lookahead: Lookahead | None = None
     ) -> None:
-        rows, vectors = range(tile.run.size), range(len(tile.counts))
-        for row in rows:
+        self._prefetch_tile(k, tile, epilogue)
+        sums = Accumulators(k, tile.run.size, len(tile.counts))
+        self.multiply(k, tile, sums, lookahead)
+        self._finish_tile(k, tile, epilogue, sums)
+
+    def _prefetch_tile(self, k: Kernel, tile: Tile, epilogue: Epilogue) -> None:
+        for row in range(tile.run.size):
             for channel in range(0, sum(tile.counts), k.target.cache_line // FLOAT):
                 epilogue.prefetch(self.position(tile, row, channel))
-        sums = Accumulators(k, len(rows), len(vectors))
-        self.multiply(k, tile, sums, lookahead)
+
+    def _finish_tile(self, k: Kernel, tile: Tile, epilogue: Epilogue, sums: Accumulators) -> None:
         if epilogue.is_planar:
             for n, count in enumerate(tile.counts):
-                raws = [sums.get(row, n) for row in rows]
+                raws = [sums.get(row, n) for row in range(sums.rows)]
                 epilogue.store_row(self.position(tile, 0, n * k.lanes), raws, count)
             return
         store_tile(k, epilogue, sums, tile.counts, partial(self.position, tile))
