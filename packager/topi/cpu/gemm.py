@@ -19,6 +19,7 @@ FLOAT = 4  # bytes
 _FMA_LATENCY = 4
 _STEP_FMAS = 24  # in one trip of the innermost loop, at least, so that counting costs little
 _MOST_VECTORS = 8
+_OVERLAPPING_ROWS, _LATE_ROW_CYCLES = 6, 0.16
 
 # Given a row or a vector's number, and the depth: where A's scalar lies, or B's vector.
 Locator: TypeAlias = Callable[[int, Expr], tuple[Buffer, Expr]]
@@ -155,7 +156,14 @@ def step_cycles(target: Target, rows: float, vectors: int, weights_in_l1: bool) 
         loads = (rows + vectors) / 1.5  # two ports, shared with prefetches and refills
     from_l2 = 0 if weights_in_l1 else vectors * target.lanes * FLOAT / target.l2_bytes_per_cycle
     # No one unit is ever kept wholly busy while another is near its limit.
-    return float((arithmetic**3 + loads**3 + from_l2**3 + _FMA_LATENCY**3) ** (1 / 3))
+    busy = (arithmetic**3 + loads**3 + from_l2**3 + _FMA_LATENCY**3) ** (1 / 3)
+    # All rows of A reach a new cache line in the same step, and only a few misses overlap.
+    return float(busy + _LATE_ROW_CYCLES * max(0, rows - _OVERLAPPING_ROWS))
+
+
+def overlapped(arithmetic: float, memory: float) -> float:
+    """The cycles for both at once."""
+    return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
 
 def rows_collide(target: Target, rows: int, stride: int) -> bool:

@@ -18,6 +18,7 @@ from packager.topi.cpu.gemm import (
     Accumulators,
     Lookahead,
     Panels,
+    overlapped,
     rows_collide,
     step_cycles,
     tile_shapes,
@@ -35,7 +36,8 @@ from packager.topi.template import Template
 from packager.topi.window import Slide
 
 _TILE_CYCLES = 40  # to set up a tile and leave its loop
-_SLICE_STEPS = 16  # as costly as to put a tile's sums away and fetch them again
+_SLICE_STEPS = 24  # as costly as to put a tile's sums away and fetch them again
+_UNHIDDEN = 0.5
 _MOST_SLICED_ROWS = 512  # in a block whose sums wait in scratch memory
 _SURE_STEPS = 0.85  # the share that is taken even where taps fall on padding
 
@@ -182,7 +184,10 @@ class ProductTemplate(Template[ProductSchedule]):
         memory = (all_weights + all_input + output + again) / target.stream_bytes_per_cycle
 
         tasks = p.matrices * blocks.count * (1 if schedule.order == 2 else groups)
-        total = p.matrices * (max(arithmetic, memory) + 0.3 * min(arithmetic, memory))
+        # The first block meets all the weights cold, unless each group goes through every block.
+        cold = all_weights / target.stream_bytes_per_cycle
+        waiting = 0 if by_channels else _UNHIDDEN * max(0, cold - arithmetic / blocks.count)
+        total = p.matrices * (overlapped(arithmetic, memory) + waiting)
         return (total + tasks * TASK_CYCLES) * imbalance(tasks)
 
     def write(self, k: Kernel, schedule: ProductSchedule) -> None:

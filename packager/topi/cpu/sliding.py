@@ -27,6 +27,7 @@ from packager.topi.cpu.tiles import (
 from packager.topi.template import Template
 
 _TILE_CYCLES = 12
+_WIDEST_EASY_TILE = 8
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,10 @@ class SlidingTemplate(Template[SlidingSchedule]):
     def cycles(self, schedule: SlidingSchedule) -> float:
         tiles = math.ceil(self.image.along.steps / schedule.columns)
         tasks = Blocks(self._lines, tiles, schedule.block).count
-        return (self.arithmetic(schedule.columns) + tasks * TASK_CYCLES) * imbalance(tasks)
+        # A wider tile asks for more cache lines at once than can be under way.
+        crowding = 1 + 0.05 * max(0, schedule.columns - _WIDEST_EASY_TILE)
+        work = self.arithmetic(schedule.columns) * crowding
+        return (work + tasks * TASK_CYCLES) * imbalance(tasks)
 
     def write(self, k: Kernel, schedule: SlidingSchedule) -> None:
         image, epilogue = self.image, self.epilogue(k)

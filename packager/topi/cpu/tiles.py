@@ -14,7 +14,8 @@ from packager.topi.window import Slide
 
 # A bundle learns its thread count when it is opened, so defaults are judged on several.
 _THREAD_WEIGHTS = {1: 0.4, 2: 0.35, 4: 0.15, 8: 0.1}
-TASK_CYCLES = 100  # to claim and enter a task
+TASK_CYCLES = 60  # to claim and enter a task
+_STRAGGLING = 0.5  # of a task: threads never start together or run equally fast
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,6 @@ def each_group(
 def imbalance(tasks: int) -> float:
     """How much longer than a perfect split equal tasks take, over usual thread counts."""
     return sum(
-        weight * math.ceil(tasks / threads) * threads / tasks
+        weight * (math.ceil(tasks / threads) * threads + _STRAGGLING * (threads > 1)) / tasks
         for threads, weight in _THREAD_WEIGHTS.items()
     )

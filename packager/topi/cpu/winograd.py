@@ -21,13 +21,19 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
-from packager.topi.cpu.cook_toom import Transform, strided_transform, transform_input, transform_output
+from packager.topi.cpu.cook_toom import (
+    Transform,
+    strided_transform,
+    transform_input,
+    transform_output,
+)
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import (
     FLOAT,
     Accumulators,
     Lookahead,
     Panels,
+    overlapped,
     pack_panels,
     step_cycles,
     tile_shapes,
@@ -144,16 +150,22 @@ class Winograd(Template[WinogradSchedule]):
         def misses(working_set: float) -> float:
             return min(1.0, max(0.0, working_set / (0.75 * target.l2_bytes) - 1) * 1.5)
 
-        streamed = weights * (1.5 + (blocks - 1) * misses(weights + before + after))
-        memory = streamed / target.stream_bytes_per_cycle
-        spilled = blocks * parts * (before + after) * misses(before + after)
+        # The first block meets the weights cold. They count half again, for the room they take.
+        first = overlapped(products / blocks, 1.5 * weights / target.stream_bytes_per_cycle)
+        again = weights * misses(weights + before + after) / target.stream_bytes_per_cycle
+        later = overlapped(products / blocks, again + weights / target.l2_bytes_per_cycle)
+        # The image and the weights stream through the same cache, and push scratch memory out.
+        crowding = misses(before + after + target.l2_bytes / 2)
+        spilled = blocks * (before + parts * after) * crowding + blocks * (
+            parts - 1
+        ) * before * misses(before + after)
         per_point = 1 + sum(t.size for _, t in self._axes if t.size > 1) / 6
         inward = total * points * math.ceil(depth / target.lanes) * per_point
         inward *= 1 if blocks % 2 == 0 or blocks > 8 else 1 + 0.5 / blocks  # two threads repeat it
         outward = total * points * vectors * per_point
         image = self.image.outputs * (depth + self._filters) * FLOAT
         traffic = (0.3 * image + spilled) / target.stream_bytes_per_cycle
-        work = max(products, memory) + 0.3 * min(products, memory) + inward + outward + traffic
+        work = first + (blocks - 1) * later + inward + outward + traffic
         return (work + blocks * parts * TASK_CYCLES) * imbalance(blocks * parts)
 
     def write(self, k: Kernel, schedule: WinogradSchedule) -> None:
