@@ -1,8 +1,6 @@
 """A bundle's header and library, used from C."""
 
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +8,12 @@ import pytest
 from handmade import AWKWARD_NAMES, C_FILES, plan, zig_cc
 from small_model import small_model
 from support import dynamic_linking
+from toolchains import STRICT, gnu, output_of
 
 import packager
 from packager.emit.bundle import write_bundle
 from packager.emit.plan import Port
 from packager.ir.dtype import DType
-
-STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
 
 REFUSALS = {
     "no model": "the model is NULL",
@@ -62,12 +59,6 @@ def compile_against(program, source, *bundles):
     flags = [f for b in bundles for f in (f"-I{b}", f"-L{b}", f"-l{b.name}")]
     zig_cc(*STRICT, source, *flags, "-o", program)
     return program
-
-
-def output_of(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
-    assert (result.returncode, result.stderr) == (0, "")
-    return result.stdout
 
 
 def test_a_c_program_gets_right_results_and_clear_refusals(built):
@@ -125,10 +116,8 @@ def test_headers_compile_cleanly_whatever_the_names(awkward, tmp_path, compiler,
     flags = [*STRICT, f"-std={language}", "-x", "c++" if is_cxx else "c", "-c", awkward / "names.c"]
     if compiler == "clang":
         zig_cc(*flags, "-o", tmp_path / "names.o")
-    elif shutil.which("g++" if is_cxx else "gcc"):
-        output_of("gcc", "-fPIC", *flags, "-o", tmp_path / "names.o")
     else:
-        pytest.skip("needs gcc and g++")
+        output_of(gnu("g++" if is_cxx else "gcc"), "-fPIC", *flags, "-o", tmp_path / "names.o")
     program = compile_against(tmp_path / "names", tmp_path / "names.o", awkward / "odd")
     names = [name.replace("\0", "\\0") for name in AWKWARD_NAMES]
     first_sizes = [1, 0, *[3] * (len(names) - 2)]

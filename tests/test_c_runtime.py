@@ -2,7 +2,7 @@
 
 import os
 import platform
-import shutil
+import re
 import signal
 import subprocess
 import threading
@@ -28,9 +28,10 @@ from handmade import (
     zig_cc,
 )
 from llvmlite import binding
+from toolchains import STRICT_C11
 
 from packager.emit.bundle import write_bundle
-from packager.emit.params import summarize_payload, write_params
+from packager.emit.forms import Forms
 from packager.emit.plan import Param, Port
 from packager.errors import PackagerError
 from packager.ir.dtype import DType
@@ -231,7 +232,30 @@ def test_runs_release_the_gil_take_turns_and_outlast_close(gated):
     assert str(gated) not in Path("/proc/self/maps").read_text()
 
 
-def test_a_child_forked_in_the_middle_of_a_run_can_use_the_handle(gated):
+def test_two_handles_run_at_once(gated):
+    gate, progresses = np.zeros(1, np.int32), np.zeros((2, 2), np.int32)
+    with ThreadPoolExecutor(2) as executor:
+        runs = [
+            executor.submit(load(gated, threads=2).run, {"gate": gate}, {"progress": progress})
+            for progress in progresses
+        ]
+        wait_until(lambda: progresses[:, 0].all())
+        gate[0] = 1
+        assert [list(run.result()["progress"]) for run in runs] == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize("embed_params", [False, True])
+def test_handles_share_one_copy_of_the_weights(tmp_path, embed_params):
+    weights = [Param(0, np.ones(8 << 20, np.uint8))]
+    write_bundle(plan(params=weights), tmp_path, Forms(embed_params=embed_params))
+    with load(tmp_path), load(tmp_path), load(tmp_path):  # each reads all of them
+        mappings = re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text())
+    # Pss counts each page of memory once, however often it is mapped.
+    ours = "".join(mapping for mapping in mappings if str(tmp_path) in mapping)
+    assert 8 << 10 <= sum(map(int, re.findall(r"\nPss: +(\d+) kB", ours))) + 16 < 9 << 10
+
+
+def test_a_child_can_use_a_handle_before_during_and_after_its_parents_run(gated):
     script = """
         import os, signal, sys, threading, time
         import numpy as np
@@ -243,10 +267,11 @@ def test_a_child_forked_in_the_middle_of_a_run_can_use_the_handle(gated):
         thread.start()
         while not progress[0]:
             time.sleep(0.001)
-        idle = load(sys.argv[1], threads=2)
+        idle, used = load(sys.argv[1], threads=2), load(sys.argv[1], threads=2)
+        used.run({"gate": np.int32([1])})
         if os.fork() == 0:
             signal.alarm(15)
-            for each in (model, idle, load(sys.argv[1], threads=2)):
+            for each in (model, idle, used, load(sys.argv[1], threads=2)):
                 _, seen = each.run({"gate": np.int32([5])})["progress"]
                 print(seen, thread_count(each), flush=True)
                 each.close()
@@ -256,7 +281,7 @@ def test_a_child_forked_in_the_middle_of_a_run_can_use_the_handle(gated):
         thread.join()
         print(progress[1], thread_count(model))
     """
-    assert run_python(script, gated).splitlines() == ["5 1", "5 1", "5 2", "1 2"]
+    assert run_python(script, gated).splitlines() == ["5 1", "5 1", "5 1", "5 2", "1 2"]
 
 
 @pytest.fixture(scope="module")
@@ -316,9 +341,6 @@ def test_default_threads_follow_affinity_and_quota(ask_cpu, tmp_path):
         os.sched_setaffinity(0, allowed)
 
 
-STRICT_C11 = ("-std=c11", "-D_GNU_SOURCE", "-D_FILE_OFFSET_BITS=64", "-Wall", "-Wextra", "-Werror")
-
-
 @pytest.mark.parametrize("triple", ["aarch64-linux-gnu.2.17", "arm-linux-musleabihf"])
 def test_the_runtime_compiles_cleanly_for_other_machines(tmp_path, triple):
     unit = tmp_path / "all.c"
@@ -326,23 +348,3 @@ def test_the_runtime_compiles_cleanly_for_other_machines(tmp_path, triple):
     zig_cc(
         "-target", triple, *STRICT_C11, "-Wshorten-64-to-32", "-c", unit, "-o", tmp_path / "all.o"
     )
-
-
-@pytest.mark.skipif(not shutil.which("gcc"), reason="the sanitizers' libraries come with gcc")
-@pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
-def test_the_runtime_under_sanitizers(tmp_path, sanitizers):
-    with (tmp_path / "params.bin").open("wb") as file:
-        write_params(file, [], summarize_payload([]), "0123456789abcdef" * 2)
-    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g", "-pthread"]
-    sources = [C_FILES / "pool_stress.c", *RUNTIME_C.glob("*.c")]
-    program = tmp_path / "stress"
-    subprocess.run(
-        ["gcc", *STRICT_C11, *flags, "-I", RUNTIME_C, *sources, "-o", program], check=True
-    )
-    # Older sanitizers crash where the kernel randomises addresses widely.
-    fixed_addresses = ["setarch", platform.machine(), "-R"]
-    if subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode != 0:
-        fixed_addresses = []
-    command = [*fixed_addresses, program, tmp_path / "params.bin"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "done\n", "")

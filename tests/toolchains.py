@@ -12,6 +12,7 @@ import pytest
 from debian import installed, unpacked
 
 STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
+STRICT_C11 = ("-std=c11", "-D_GNU_SOURCE", "-D_FILE_OFFSET_BITS=64", "-Wall", "-Wextra", "-Werror")
 BIN = Path(sys.executable).parent  # with cmake, ninja and packager
 
 

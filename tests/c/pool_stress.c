@@ -63,6 +63,23 @@ static void *call_repeatedly(void *model) {
     return NULL;
 }
 
+static void *open_and_call(void *params) {
+    packager_model *model;
+    packager_options options = {.threads = 2, .flags = PACKAGER_CHECK_PARAMS};
+    CHECK(packager_open(&program, "", &options, &model) != 0);
+    CHECK(packager_open(&program, params, &options, &model) == 0);
+    call_repeatedly(model);
+    packager_close(model);
+    return NULL;
+}
+
+static void on_several_threads(void *(*function)(void *), void *argument) {
+    pthread_t callers[CALLERS];
+    for (int i = 0; i < CALLERS; i++)
+        CHECK(pthread_create(&callers[i], NULL, function, argument) == 0);
+    for (int i = 0; i < CALLERS; i++) pthread_join(callers[i], NULL);
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 2);
     static const int32_t task_counts[] = {2, 1, 3, CELLS, 7, 2, 2, 64, 5};
@@ -81,12 +98,10 @@ int main(int argc, char **argv) {
         packager_options options = {.threads = threads};
         CHECK(packager_open(&program, argv[1], &options, &model) == 0);
         call_repeatedly(model);
-        pthread_t callers[CALLERS];
-        for (int i = 0; i < CALLERS; i++)
-            CHECK(pthread_create(&callers[i], NULL, call_repeatedly, model) == 0);
-        for (int i = 0; i < CALLERS; i++) pthread_join(callers[i], NULL);
+        on_several_threads(call_repeatedly, model);
         packager_close(model);
     }
+    on_several_threads(open_and_call, argv[1]);
     puts("done");
     return 0;
 }

@@ -109,7 +109,7 @@ static void describe(void) {
 static void *run_on_a_small_stack(void *unused) {
     net_model *own;
     CHECK(*net_last_error() == '\0'); /* the main thread's errors are its own */
-    CHECK(net_open("params.bin", NULL, &own) == 0);
+    CHECK(net_open("params.bin", &(packager_options){.flags = PACKAGER_CHECK_PARAMS}, &own) == 0);
     prepare();
     CHECK(net_run(own, inputs, 2, outputs, 2) == 0);
     check_results(3);

@@ -1,0 +1,87 @@
+"""runtime_c/ under gcc's AddressSanitizer, UndefinedBehaviorSanitizer and ThreadSanitizer."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from gpu_model import lookup_model
+from handmade import C_FILES
+from small_model import small_model
+from test_c_api import REFUSALS
+from test_c_checksum import assert_checksums
+from toolchains import STRICT_C11, fixed_addresses, gnu, output_of
+
+import packager
+from packager.emit.elf_symbols import global_symbols, rename_symbols
+from packager.emit.link import runtime_sources
+from packager.emit.params import summarize_payload, write_params
+from packager.resources import RUNTIME_C
+
+
+@dataclass(frozen=True)
+class Sanitized:
+    sanitizers: str
+    folder: Path
+
+    def gcc(self, *arguments):
+        flags = (f"-fsanitize={self.sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g")
+        output_of(gnu("gcc"), *STRICT_C11, *flags, "-pthread", "-I", RUNTIME_C, *arguments)
+
+    def runtime(self, *, for_gpu=False):
+        unit = self.folder / ("gpu.c" if for_gpu else "cpu.c")
+        if not unit.exists():
+            unit.write_text("".join(f'#include "{p}"\n' for p in runtime_sources(for_gpu=for_gpu)))
+            self.gcc("-c", unit, "-o", unit.with_suffix(".o"))
+        return unit.with_suffix(".o")
+
+    def model(self, bundle, *, for_gpu=False):
+        """Flags that link a bundle's archive, with our runtime in the place of its own."""
+        runtime = Path(shutil.copy(self.runtime(for_gpu=for_gpu), self.folder / f"{bundle.name}.o"))
+        names = [each.name for each in global_symbols(runtime) if each.name.startswith("packager_")]
+        rename_symbols(runtime, {name: f"{bundle.name}_internal_{name}" for name in names})
+        return f"-I{bundle}", runtime, bundle / f"lib{bundle.name}.a"
+
+    def program(self, source, *flags):
+        self.gcc(C_FILES / f"{source}.c", *flags, "-o", self.folder / source)
+        return *fixed_addresses(), self.folder / source
+
+
+@pytest.fixture(scope="module", params=["thread", "address,undefined"])
+def sanitized(request, tmp_path_factory):
+    return Sanitized(request.param, tmp_path_factory.mktemp("sanitized"))
+
+
+@pytest.fixture(scope="module")
+def bundles(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("archives")
+    for name, factor in (("net", 3), ("other", 4)):
+        packager.build(
+            small_model(factor), folder / name, name=name, static=True, embed_params=True
+        )
+    return folder
+
+
+def test_the_pool_the_lock_and_several_handles(sanitized, tmp_path):
+    with (tmp_path / "params.bin").open("wb") as file:
+        write_params(file, [], summarize_payload([]), "0123456789abcdef" * 2)
+    program = sanitized.program("pool_stress", sanitized.runtime())
+    assert output_of(*program, tmp_path / "params.bin") == "done\n"
+
+
+def test_the_whole_api_used_rightly_and_wrongly(sanitized, bundles):
+    models = (*sanitized.model(bundles / "net"), *sanitized.model(bundles / "other"))
+    printed = output_of(*sanitized.program("use_api", *models), cwd=bundles)
+    assert dict(line.split(": ", 1) for line in printed.splitlines()) == REFUSALS
+
+
+def test_the_checksum(sanitized):
+    assert_checksums(*sanitized.program("checksums", sanitized.runtime()))
+
+
+@pytest.mark.slow
+def test_the_runtime_of_a_gpu(sanitized, stand_in, tmp_path):
+    packager.build(lookup_model(), tmp_path / "net", name="net", target="cuda", static=True)
+    program = sanitized.program("use_cuda", *sanitized.model(tmp_path / "net", for_gpu=True))
+    shutil.copy(tmp_path / "net/params.bin", sanitized.folder)
+    assert "child: the model was opened before a fork" in output_of(*program)
