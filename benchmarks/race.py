@@ -104,12 +104,12 @@ def _error(run: Run, expected: Sequence[np.ndarray]) -> float:
 
 
 def _take_turn(run: Run) -> float:
-    _wait_until_idle()
+    wait_until_idle()
     repeat(run, WARM_UP_SECONDS, WARM_UP_RUNS)  # refills the caches and wakes the threads
     return statistics.median(repeat(lambda: seconds_of(run), TURN_SECONDS, TURN_RUNS))
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """Let the last engine's threads stop spinning. Turning its spinning off would slow it."""
     deadline = time.monotonic() + IDLE_PATIENCE_SECONDS
     while time.monotonic() < deadline:
