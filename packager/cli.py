@@ -71,17 +71,6 @@ def _build_flags(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL.onnx")
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="the bundle's folder")
     _kernel_flags(parser)
-    add(
-        "--target-host",
-        metavar="TARGET",
-        help="the CPU beside a GPU (default: a Jetson's own, or any of this machine's kind)",
-    )
-    add(
-        "--precision",
-        choices=("fp32", "fp16"),
-        default="fp32",
-        help="fp16 stores half and sums in float32, on a GPU (default: fp32)",
-    )
     add("--name", help="of the library and its C functions (default: the file's stem)")
     add(
         "--tuning-log",
@@ -122,7 +111,9 @@ def _tune_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for the whole model, counting those in the log (default: 1000, or the time budget)",
     )
-    add("--time-budget", type=flags.seconds, metavar="SECONDS", help="aim to end within this time")
+    add(
+        "--time-budget", type=flags.seconds, metavar="SECONDS", help="for the search and its checks"
+    )
     add(
         "--early-stopping",
         type=flags.count,
@@ -142,6 +133,17 @@ def _kernel_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-O", "--opt-level", type=int, choices=range(4), default=3, help="default: 3")
     add("--target", default="host", help="one that `packager targets` lists (default: host)")
+    add(
+        "--target-host",
+        metavar="TARGET",
+        help="the CPU beside a GPU (default: a Jetson's own, or any of this machine's kind)",
+    )
+    add(
+        "--precision",
+        choices=("fp32", "fp16"),
+        default="fp32",
+        help="fp16 stores half and sums in float32, on a GPU (default: fp32)",
+    )
     add("--libc", choices=("glibc", "musl"), help="the target's C library (default: glibc)")
     add(
         "--input-shapes",

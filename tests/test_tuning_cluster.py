@@ -22,6 +22,7 @@ from packager.target import resolve_target
 from packager.tune.cluster import ClusterRunner
 
 MODEL, FEEDS = one_conv(kernel=1)
+TESTS = Path(__file__).parent
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
@@ -51,9 +52,9 @@ class Cluster:
         return (self.folder / "events").read_text().splitlines()
 
 
-def _start_cluster(folder, cleanup, workers):
+def _start_cluster(folder, cleanup, workers, *more_path):
     processes = {}
-    path = os.pathsep.join([str(Path(__file__).parent), str(Path(packager.__file__).parents[1])])
+    path = os.pathsep.join(map(str, [TESTS, Path(packager.__file__).parents[1], *more_path]))
     environment = os.environ | {"SPY_FOLDER": str(folder), "PYTHONPATH": path}
 
     def start(name, *arguments):
@@ -125,6 +126,25 @@ def test_a_worker_that_dies_loses_no_trial(cluster, tmp_path, caplog):
     events = cluster.tune(tmp_path / "a.log", 6, "apart", "kill-a")
     assert sorted(events) == ["end b", "end b", "start a", "start b", "start b"]
     assert "its trials will run again" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_worker_with_a_gpu(stand_in, tmp_path):
+    stand_in.configure(arch=75)
+    log = tmp_path / "a.log"
+    with (
+        ExitStack() as cleanup,
+        mock.patch.dict(
+            "packager.tune.evidence.WINS_BELOW", confirm=1e9
+        ),  # so that there is a race
+    ):
+        cluster = _start_cluster(tmp_path, cleanup, "a", TESTS / "small_pycuda")()
+        options = {"scheduler": cluster.address, "trials": 2, "cost_model": "random"}
+        assert "whole model: " in packager.autotune(MODEL, log, target="cuda", **options)
+        with pytest.raises(packager.PackagerError, match=r"(?s)no worker.*lacks a GPU of sm_80"):
+            packager.autotune(MODEL, log, target="a100", **options)
+    assert {line["cpu"] for line in lines_of(log, "search")} == {"Stand-in sm_75"}
+    assert tuned_nodes(check(MODEL, FEEDS, target="cuda", tuning_log=log, strict_log=True).graph)
 
 
 @pytest.mark.slow
