@@ -1,0 +1,28 @@
+# Run after each build of a model. Writes STAMP, and a depfile that names the files with MODEL's
+# external weights, which only the build knows.
+
+cmake_minimum_required(VERSION 3.20)
+
+function(append_path text path)
+  string(REGEX REPLACE "([ #])" "\\\\\\1" path "${path}")
+  string(REPLACE "$" "$$" path "${path}")
+  set(${text} "${${text}}${path}" PARENT_SCOPE)
+endfunction()
+
+file(READ "${BUNDLE}/graph.json" graph)
+string(JSON files GET "${graph}" build model data_files)
+string(JSON count LENGTH "${files}")
+get_filename_component(folder "${MODEL}" DIRECTORY)
+
+set(rule "")
+append_path(rule "${STAMP}")
+string(APPEND rule ": ")
+append_path(rule "${MODEL}")
+while(count GREATER 0)
+  math(EXPR count "${count} - 1")
+  string(JSON location MEMBER "${files}" ${count})
+  string(APPEND rule " ")
+  append_path(rule "${folder}/${location}")
+endwhile()
+file(WRITE "${STAMP}.d" "${rule}\n")
+file(TOUCH "${STAMP}")
