@@ -46,7 +46,7 @@ LAYERS = {
     "pointwise_56": ("resnet50", "Conv+Relu 1x1 1x256x56x56 -> 1x64x56x56"),
     "pointwise_14": ("resnet50", "Conv+Add+Relu 1x1 1x256x14x14 -> 1x1024x14x14"),
     "strided_3x3": ("resnet18", "Conv+Relu 3x3 1x256x14x14 -> 1x512x7x7"),
-    "depthwise": ("mobilenet_v2", "Conv+Clip 3x3 1x144x56x56 -> 1x144x56x56"),
+    "depthwise": ("convnext_tiny", "Conv 7x7 1x96x56x56 -> 1x96x56x56"),
     "winograd_3x3": ("googlenet", "Conv+Relu 3x3 1x32x7x7 -> 1x128x7x7"),
 }
 NEAR_BEST = 1.03
