@@ -8,12 +8,12 @@ from packager.runtime import Model, Signature, TensorInfo, load
 from packager.version import VERSION as __version__  # noqa: F401, N811
 
 if TYPE_CHECKING:
-    from packager.pipeline import build
+    from packager.building import build
     from packager.tuning import autotune
 
 __all__ = ["Model", "PackagerError", "Signature", "TensorInfo", "autotune", "build", "load"]
 
-_COMPILER_MODULES = {"build": "packager.pipeline", "autotune": "packager.tuning"}
+_COMPILER_MODULES = {"build": "packager.building", "autotune": "packager.tuning"}
 
 
 def __getattr__(name: str) -> Any:

@@ -88,6 +88,7 @@ def _build_flags(parser: argparse.ArgumentParser) -> None:
         help="use the records for this thread count (default: the count with the most)",
     )
     add("--strict-log", action="store_true", help="make a stale or unused log an error")
+    add("--force", action="store_true", help="build even if the bundle is up to date")
     add("--embed-params", action="store_true", help="put the weights in the library too")
     add("--static", action="store_true", help="add libNAME.a")
     add("--wheel", action="store_true", help="add a wheel, for `import NAME`")
@@ -98,6 +99,7 @@ def _build_flags(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="write the graph after each pass, the LLVM IR and the assembly or PTX here",
     )
+    _json(parser)
 
 
 def _tune_flags(parser: argparse.ArgumentParser) -> None:

@@ -209,6 +209,7 @@ _MANIFEST = {
     "arena_bytes": _is_count,
     "scratch_bytes": _is_count,
     "params_bytes": _is_count,
+    "files": _optional(_mapping_to(_optional(_is_text))),
     "embedded_params": _optional(lambda value: isinstance(value, bool)),
     **_VARIANT,
     "constants": _record({}),

@@ -15,9 +15,9 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend import base
 
+from packager.building import build
 from packager.import_.inputs import fed_inputs
 from packager.import_.survey import nested_nodes
-from packager.pipeline import build
 from packager.remote.model import RemoteModel
 from packager.remote.place import place_of
 from packager.runtime import load

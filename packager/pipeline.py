@@ -14,18 +14,18 @@ from numpy.typing import ArrayLike
 from packager.emit.bundle import check_destination, write_bundle
 from packager.emit.dump import Dump
 from packager.emit.forms import PLAIN, Forms
-from packager.emit.naming import check_name, default_name
 from packager.emit.program import Lowered, Settings, plan_program
+from packager.emit.provenance import Recipe
 from packager.emit.sharing import WeightPool, groups_sharing_weights
 from packager.emit.storage import plan_calls
 from packager.errors import PackagerError
 from packager.import_.importer import import_model
 from packager.import_.inputs import Bindings, each_combination
-from packager.import_.model_file import read_model
+from packager.import_.source import Source
 from packager.manifest import describe_dim
 from packager.passes import chosen_passes, run_passes
 from packager.passes.device import CPU, Device
-from packager.target import Target, resolve_variants
+from packager.target import Target
 from packager.topi.selection import default_choice
 from packager.tune.advice import Advice
 
@@ -33,60 +33,33 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Progress: TypeAlias = Callable[[str, int, int], None]
 
 
-def build(
-    model: PathLike | onnx.ModelProto,
-    output: PathLike,
-    *,
-    target: str = "host",
-    target_host: str | None = None,
-    libc: str | None = None,
-    precision: str = "fp32",
-    opt_level: int = 3,
-    name: str | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
-    dim: Mapping[str, int | Sequence[int]] | None = None,
-    const: Mapping[str, ArrayLike] | None = None,
-    output_names: Sequence[str] | None = None,
-    disable_pass: Sequence[str] = (),
-    tuning_log: PathLike | Sequence[PathLike] | None = None,
-    tuned_for_threads: int | None = None,
-    strict_log: bool = False,
-    embed_params: bool = False,
-    static: bool = False,
-    wheel: bool = False,
-    wheel_version: str | None = None,
-    dump_ir: PathLike | None = None,
-    progress: Progress | None = None,
-) -> None:
-    """Compile an ONNX model into a bundle in the folder `output`.
-
-    The keywords mirror the flags of `packager build`. `progress(stage, done, total)` is called
-    as the build goes.
-    """
-    report = progress or (lambda *_: None)
-    best, *fallbacks = resolve_variants(target, libc, host=target_host, precision=precision)
-    if name is None:
-        name = default_name("model" if isinstance(model, onnx.ModelProto) else Path(model).stem)
-    check_name(name)
-    forms = Forms(static, embed_params, wheel, wheel_version)
-    check_destination(Path(output), name, forms)
-    advice = Advice(tuning_log, tuned_for_threads, strict_log)
+def compile_model(recipe: Recipe, output: Path, dump_ir: PathLike | None, report: Progress) -> None:
+    flags, (best, *fallbacks) = recipe.flags, recipe.targets
+    forms = Forms(flags.static, flags.embed_params, flags.wheel, flags.wheel_version)
+    check_destination(output, flags.name, forms)
     dump = Dump(None if dump_ir is None else Path(dump_ir))
 
-    bindings = bindings_of(input_shapes, None, const, output_names)
-    device = device_of(best)
-    shapes = lower_shapes(model, bindings, dim or {}, opt_level, disable_pass, dump, report, device)
+    before = recipe.record()
+    advice = Advice(recipe.logs, flags.tuned_for_threads, flags.strict_log)
+    source = Source.of(recipe.model)
+    record = recipe.with_data_files(before, source.data_files())
+    bindings = bindings_of(flags.input_shapes, None, flags.const, flags.output_names)
+    level, disabled, device = flags.opt_level, flags.disable_pass, device_of(best)
+    shapes = lower_shapes(source, bindings, flags.dim, level, disabled, dump, report, device)
+    del source  # the graphs hold the weights now
+    record = recipe.rechecked(record)
+
     calls = [call for shape in shapes for call in shape.calls]
     if fallbacks or len(shapes) > 1:
         choose = advice.shared_chooser(groups_sharing_weights(calls), (best, *fallbacks))
     else:
         choose = advice.chooser([call.workload for call in calls], best, default_choice)
-    settings = Settings(name, best, opt_level, choose, dump, report, tuple(fallbacks))
-    emit(shapes, settings, Path(output), forms)
+    settings = Settings(flags.name, best, level, choose, dump, report, tuple(fallbacks))
+    emit(shapes, settings, output, forms, record)
 
 
 def lower_shapes(
-    model: PathLike | onnx.ModelProto,
+    model: PathLike | onnx.ModelProto | Source,
     bindings: Bindings,
     dim: Mapping[str, int | Sequence[int]],
     opt_level: int,
@@ -119,7 +92,7 @@ def lower_shapes(
 
 
 def lower(
-    model: PathLike | onnx.ModelProto,
+    model: PathLike | onnx.ModelProto | Source,
     bindings: Bindings,
     opt_level: int,
     disable_pass: Sequence[str],
@@ -129,10 +102,8 @@ def lower(
 ) -> Lowered:
     passes = chosen_passes(opt_level, _as_list(disable_pass), device)
     report("importing", 0, 1)
-    if isinstance(model, onnx.ModelProto):
-        graph, fixed = import_model(model, None, bindings)
-    else:
-        graph, fixed = import_model(read_model(model), Path(model).parent, bindings)
+    source = Source.of(model)
+    graph, fixed = import_model(source.proto, source.folder, bindings)
     dump.graph(0, "import", graph)
     for number, (stage, graph) in enumerate(run_passes(graph, passes, device), 1):  # noqa: B020
         report("optimising", number, len(passes))
@@ -141,10 +112,16 @@ def lower(
     return Lowered(graph, plan_calls(graph, share=opt_level > 0), constants, bindings.dim)
 
 
-def emit(shapes: Sequence[Lowered], settings: Settings, output: Path, forms: Forms = PLAIN) -> None:
+def emit(
+    shapes: Sequence[Lowered],
+    settings: Settings,
+    output: Path,
+    forms: Forms = PLAIN,
+    record: Mapping[str, object] | None = None,
+) -> None:
     plan = plan_program(shapes, settings)
     settings.progress("linking", 0, 1)
-    write_bundle(plan, output, forms)
+    write_bundle(plan, output, forms, record)
 
 
 def device_of(target: Target) -> Device:

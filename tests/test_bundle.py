@@ -55,6 +55,8 @@ def test_graph_json_says_what_was_built(tmp_path):
     write_bundle(adding_plan(), tmp_path)
     graph = json.loads((tmp_path / "graph.json").read_text())
     bundle_id = graph.pop("bundle_id")
+    assert graph.pop("checksum")
+    assert {*graph.pop("files"), "graph.json"} == set(FILES)
     node = {
         "name": "add",
         "ops": ["Add"],

@@ -22,12 +22,13 @@ LOADER = (
 LAYERS = (
     *LOADER,
     *("resources", "target", "ir", "kernel", "topi", "import_", "passes", "emit", "remote"),
-    *("tune", "pipeline", "tuning", "onnx_backend", "__init__", "commands", "cli", "__main__"),
+    *("tune", "pipeline", "building", "tuning", "onnx_backend"),
+    *("__init__", "commands", "cli", "__main__"),
 )
 # Libraries that only some parts may import.
 HOMES = {
     "llvmlite": {"kernel", "target", "tune"},
-    "onnx": {"import_", "tune", "pipeline", "tuning", "onnx_backend", "commands"},
+    "onnx": {"import_", "tune", "pipeline", "building", "tuning", "onnx_backend", "commands"},
     "onnxruntime": {"commands"},
 }
 

@@ -157,6 +157,8 @@ def test_targets_as_json():
         assert resolve_target(name)
 
 
-@pytest.mark.parametrize("command", ["tune", "run", "bench", "verify", "inspect", "targets"])
+@pytest.mark.parametrize(
+    "command", ["build", "tune", "run", "bench", "verify", "inspect", "targets"]
+)
 def test_every_command_has_json(command):
     assert "--json" in cli(command, "--help").out

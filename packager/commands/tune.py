@@ -6,21 +6,17 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from packager.commands.build import Shapes, named_shapes
 from packager.commands.log_summary import inspect_log
 from packager.commands.progress import show_progress
 from packager.commands.terminal import escape, report
 from packager.tuning import autotune
 
 
-def main(
-    model: Path, output: Path, input_shapes: Shapes | None, as_json: bool, **options: Any
-) -> None:
+def main(model: Path, output: Path, as_json: bool, **options: Any) -> None:
     """The flags are named as `packager.autotune`'s keywords, so `options` pass straight on."""
-    input_shapes = named_shapes(model, input_shapes)
     try:
         with show_progress() as progress:
-            gains = autotune(model, output, input_shapes=input_shapes, progress=progress, **options)
+            gains = autotune(model, output, progress=progress, **options)
     except KeyboardInterrupt:
         report("note", f"every finished trial is in {output}, and the same command goes on from it")
         raise

@@ -9,13 +9,15 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
 from packager.emit.c_source import render_sources
 from packager.emit.companions import render_companions
+from packager.emit.digests import read_digest, remember_digest
 from packager.emit.forms import PLAIN, Forms, archive_file, check_embeddable, check_forms
 from packager.emit.graph_json import render_graph_json
 from packager.emit.link import link_libraries, toolchain_digest
@@ -23,6 +25,7 @@ from packager.emit.naming import check_name
 from packager.emit.ownership import check_replaceable, foreign_companions, stale_files
 from packager.emit.params import Payload, summarize_payload, write_params
 from packager.emit.plan import Plan
+from packager.emit.provenance import checksum_of
 from packager.emit.wheel import write_wheel
 from packager.errors import PackagerError
 from packager.manifest import GRAPH_FILE, PARAMS_FILE, header_file, library_file
@@ -30,8 +33,13 @@ from packager.manifest import GRAPH_FILE, PARAMS_FILE, header_file, library_file
 _STAGING_PREFIX = ".packager-staging-"
 
 
-def write_bundle(plan: Plan, directory: Path, forms: Forms = PLAIN) -> None:
-    """Write all of a bundle's files. A failure leaves what was there."""
+def write_bundle(
+    plan: Plan, directory: Path, forms: Forms = PLAIN, record: Mapping[str, object] | None = None
+) -> None:
+    """Write all of a bundle's files. A failure leaves what was there.
+
+    `record` says what it was built from. It stays out of the id, which is of the result alone.
+    """
     check_name(plan.name)
     check_destination(directory, plan.name, forms)
     payload = summarize_payload(plan.params)
@@ -39,19 +47,28 @@ def write_bundle(plan: Plan, directory: Path, forms: Forms = PLAIN) -> None:
         check_embeddable(payload.size)
     bundle_id = _bundle_id(plan, payload, forms)
     sources = render_sources(plan, payload.size, bundle_id)
-    graph = render_graph_json(plan, payload.size, bundle_id, forms)
+    origin = {"build": record} if record else {}
+    render_graph = partial(render_graph_json, plan, payload.size, bundle_id, forms)
 
     with _explained(directory), _locked(directory), _staging_folder(directory) as staging:
         with (staging / PARAMS_FILE).open("wb") as file:
             write_params(file, plan.params, payload, bundle_id)
         link_libraries(plan, sources, forms, staging)
         (staging / header_file(plan.name)).write_bytes(sources.header.encode())
+        files: dict[str, str | None] = {}
         for name, text in _companions(plan, forms, bundle_id, directory).items():
-            (staging / name).write_bytes(text.encode())
+            files[name] = None
+            if text is not None:
+                (staging / name).write_bytes(text.encode())
         if forms.wheel:
-            write_wheel(staging, plan, forms, bundle_id, graph)
-        (staging / GRAPH_FILE).write_bytes(graph.encode())
+            write_wheel(staging, plan, forms, bundle_id, render_graph(origin))
+        digests = {path.name: read_digest(path) for path in staging.iterdir()}
+        whole = {**origin, "files": dict(sorted((files | digests).items()))}
+        checksum = checksum_of(render_graph(whole | {"checksum": ""}).encode())
+        (staging / GRAPH_FILE).write_bytes(render_graph(whole | {"checksum": checksum}).encode())
         _publish(staging, directory, plan.name)
+        for name, digest in digests.items():
+            remember_digest(directory / name, digest)
 
 
 def check_destination(directory: Path, name: str, forms: Forms = PLAIN) -> None:
@@ -70,7 +87,7 @@ def _bundle_id(plan: Plan, payload: Payload, forms: Forms) -> str:
     """Hash all that the artifacts are made from, with the id itself left blank."""
     texts = (
         toolchain_digest(plan.target.link_triple),
-        render_graph_json(plan, payload.size, bundle_id="", forms=forms),
+        render_graph_json(plan, payload.size, bundle_id="", forms=forms, origin={}),
         *astuple(render_sources(plan, payload.size, bundle_id="")),
     )
     digest = hashlib.sha256(payload.sha256)
@@ -79,10 +96,11 @@ def _bundle_id(plan: Plan, payload: Payload, forms: Forms) -> str:
     return digest.hexdigest()[:32]
 
 
-def _companions(plan: Plan, forms: Forms, bundle_id: str, directory: Path) -> dict[str, str]:
-    texts = render_companions(plan, forms, bundle_id)
+def _companions(plan: Plan, forms: Forms, bundle_id: str, directory: Path) -> dict[str, str | None]:
+    """None for one whose place is taken."""
+    texts: dict[str, str | None] = {**render_companions(plan, forms, bundle_id)}
     for name in foreign_companions(directory, texts):  # the bundle works without them
-        del texts[name]
+        texts[name] = None
         logging.getLogger("packager").warning(
             "%s is not from a Packager build, so it is kept\n  move it away to get ours",
             directory / name,

@@ -1,4 +1,4 @@
-"""The folder that keeps the compiled runtime and the linker's stubs between builds."""
+"""The folder that keeps the compiled runtime, the linker's stubs and digests between builds."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ _UNUSED_SECONDS = 30 * 24 * 3600
 
 def cache_entry(key: str, last_resort: Path) -> Path:
     """Return a writable folder for `key`, under `last_resort` if none can be kept."""
+    if entry := kept_entry(key):
+        return entry
+    entry = last_resort / key
+    entry.mkdir()
+    return entry
+
+
+def kept_entry(key: str) -> Path | None:
     for find_root in (_user_root, _temporary_root):
         with suppress(OSError, RuntimeError):  # Path.home raises the latter
             entry = find_root() / key
@@ -24,9 +32,7 @@ def cache_entry(key: str, last_resort: Path) -> Path:
             os.utime(entry)
             if os.access(entry, os.W_OK):
                 return entry
-    entry = last_resort / key
-    entry.mkdir()
-    return entry
+    return None
 
 
 def _user_root() -> Path:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 
 from packager.emit.forms import Forms
 from packager.emit.plan import Plan, Port, Step, Variant
-from packager.manifest import FORMAT_VERSION
+from packager.manifest import FORMAT_VERSION, PARAMS_FILE
 from packager.version import VERSION
 
 
-def render_graph_json(plan: Plan, params_bytes: int, bundle_id: str, forms: Forms) -> str:
+def render_graph_json(
+    plan: Plan, params_bytes: int, bundle_id: str, forms: Forms, origin: Mapping[str, object]
+) -> str:
     # What says that the file is ours comes first, so that a truncated one is still known.
     graph = {
         "packager_version": VERSION,
@@ -26,6 +29,7 @@ def render_graph_json(plan: Plan, params_bytes: int, bundle_id: str, forms: Form
         "scratch_bytes": max(variant.scratch_bytes for variant in plan.variants),
         "params_bytes": params_bytes,
         "embedded_params": forms.embed_params,
+        **origin,
         **_variant(plan.variants[0]),
     }
     if plan.others:
@@ -85,9 +89,9 @@ def _node(step: Step) -> dict[str, object]:
 
 
 def _spread(value: object, indent: str) -> str:
-    """One member of the graph or of a variant a line, and one item of a list."""
+    """One member of the graph, of a variant or of the build a line, and one item of a list."""
     inner = indent + "  "
-    if isinstance(value, dict) and "nodes" in value:
+    if isinstance(value, dict) and not value.keys().isdisjoint(("nodes", "flags", PARAMS_FILE)):
         lines = (f"{inner}{_json(key)}: {_spread(item, inner)}" for key, item in value.items())
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and value:

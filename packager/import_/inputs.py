@@ -7,7 +7,7 @@ import math
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -79,6 +79,7 @@ def bind_inputs(graph: onnx.GraphProto, bindings: Bindings) -> dict[str, Value |
     infos = [info for info in graph.input if info.name in fed or info.name in bindings.const]
     names = [info.name for info in infos]
     declared = {info.name: declared_shape(info) for info in infos}
+    bindings = _with_named_shapes(bindings, [name for name in names if name in fed])
     _refuse_unknown("--input-shapes", "input", bindings.input_shapes, names)
     _refuse_unknown("--const", "input", bindings.const, names)
     _refuse_unknown("--dim", "open dimension", bindings.dim, dimension_names([*declared.values()]))
@@ -100,6 +101,18 @@ def bind_inputs(graph: onnx.GraphProto, bindings: Bindings) -> dict[str, Value |
         is_const = name in bindings.const
         inputs[name] = Value(name, type_, _constant(name, type_, bindings) if is_const else None)
     return inputs
+
+
+def _with_named_shapes(bindings: Bindings, names: Sequence[str]) -> Bindings:
+    """The command line passes a shape that came without a name under an empty one."""
+    if "" not in bindings.input_shapes:
+        return bindings
+    if len(names) != 1 or len(bindings.input_shapes) != 1:
+        raise PackagerError(
+            "a shape without a name must be the only shape, for a model with one input\n"
+            f"  write NAME:SHAPE; the inputs are {listed(names)}"
+        )
+    return replace(bindings, input_shapes={names[0]: bindings.input_shapes[""]})
 
 
 def _refuse_unknown(flag: str, what: str, given: Collection[str], known: list[str]) -> None:
