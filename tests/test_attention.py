@@ -132,6 +132,13 @@ def test_what_only_looks_like_attention_is_left_alone():
         assert_close(result.outputs[name], expected, 1e-5)
 
 
+def test_a_softmax_between_two_wide_layers_keeps_their_packed_weights():
+    net = Net()
+    hidden = net.op("MatMul", net.input("x", net.randn(8, 400)), net.weight(400, 400))
+    y = net.op("MatMul", net.op("Softmax", hidden), net.weight(400, 400))
+    assert check(net.model(y), net.feeds, 1e-5).algorithms == ["dense", "generic", "dense"]
+
+
 def test_the_arena_does_not_grow_with_the_square_of_the_tokens():
     net, tokens = Net(), 600
     q, k, v = (net.input(n, net.randn(tokens, 8)) for n in "qkv")

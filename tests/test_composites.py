@@ -1,4 +1,4 @@
-"""Spelled-out normalisations and GELUs become one operator, and lookalikes do not."""
+"""Spelled-out normalisations, softmaxes and GELUs become one operator, and lookalikes do not."""
 
 import math
 
@@ -116,6 +116,34 @@ def test_lookalikes_of_gelu_are_left():
         net.op("Mul", net.op("Mul", other, erf_gate(net, x)), net.const(0.5)),
     ]
     assert "Gelu" not in operators(net, *outputs)
+
+
+def test_tensorflows_layer_normalization():
+    net, x = start()
+    mean = net.op("ReduceMean", x, axes=[-1])
+    inverse = net.op("Reciprocal", root_mean_square(net, net.op("Sub", x, mean), power=None))
+    gain = net.op("Mul", inverse, net.const(net.randn(19)))
+    shift = net.op("Sub", net.const(net.randn(19)), net.op("Mul", mean, gain))
+    assert operators(net, net.op("Add", net.op("Mul", x, gain), shift)) == ["LayerNormalization"]
+
+
+def softmax(net, x, peak_axes=(-1,), sum_axes=(-1,)):
+    powers = net.op("Exp", net.op("Sub", x, net.op("ReduceMax", x, axes=peak_axes)))
+    return net.op("Div", powers, net.op("ReduceSum", powers, net.ints(*sum_axes)))
+
+
+def test_softmax_alone_and_within_attention():
+    net, x = start()
+    attended = net.op("MatMul", softmax(net, net.op("MatMul", x, x)), x)
+    outputs = softmax(net, x), softmax(net, x, (1, 2), (-1, -2)), attended
+    found = sorted(op for op in operators(net, *outputs) if op != "LayoutTransform")
+    assert found == ["FusedAttention", "Softmax", "Softmax"]
+
+
+def test_lookalikes_of_softmax_are_left():
+    net, x = start()
+    outputs = softmax(net, x, sum_axes=(1, 2)), softmax(net, x, peak_axes=(1,))
+    assert "Softmax" not in operators(net, *outputs)
 
 
 def test_the_pass_can_be_disabled():

@@ -19,6 +19,7 @@ from packager.topi.registry import OPERATORS, Kind, kind_of
 
 _FEWEST_QUERIES = 8  # they fill the vectors; with fewer, the scores are small anyway
 _MOST_STEPS = 12
+_SMALL_COPY = 1 << 18  # floats
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,11 @@ class _Finder:
         if values in (softmax.output, *(node.output for node in on_weights.nodes)):
             return None
         if len(values.shape) < 2 or not values.type.size or shape[:-1] != softmax.output.shape[:-1]:
+            return None
+
+        # Each thread copies a head's keys and values, which must not outweigh what it saves.
+        copied = values.shape[-2] * (product.operands[0].shape[-1] + shape[-1])
+        if copied > max(_SMALL_COPY, product.output.type.size):
             return None
 
         perm = tuple(range(len(shape)))

@@ -12,7 +12,7 @@ import numpy as np
 from packager.ir.graph import Graph, Node, Value
 
 # A tuple is an operator and its operands, a list is a choice, a number is that constant, and a
-# string names any value. `Mean` is a ReduceMean over the last axes, which are the same each time.
+# string names any value. A reduction is over the last axes, which are the same each time.
 Pattern: TypeAlias = "tuple[Any, ...] | list[Any] | float | str"
 Found: TypeAlias = Mapping[str, Any]
 
@@ -27,9 +27,16 @@ def _product(a: Pattern, b: Pattern, c: Pattern) -> Pattern:
     return [("Mul", ("Mul", a, b), c), ("Mul", ("Mul", a, c), b), ("Mul", ("Mul", b, c), a)]
 
 
-def _over_rms(x: Pattern) -> Pattern:
-    root = ("Sqrt", ("Add", ("Mean", _square(x)), "epsilon"))
-    return [("Div", x, root), ("Mul", x, [("Reciprocal", root), ("Div", 1, root)])]
+def _inverse(x: Pattern) -> Pattern:
+    return [("Reciprocal", x), ("Div", 1, x)]
+
+
+def _quotient(a: Pattern, b: Pattern) -> Pattern:
+    return [("Div", a, b), ("Mul", a, _inverse(b))]
+
+
+def _rms(x: Pattern) -> Pattern:
+    return ("Sqrt", ("Add", ("ReduceMean", _square(x)), "epsilon"))
 
 
 def _gated(curve: Pattern) -> Pattern:
@@ -41,11 +48,21 @@ _CUBIC: Pattern = ("Add", "x", ("Mul", _CUBE, 0.044715))
 _ERF: Pattern = ("Erf", [("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))])
 _TANH: Pattern = ("Tanh", ("Mul", _CUBIC, math.sqrt(2 / math.pi)))
 
+_MEAN: Pattern = ("ReduceMean", "x")
+_CENTRED: Pattern = ("Sub", "x", _MEAN)
+_GAIN: Pattern = _quotient("scale", _rms(_CENTRED))
+# Without its peak taken off, it would overflow where Softmax does not.
+_POWERS: Pattern = ("Exp", ("Sub", "x", ("ReduceMax", "x")))
+
+_SOFTMAX: Pattern = _quotient(_POWERS, ("ReduceSum", _POWERS))
 _GELUS = {"none": _gated(_ERF), "tanh": _gated(_TANH)}
 # In this order, as the first is also the second of x less its mean.
 _NORMALIZATIONS = {
-    "LayerNormalization": _over_rms(("Sub", "x", ("Mean", "x"))),
-    "RMSNormalization": _over_rms("x"),
+    "LayerNormalization": [
+        _quotient(_CENTRED, _rms(_CENTRED)),
+        ("Add", ("Mul", "x", _GAIN), ("Sub", "bias", ("Mul", _MEAN, _GAIN))),  # TensorFlow's
+    ],
+    "RMSNormalization": _quotient("x", _rms("x")),
 }
 
 
@@ -59,7 +76,7 @@ def recognize_composites(graph: Graph) -> Graph:
         found = _normalization(node, producers) or _with_parameter(node, open_ended)
         if found and len(consumers[node.output]) == 1 and node.output not in outputs:
             open_ended[node.output] = found
-        nodes.append(found or _gelu(node, producers) or node)
+        nodes.append(found or _gelu(node, producers) or _softmax(node, producers) or node)
     return graph.rewritten(nodes)
 
 
@@ -70,6 +87,13 @@ def _gelu(node: Node, producers: Mapping[Value, Node]) -> Node | None:
     return None
 
 
+def _softmax(node: Node, producers: Mapping[Value, Node]) -> Node | None:
+    for found in _spelled(_SOFTMAX, node, producers):
+        attrs = {"opset": 11, "axis": found["axis"]}  # whose rows are all the axes from there on
+        return replace(node, op="Softmax", inputs=(found["x"],), attrs=attrs)
+    return None
+
+
 def _normalization(node: Node, producers: Mapping[Value, Node]) -> Node | None:
     for op, pattern in _NORMALIZATIONS.items():
         for found in _spelled(pattern, node, producers):
@@ -77,7 +101,8 @@ def _normalization(node: Node, producers: Mapping[Value, Node]) -> Node | None:
             if epsilon is not None:
                 one = Value.constant(f"{node.name}.scale", np.ones((), x.dtype.numpy))
                 attrs = {"axis": found["axis"], "epsilon": epsilon}
-                return replace(node, op=op, inputs=(x, one), attrs=attrs)
+                parameters = (found["scale"], found["bias"]) if "scale" in found else (one,)
+                return replace(node, op=op, inputs=(x, *parameters), attrs=attrs)
     return None
 
 
@@ -118,8 +143,8 @@ def _matches(
             yield found
     elif node := producers.get(value):
         op, *operands = pattern
-        if op == "Mean":
-            if (axis := _first_averaged_axis(node)) is not None:
+        if op == node.op and op.startswith("Reduce"):
+            if (axis := _first_reduced_axis(node)) is not None:
                 for agreed in _named("axis", axis, found):
                     yield from _all_match(operands, node.operands, producers, agreed)
         elif op == node.op:
@@ -159,9 +184,9 @@ def _is_constant(value: Value, number: float) -> bool:
     return math.isclose(given, number, rel_tol=epsilon)
 
 
-def _first_averaged_axis(node: Node) -> int | None:
-    """Counted from the end, if the node is a ReduceMean that keeps the last axes it averages."""
-    if node.op != "ReduceMean" or not node.attrs.get("keepdims", 1):
+def _first_reduced_axis(node: Node) -> int | None:
+    """Counted from the end, if a reduction is over the last axes and keeps them."""
+    if not node.attrs.get("keepdims", 1):
         return None
     rank = len(node.output.shape)
     axes = sorted({axis % rank for axis in node.attrs.get("axes") or ()})
