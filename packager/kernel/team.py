@@ -14,7 +14,7 @@ from packager.kernel.gpu import WARP, GpuKernel
 from packager.kernel.vectorize import Emitter, fold_lanes
 
 _WIDTHS = (4, 2)
-_MOST_WRITTEN_OUT = 8  # turns; the compiler then keeps in registers what a later pass reads again
+MOST_WRITTEN_OUT = 8  # turns; the compiler then keeps in registers what a later pass reads again
 
 
 def vector_width(value: Expr, variable: Expr, given: Expr | None = None) -> int:
@@ -115,7 +115,7 @@ class Team:
             number = (e.index(part) * turns + turn) * self.size + self.member
             return e.minimum(number, count - 1), number < count
 
-        if turns <= _MOST_WRITTEN_OUT:
+        if turns <= MOST_WRITTEN_OUT:
             yield from map(item, range(turns))
         else:
             with self.k.loop(turns) as turn:

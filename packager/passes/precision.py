@@ -44,11 +44,10 @@ def _chosen(graph: Graph) -> set[Value]:
     for node in graph.nodes:
         for member in node.members:
             if member.op in _PRODUCTS:
-                wanted.update(
-                    v
-                    for v in (*member.operands[:2], node.output)
-                    if v is node.output or v in node.inputs
-                )
+                factors = [v for v in member.operands[:2] if v in node.inputs]
+                wanted.update((*factors, node.output))
+                if not all(map(_fits, factors)):  # then its results will not either
+                    kept.add(node.output)
             elif member.op == "Gather" and len(member.operands[0].shape) > 1:
                 wanted.update(v for v in member.operands[:1] if v.data is not None)  # embeddings
             if member.op in _SENSITIVE:

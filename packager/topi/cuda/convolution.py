@@ -11,23 +11,25 @@ import numpy as np
 from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
-from packager.kernel.gpu import GpuKernel
-from packager.topi.cuda.product import Product, Sink, pack_columns, packed_operand
-from packager.topi.cuda.staging import Operand
-from packager.topi.cuda.template import CudaTemplate, Epilogue, ProductTemplate, are_float_tensors
+from packager.topi.cuda.epilogue import Epilogue
+from packager.topi.cuda.product import Product, pack_columns, packed_operand
+from packager.topi.cuda.sink import Sink
+from packager.topi.cuda.staging import ALWAYS, Operand
+from packager.topi.cuda.template import CudaTemplate, ProductTemplate, are_float_tensors
 from packager.topi.template import Needs
+from packager.topi.tensor import Position
 from packager.topi.window import Slide, slides, sources
 
 CHANNELS = 1  # the axis
 _FEW_CHANNELS = 4  # up to here, separate planes read as well as channels-last does
 
 
+def _is_float_conv(node: Node) -> bool:
+    return node.op == "Conv" and are_float_tensors(*node.operands, node.output)
+
+
 def is_packable_conv(node: Node) -> bool:
-    return (
-        node.op == "Conv"
-        and node.operands[1].data is not None
-        and are_float_tensors(*node.operands, node.output)
-    )
+    return _is_float_conv(node) and node.operands[1].data is not None
 
 
 def conv_window(template: CudaTemplate[Any]) -> tuple[Slide, ...]:
@@ -46,9 +48,10 @@ def is_inside(window: tuple[Slide, ...], at: list[Expr]) -> Expr:
     """Whether a window's tap is not on padding. Sides that have none need no test."""
     tests = []
     for slide, position in zip(window, at, strict=True):
-        tests += [position >= 0] * bool(slide.before) + [position < slide.extent] * bool(
-            slide.after
-        )
+        if slide.before:
+            tests.append(position >= 0)
+        if slide.after:
+            tests.append(position < slide.extent)
     return e.all_of(tests)
 
 
@@ -59,10 +62,11 @@ class ImplicitGemm(ProductTemplate):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        if not is_packable_conv(node):
+        if not _is_float_conv(node):
             return None
         any_layout = node.operands[0].shape[CHANNELS] <= _FEW_CHANNELS
-        return Needs(CHANNELS, {} if any_layout else {0: CHANNELS}, packed_input=1)
+        packed = 1 if is_packable_conv(node) else None
+        return Needs(CHANNELS, {} if any_layout else {0: CHANNELS}, packed_input=packed)
 
     @property
     def _is_channels_last(self) -> bool:
@@ -80,20 +84,24 @@ class ImplicitGemm(ProductTemplate):
         groups, (all_filters, inputs, *taps) = self.attrs.get("group", 1), w.shape
         filters, depth = all_filters // groups, inputs * math.prod(taps)
         pixels = (x.shape[0], *(slide.steps for slide in window))
-        epilogue = conv_epilogue(self, filters)
+
+        def channel_and_tap(step: Expr) -> tuple[Expr, ...]:
+            if not self._is_channels_last:
+                return e.unravel(step, (inputs, *taps))
+            *tap, channel = e.unravel(step, (*taps, inputs))
+            return channel, *tap
 
         def locate(group: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr]:
-            n, *steps = e.unravel(row, pixels)
-            if self._is_channels_last:
-                *tap, channel = e.unravel(column, (*taps, inputs))
-            else:
-                channel, *tap = e.unravel(column, (inputs, *taps))
+            (n, *steps), (channel, *tap) = e.unravel(row, pixels), channel_and_tap(column)
             at = sources(window, steps, tap)
             return x.offset((n, group * inputs + channel, *at)), is_inside(window, at)
 
-        def store(k: GpuKernel, group: Expr, row: Expr, column: Expr, sums: Expr) -> None:
+        def locate_weight(group: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr]:
+            return w.offset((group * filters + column, *channel_and_tap(row))), ALWAYS
+
+        def position(group: Expr, row: Expr, column: Expr) -> Position:
             n, *steps = e.unravel(row, pixels)
-            epilogue.store(k, (n, group * filters + column, *steps), sums)
+            return n, group * filters + column, *steps
 
         a = Operand(
             x.buffer,
@@ -103,6 +111,10 @@ class ImplicitGemm(ProductTemplate):
             stored_bytes=math.prod(x.shape) * x.buffer.dtype.size,
             locating=1 if depth == inputs else 2 + 2 * len(window),
         )
-        b = packed_operand(w.buffer, groups, depth, filters)
-        sink = Sink(epilogue.width, epilogue.operations, store)
-        return Product(self.target, groups, filters, a, b, sink)
+        if self.is_constant(1):
+            b = packed_operand(w.buffer, groups, depth, filters)
+        else:
+            size = math.prod(w.shape) * w.buffer.dtype.size
+            b = Operand(w.buffer, (depth, filters), locate_weight, 1, size, runs_down=True)
+        sink = Sink.through(conv_epilogue(self, filters), position)
+        return Product(self.target, self.tiles, groups, filters, a, b, sink)

@@ -11,11 +11,12 @@ import numpy as np
 from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
-from packager.kernel.gpu import GpuKernel
 from packager.kernel.memory import View
-from packager.topi.cuda.product import Product, Sink, pack_columns, packed_operand
+from packager.topi.cuda.epilogue import Epilogue
+from packager.topi.cuda.product import Product, pack_columns, packed_operand
+from packager.topi.cuda.sink import Sink
 from packager.topi.cuda.staging import ALWAYS, Operand
-from packager.topi.cuda.template import Epilogue, ProductTemplate, are_float_tensors
+from packager.topi.cuda.template import ProductTemplate, are_float_tensors
 from packager.topi.operators.linear import scale_and_shift
 from packager.topi.template import Needs
 from packager.topi.tensor import Position
@@ -63,16 +64,13 @@ class Dense(ProductTemplate):
         def position(matrix: Expr, row: Expr, column: Expr) -> Position:
             return (*e.unravel(matrix, batch), *e.unravel(row, rows), column)
 
-        def store(k: GpuKernel, matrix: Expr, row: Expr, column: Expr, sums: Expr) -> None:
-            epilogue.store(k, position(matrix, row, column), sums)
-
-        if len(b.shape) == 2 and self.workload.inputs[b.buffer.position].is_constant:
+        if len(b.shape) == 2 and self.is_constant(1):
             right = packed_operand(b.buffer, 1, depth, columns)
         else:
             right = _operand(b, depth, lambda matrix, *i: (*e.unravel(matrix, batch), *i))
         left = _operand(a, math.prod(rows), position)
-        sink = Sink(epilogue.width, epilogue.operations, store)
-        return Product(self.target, math.prod(batch), columns, left, right, sink)
+        sink = Sink.through(epilogue, position)
+        return Product(self.target, self.tiles, math.prod(batch), columns, left, right, sink)
 
 
 def _operand(view: View, rows: int, position: Callable[..., Position]) -> Operand:

@@ -18,13 +18,15 @@ from packager.kernel.gpu import GpuKernel, register_limit
 from packager.kernel.memory import View
 from packager.topi.cuda import cost
 from packager.topi.cuda.convolution import CHANNELS, conv_epilogue, conv_window, is_packable_conv
-from packager.topi.cuda.template import CudaTemplate, Epilogue
+from packager.topi.cuda.epilogue import Epilogue
+from packager.topi.cuda.template import CudaTemplate
 from packager.topi.template import Needs
 from packager.topi.window import Slide
 
 _MOST_TAPS = 32  # along a row, as those are written out
 _MOST_WRITTEN_OUT = 9  # taps in all; a larger window loops over its rows
 _OTHER_REGISTERS = 24
+_NARROWEST_LOAD = 8  # bytes, if the channels and the registers allow it
 
 
 @dataclass(frozen=True)
@@ -93,14 +95,19 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
 
     def _registers(self, s: DepthwiseSchedule) -> int:
         loads = self._rows_at_once * (len(self._reach(s.columns)) + self._taps[-1])
+        loads += s.columns * self._epilogue.element_loads + self._epilogue.channel_loads
         return (loads + s.columns) * s.channels + _OTHER_REGISTERS
 
     def space(self) -> Iterator[DepthwiseSchedule]:
-        for knobs in itertools.product((1, 2, 4), (1, 2, 3, 4, 7, 8), (64, 128, 256)):
-            s = DepthwiseSchedule(*knobs)
-            fits = s.channels <= self._epilogue.width and s.columns <= self._window[-1].steps
-            if fits and self._registers(s) <= register_limit(self.target, s.threads):
-                yield s
+        knobs = itertools.product((1, 2, 4), (1, 2, 3, 4, 7, 8), (64, 128, 256))
+        fitting = list(filter(self._fits, itertools.starmap(DepthwiseSchedule, knobs)))
+        widest = max((s.channels for s in fitting), default=1)
+        least = min(widest, _NARROWEST_LOAD // self.view(0).buffer.dtype.size)
+        return (s for s in fitting if s.channels >= least)
+
+    def _fits(self, s: DepthwiseSchedule) -> bool:
+        is_inside = s.channels <= self._epilogue.width and s.columns <= self._window[-1].steps
+        return is_inside and self._registers(s) <= register_limit(self.target, s.threads)
 
     def cycles(self, s: DepthwiseSchedule) -> float:
         rows, taps, reach = math.prod(self._taps[:-1]), self._taps[-1], len(self._reach(s.columns))
@@ -125,6 +132,8 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
         weights = View.dense(self.view(1).buffer, (*self._taps, self._channels))
         zeros = e.splat(e.const(0, DType.FLOAT32), s.channels)
         sums = [k.local(zeros) for _ in range(s.columns)]
+        nearest = (e.minimum(first + column, along.steps - 1) for column in range(s.columns))
+        stores = [self._epilogue.begin(k, (n, channel, *steps, i), s.channels) for i in nearest]
 
         def add_row(number: Expr) -> None:
             taps = e.unravel(number, self._taps[:-1])
@@ -147,4 +156,4 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
                 add_row(turn * self._rows_at_once + row)
         for column, total in enumerate(sums):
             with k.when(first + column < along.steps):
-                self._epilogue.store(k, (n, channel, *steps, first + column), k.get(total))
+                stores[column](k.get(total))

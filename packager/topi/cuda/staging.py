@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.builder import Local
-from packager.kernel.expr import Expr, Index
+from packager.kernel.expr import Expr
 from packager.kernel.gpu import WIDEST_ACCESS, GpuKernel, copies_asynchronously, lanes_of
 from packager.kernel.memory import Buffer, View
 from packager.target import Target
@@ -88,8 +89,17 @@ class Staging:
 class Stager:
     """Moves tiles into the slots of `slots`: `fetch` starts that, and `deposit` ends it."""
 
-    def __init__(self, k: GpuKernel, plan: Staging, thread: Expr, slots: View) -> None:
+    def __init__(
+        self,
+        k: GpuKernel,
+        plan: Staging,
+        thread: Expr,
+        slots: View,
+        origin: Callable[[Expr], tuple[Expr, Expr, Expr]],
+    ) -> None:
+        """`origin` gives the matrix, and the first row and column, of a step's tile."""
         self._k, self._plan, self._thread, self._slots = k, plan, thread, slots
+        self._origin, self.is_direct = origin, plan.is_direct
         self._zeros = e.splat(e.const(0, plan.operand.buffer.dtype), plan.width)
         count = 0 if plan.is_direct else plan.loads
         self._held: list[Local] = [k.local(self._zeros) for _ in range(count)]
@@ -108,8 +118,9 @@ class Stager:
                     row, vector = e.unravel(number, (rows, columns // plan.width))
                     yield load, row, vector * plan.width
 
-    def fetch(self, matrix: Expr, top: Expr, left: Expr, slot: Index) -> None:
+    def fetch(self, step: Expr) -> None:
         k, plan, operand = self._k, self._plan, self._plan.operand
+        (matrix, top, left), slot = self._origin(step), step % self._slots.shape[0]
         for load, row, column in self._places():
             offset, is_there = operand.locate(matrix, top + row, left + column)
             is_there &= (top + row < operand.shape[0]) & (left + column < operand.shape[1])
@@ -121,11 +132,50 @@ class Stager:
             with k.when(is_there):
                 k.set(self._held[load], k.load(operand.buffer, offset, plan.width))
 
-    def deposit(self, slot: Index) -> None:
+    def deposit(self, slot: Expr) -> None:
         k, slots = self._k, self._slots
-        for load, row, column in self._places() if self._held else ():
+        for load, row, column in self._places():
             vector = e.cast(k.get(self._held[load]), slots.buffer.dtype)
-            for n, part in enumerate(
-                lanes_of(vector) if self._plan.operand.runs_down else [vector]
-            ):
+            parts = lanes_of(vector) if self._plan.operand.runs_down else [vector]
+            for n, part in enumerate(parts):
                 k.store(slots.buffer, slots.offset((slot, row + n, column)), part)
+
+
+def steps_ahead(steps: int, stages: int) -> int:
+    """For how many steps asynchronous copies are under way. One slot is in use, unless all fit."""
+    return stages - (steps > stages)
+
+
+class Pipeline:
+    """Keeps the loads ahead of the steps that need them. The first start as it is made."""
+
+    def __init__(self, k: GpuKernel, stagers: Sequence[Stager], steps: int, stages: int) -> None:
+        self._k, self._steps, self._stages = k, steps, stages
+        self._ahead = steps_ahead(steps, stages)
+        self._direct = [stager for stager in stagers if stager.is_direct]
+        self._held = [stager for stager in stagers if not stager.is_direct]
+        self._fetch(self._held, e.index(0))
+        for early in range(self._ahead):
+            self._fetch(self._direct, e.index(early))
+            k.commit_copies()
+
+    def _fetch(self, stagers: Sequence[Stager], step: Expr) -> None:
+        if stagers and step.low < self._steps:
+            with self._k.when(step < self._steps):
+                for stager in stagers:
+                    stager.fetch(e.assumed_below(step, self._steps))
+
+    @contextmanager
+    def loop(self) -> Iterator[Expr]:
+        """Yields the slot that holds a step's tiles."""
+        k = self._k
+        with k.loop(self._steps) as step:
+            for stager in self._held:
+                stager.deposit(step % self._stages)
+            # After the barrier, ptxas would start these loads only once the step's work is done.
+            self._fetch(self._held, step + 1)
+            k.wait_for_copies(self._ahead - 1)
+            k.barrier()  # this step has arrived, and the last one's slot is free
+            self._fetch(self._direct, step + self._ahead)
+            k.commit_copies()
+            yield step % self._stages

@@ -26,8 +26,10 @@ from packager.topi.cpu.cook_toom import (
 from packager.topi.cuda import cost
 from packager.topi.cuda.convolution import CHANNELS, conv_epilogue, conv_window, is_packable_conv
 from packager.topi.cuda.depthwise import load_or_zero
-from packager.topi.cuda.product import Product, Sink, dense_operand, pack_columns, packed_operand
-from packager.topi.cuda.template import Epilogue, ProductTemplate
+from packager.topi.cuda.epilogue import Epilogue
+from packager.topi.cuda.product import Product, dense_operand, pack_columns, packed_operand
+from packager.topi.cuda.sink import Sink
+from packager.topi.cuda.template import ProductTemplate
 from packager.topi.cuda.tiles import ProductSchedule
 from packager.topi.template import Needs
 from packager.topi.window import Slide
@@ -97,35 +99,27 @@ class Winograd(ProductTemplate):
     ) -> tuple[Product, View, View]:
         """With the transformed input that it reads, and the points that it writes."""
         w, (filters, channels, *_) = self.view(1).buffer, self.view(1).shape
-        points, tiles, columns = (
-            math.prod(self._sizes),
-            math.prod(self._tiles),
-            round_up(filters, _WIDTH),
-        )
+        points, tiles = math.prod(self._sizes), math.prod(self._tiles)
+        columns = round_up(filters, _WIDTH)
         inputs = scratch((points, tiles, channels), w.dtype)
         results = scratch((points, tiles, columns), DType.FLOAT32)
-
-        def store(k: GpuKernel, point: Expr, tile: Expr, column: Expr, sums: Expr) -> None:
-            k.store(results.buffer, results.offset((point, tile, column)), sums)
-
-        b = packed_operand(w, points, channels, filters)
-        product = Product(
-            self.target, points, columns, dense_operand(inputs), b, Sink(_WIDTH, 0, store)
-        )
-        return product, inputs, results
+        a, b = dense_operand(inputs), packed_operand(w, points, channels, filters)
+        sink = Sink.into(results, _WIDTH)
+        return Product(self.target, self.tiles, points, columns, a, b, sink), inputs, results
 
     @cached_property
     def product(self) -> Product:
-        return self._product(lambda shape, dtype: View.dense(Buffer(dtype, Space.SCRATCH), shape))[
-            0
-        ]
+        def unplaced(shape: Sequence[int], dtype: DType) -> View:
+            return View.dense(Buffer(dtype, Space.SCRATCH), shape)
+
+        return self._product(unplaced)[0]
 
     def _width(self, channels: int) -> int:
-        """Of a thread's vectors in a transform: wide only if there are threads to spare."""
+        """Of a thread's vectors in a transform: wider only if there are threads to spare."""
         wanted = self.gpu.multiprocessors * self.gpu.threads_per_multiprocessor // 4
-        fitting = 4 if math.prod(self._sizes) <= 16 else 2
+        least, most = (2, 4) if math.prod(self._sizes) <= 16 else (1, 2)
         spare = math.prod(self._tiles) * channels // wanted
-        return max(n for n in (1, 2, 4) if channels % n == 0 and n <= max(min(fitting, spare), 1))
+        return max(n for n in (1, 2, 4) if channels % n == 0 and n <= max(min(most, spare), least))
 
     @cached_property
     def _transform_cycles(self) -> float:
@@ -190,9 +184,12 @@ class Winograd(ProductTemplate):
             [i + step for step in range(t.outputs)]
             for i, (_, t) in zip(corner, self._axes, strict=True)
         ]
-        for at, value in zip(itertools.product(*spans), outputs, strict=True):
-            with k.when(e.all_of(i < s.steps for i, (s, _) in zip(at, self._axes, strict=True))):
-                self._epilogue.store(k, (n, channel, *at), value)
+        ends, places = [slide.steps for slide, _ in self._axes], list(itertools.product(*spans))
+        nearest = (map(e.minimum, at, [end - 1 for end in ends]) for at in places)
+        stores = [self._epilogue.begin(k, (n, channel, *at), width) for at in nearest]
+        for at, store, value in zip(places, stores, outputs, strict=True):
+            with k.when(e.all_of(i < end for i, end in zip(at, ends, strict=True))):
+                store(value)
 
 
 def _transformed(
