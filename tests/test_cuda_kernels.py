@@ -8,12 +8,21 @@ import numpy as np
 import pytest
 from support import Net, assert_close, check, run
 from test_templates import CHANNELS, ENDINGS, Cases, forcing
+from tuning_support import as_node, other_points, tasks_of, timed, tuned_nodes, write_log
 
 from packager.topi.selection import CUDA_TEMPLATES, Choice, candidates, default_choice
 
 HALF_TOLERANCE = 5e-3
 # Loads go through the registers on the first two. The last two have tensor cores.
 ARCHITECTURES = (62, 75, 90)
+QUICK = {
+    "implicit_gemm": [("fp32", 62), ("fp32", 90), ("fp16", 75)],
+    "dense_cuda": [("fp32", 62), ("fp16", 90)],
+    "depthwise_cuda": [("fp32", 90), ("fp16", 75)],
+    "winograd_f2_cuda": [("fp16", 90)],
+    "winograd_f4_cuda": [("fp32", 62)],
+    "reduction_cuda": [("fp32", 90)],
+}
 
 
 def target_for(driver, architecture):
@@ -61,13 +70,10 @@ class CudaCases(Cases):
 def forced_cases():
     for algorithm in CUDA_TEMPLATES:
         has_half = algorithm not in ("winograd_f4_cuda", "reduction_cuda")
-        is_product = algorithm in ("implicit_gemm", "dense_cuda")
-        quick = {("fp32", 90), ("fp16", 75 if algorithm == "implicit_gemm" else 90)}
-        quick |= {("fp32", 62)} if is_product else set()
         for precision in ("fp32", "fp16")[: 1 + has_half]:
             for architecture in ARCHITECTURES:
                 for seed in range(3):
-                    is_quick = not seed and (precision, architecture) in quick
+                    is_quick = not seed and (precision, architecture) in QUICK[algorithm]
                     marks = () if is_quick else pytest.mark.slow
                     yield pytest.param(algorithm, precision, architecture, seed, marks=marks)
 
@@ -75,7 +81,8 @@ def forced_cases():
 @pytest.mark.parametrize(("algorithm", "precision", "architecture", "seed"), list(forced_cases()))
 def test_any_schedule_computes_any_shape(driver, algorithm, precision, architecture, seed):
     cases = CudaCases(f"{algorithm} {precision} {architecture} {seed}")
-    added = [cases.add(algorithm, f"case {n}", ending) for n, ending in enumerate(ENDINGS)]
+    endings = ENDINGS if seed else dict.fromkeys(ENDINGS)
+    added = [cases.add(algorithm, f"case {n}", ending) for n, ending in enumerate(endings)]
     model = cases.net.model(*(y.name for y, _ in added), opset=19)
     with forcing(algorithm, cases.random):
         result = run(
@@ -133,29 +140,51 @@ def test_a_long_row_is_shared_among_blocks(driver):
     assert [node["schedule"]["parts"] for node in result.graph["nodes"]] == [4, 4]
 
 
-def check_unpadded_winograd(driver, shape, filters, algorithm, seed):
+def test_weights_that_come_at_run_time_get_the_implicit_gemm(driver):
+    net = Net()
+    x, w = net.input("x", net.randn(2, 12, 7, 9)), net.input("w", net.randn(10, 6, 3, 2))
+    model = net.model(net.op("Conv", x, w, group=2, pads=[1, 0, 2, 1]))
+    assert "implicit_gemm" in check(model, net.feeds, target="cuda").algorithms
+
+
+PLAIN = {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
+
+
+def unpadded(shape, filters):
+    """A model, its inputs and its result."""
     net = Net()
     x, w = net.randn(*shape), net.randn(filters, shape[1], 3, 3)
-    attrs = {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
-    y = net.op("Conv", net.input("x", x), net.const(w), **attrs)
-    by_default = choosing(lambda name, _: name == algorithm)
-    with by_default if seed is None else forcing(algorithm, random.Random(seed)):
-        result = run(net.model(y), net.feeds, target="cuda")
-
-    assert algorithm in result.algorithms
-    assert result.outputs[y].shape == (1, filters, shape[2] - 2, shape[3] - 2)
-    assert_close(result.outputs[y], float64.conv(x, w, **attrs))
+    model = net.model(net.op("Conv", net.input("x", x), net.const(w), out="y", **PLAIN))
+    return model, net.feeds, float64.conv(x, w, **PLAIN)
 
 
-def test_an_unpadded_convolution_keeps_its_size_under_winograd(driver):
-    check_unpadded_winograd(driver, (1, 16, 13, 13), 24, "winograd_f4_cuda", seed=0)
+def check_tuned_winograd(case, algorithm, seed, log):
+    """With a log in which some schedule of the algorithm won."""
+    model, feeds, expected = case
+    (task,) = tasks_of(model, target="cuda")
+    record = timed(task, random.Random(seed).choice(other_points(task, algorithm)), 0.5)
+    result = run(model, feeds, target="cuda", tuning_log=write_log(log, [record]), strict_log=True)
+
+    assert tuned_nodes(result.graph) == [as_node(record)]
+    assert_close(result.outputs["y"], expected)
+
+
+def test_an_unpadded_convolution_keeps_its_size_under_a_tuned_winograd(driver, tmp_path):
+    check_tuned_winograd(unpadded((1, 16, 13, 13), 24), "winograd_f4_cuda", 0, tmp_path / "log")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["winograd_f2_cuda", "winograd_f4_cuda"])
-@pytest.mark.parametrize("seed", [None, 1, 2], ids=["untuned", "tuned", "tuned otherwise"])
-def test_inceptions_unpadded_convolution(driver, algorithm, seed):
-    check_unpadded_winograd(driver, (1, 80, 73, 73), 192, algorithm, seed)
+def test_inceptions_unpadded_convolution_untuned_and_tuned(driver, algorithm, tmp_path):
+    model, feeds, expected = case = unpadded((1, 80, 73, 73), 192)
+    with choosing(lambda name, _: name == algorithm):
+        result = run(model, feeds, target="cuda")
+
+    assert algorithm in result.algorithms
+    assert result.outputs["y"].shape == (1, 192, 71, 71)
+    assert_close(result.outputs["y"], expected)
+    for seed in range(2):
+        check_tuned_winograd(case, algorithm, seed, tmp_path / "log")
 
 
 def generic_kernels():
@@ -201,7 +230,7 @@ def small_network():
     return net.model(net.op("Gemm", y, net.weight(10, 16), transB=1)), net.feeds
 
 
-@pytest.mark.parametrize("level", [0, 3])
+@pytest.mark.parametrize("level", [pytest.param(0, marks=pytest.mark.slow), 3])
 def test_half_precision_halves_what_is_stored(driver, level, tmp_path):
     options = {"opt_level": level, "dump_ir": tmp_path, **target_for(driver, 75)}
     half = check(*small_network(), HALF_TOLERANCE, precision="fp16", **options)
@@ -221,6 +250,18 @@ def test_half_precision_leaves_alone_what_would_outgrow_it(driver):
     mask[0] = mask[:, 4] = np.finfo(np.float32).min
     scores = net.op("MatMul", x, net.op("Transpose", x))
     weights = net.op("Softmax", net.op("Add", scores, net.input("mask", mask)))
-    outputs = [net.op("MatMul", x, net.const(net.randn(16, 8, scale=s))) for s in (1e6, 1e-8)]
-    model = net.model(net.op("MatMul", weights, x), *outputs)
-    check(model, net.feeds, HALF_TOLERANCE, target="cuda", precision="fp16")
+    outputs = [net.op("MatMul", weights, x)]
+    for scale in (1e6, 1e-8):
+        stored = net.op("MatMul", x, net.const(net.randn(16, 8, scale=scale)))
+        outputs.append(net.op("ReduceMax", stored, axes=[0]))
+        outputs.append(net.op("MatMul", net.const(net.randn(5, 6, scale=scale)), weights))
+    check(net.model(*outputs), net.feeds, HALF_TOLERANCE, precision="fp16", **target_for(driver, 75))
+
+
+def test_a_product_of_two_inputs_uses_tensor_cores(driver, tmp_path):
+    net = Net()
+    a, b = net.input("a", net.randn(2, 20, 36)), net.input("b", net.randn(2, 36, 24))
+    options = {"precision": "fp16", "dump_ir": tmp_path, **target_for(driver, 75)}
+    check(net.model(net.op("MatMul", a, b)), net.feeds, HALF_TOLERANCE, **options)
+    (kernel,) = tmp_path.glob("*.ptx")
+    assert "mma.sync" in kernel.read_text()

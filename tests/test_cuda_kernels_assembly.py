@@ -82,6 +82,7 @@ def test_every_template_assembles_and_spills_nothing(architecture, precision):
     for product in ("implicit_gemm", "dense_cuda", "winograd_f2_cuda"):
         assert ("mma.sync" in texts[product]) == (precision == "fp16" and architecture >= 75)
         assert re.search(r"ld\.global\.(nc\.)?v[24]|cp\.async\.cg", texts[product])
+    assert re.search(r"ld\.global\.(nc\.)?(v[24]|b64)", texts["depthwise_cuda"])
     assert ("cp.async" in texts["implicit_gemm"]) == (architecture == 90)
 
 

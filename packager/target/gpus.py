@@ -53,14 +53,15 @@ def _architectures() -> Iterator[Board]:
 
 
 ARCHITECTURES: Mapping[int, Board] = {board.gpu.capability: board for board in _architectures()}
-# Plain `cuda` has the oldest code, but will mostly meet newer and larger GPUs. Its kernels
-# must fit the registers of sm_62 too.
+# Plain `cuda` has the oldest code, but will mostly meet newer and larger GPUs, on which too few
+# blocks cost more than too many do on a small one. Its kernels must fit the registers of sm_62 too.
 ANY_GPU = Board(
     "cuda",
     replace(
         ARCHITECTURES[61].gpu,
-        multiprocessors=64,
-        memory_bytes_per_cycle=400,
+        multiprocessors=128,
+        memory_bytes_per_cycle=800,
+        l2_bytes=6144 * KIB,
         registers_per_block=32 * KIB,
     ),
 )
