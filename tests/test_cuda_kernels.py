@@ -81,8 +81,7 @@ def forced_cases():
 @pytest.mark.parametrize(("algorithm", "precision", "architecture", "seed"), list(forced_cases()))
 def test_any_schedule_computes_any_shape(driver, algorithm, precision, architecture, seed):
     cases = CudaCases(f"{algorithm} {precision} {architecture} {seed}")
-    endings = ENDINGS if seed else dict.fromkeys(ENDINGS)
-    added = [cases.add(algorithm, f"case {n}", ending) for n, ending in enumerate(endings)]
+    added = [cases.add(algorithm, f"case {n}", ending) for n, ending in enumerate(ENDINGS)]
     model = cases.net.model(*(y.name for y, _ in added), opset=19)
     with forcing(algorithm, cases.random):
         result = run(
@@ -230,7 +229,7 @@ def small_network():
     return net.model(net.op("Gemm", y, net.weight(10, 16), transB=1)), net.feeds
 
 
-@pytest.mark.parametrize("level", [pytest.param(0, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("level", [0, 3])
 def test_half_precision_halves_what_is_stored(driver, level, tmp_path):
     options = {"opt_level": level, "dump_ir": tmp_path, **target_for(driver, 75)}
     half = check(*small_network(), HALF_TOLERANCE, precision="fp16", **options)
@@ -255,7 +254,9 @@ def test_half_precision_leaves_alone_what_would_outgrow_it(driver):
         stored = net.op("MatMul", x, net.const(net.randn(16, 8, scale=scale)))
         outputs.append(net.op("ReduceMax", stored, axes=[0]))
         outputs.append(net.op("MatMul", net.const(net.randn(5, 6, scale=scale)), weights))
-    check(net.model(*outputs), net.feeds, HALF_TOLERANCE, precision="fp16", **target_for(driver, 75))
+    check(
+        net.model(*outputs), net.feeds, HALF_TOLERANCE, precision="fp16", **target_for(driver, 75)
+    )
 
 
 def test_a_product_of_two_inputs_uses_tensor_cores(driver, tmp_path):
