@@ -62,6 +62,7 @@ def test_tune_then_build(pycuda, tmp_path):
         options = {"target": "cuda", "tuning_log": log, "strict_log": True}
         graph = check(MODEL, FEEDS, 5e-3, precision="fp16", **options).graph
     assert "whole model: " in ending.out
+    assert " MatMul+Relu 8x16 -> 8x16 " in ending.out
     [where] = {line["cpu"] for line in lines_of(log)}
     assert f"measuring on {where} (sm_" in ending.err
     assert [line["stage"] for line in lines_of(log)] == [*["search"] * 2, *["confirm"] * 2, "model"]

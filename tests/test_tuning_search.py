@@ -1,6 +1,7 @@
 """The search and the checks after it, against a runner whose times follow a formula."""
 
 import math
+import random
 import statistics
 from collections import Counter
 from types import SimpleNamespace
@@ -139,11 +140,15 @@ def test_early_stopping_ends_each_task(tmp_path):
     assert list(counts.values()) == [11] * len(tasks_of(MODEL))
 
 
+def with_a_poor_default(problem, recipe):
+    return 1e-3 if recipe == problem.default else random.Random(repr(recipe)).uniform(5e-4, 2e-3)
+
+
 class Clocked(Formula):
     """Its work takes so many seconds, on a clock of its own."""
 
     def __init__(self, **costs):
-        super().__init__()
+        super().__init__(with_a_poor_default)
         self.costs, self.now = {"trial": 0.7, "repeat": 0.8, "build": 2, "race": 4} | costs, 0.0
 
     def spend(self, what, deadline):

@@ -87,14 +87,20 @@ class Timetable:
 
     def for_model(self, run_seconds: float) -> float:
         """To build and race bundles that run for so long. 0 if the budget is too small for it."""
+        seconds = self._model_seconds(run_seconds)
+        return seconds if seconds <= _MOST_FOR_MODEL * self._span else 0
+
+    def may_fit_model(self, run_seconds: float) -> bool:
+        """Whether it is worth a start. A race can make do with less than was kept for it."""
+        return self.deadline.left >= self._model_seconds(run_seconds) / 2
+
+    def for_checks(self, finalists: int, model_seconds: float) -> float:
+        repeat = self.repeats.each(self.trial_seconds + _THOROUGH_SECONDS / self._machines)
+        return min(finalists * repeat + model_seconds, _MOST_FOR_CHECKS * self._span)
+
+    def _model_seconds(self, run_seconds: float) -> float:
         builds, each = 1, self._build_seconds
         if each is None:
             builds, each = 2, self._tasks * self._machines * self.trial_seconds
         builds += 2 * self._is_gpu  # its driver compiles each bundle once more, as it is opened
-        seconds = builds * each + max(self._race, _RUNS_A_RACE * run_seconds)
-        return seconds if seconds <= _MOST_FOR_MODEL * self._span else 0
-
-    def for_checks(self, finalists: int, model_seconds: float) -> float:
-        repeat = self.repeats.each(self.trial_seconds + _THOROUGH_SECONDS / self._machines)
-        # The last trials may find one more.
-        return min((finalists + 1) * repeat + model_seconds, _MOST_FOR_CHECKS * self._span)
+        return builds * each + max(self._race, _RUNS_A_RACE * run_seconds)

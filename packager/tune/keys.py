@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 
@@ -42,7 +43,8 @@ def shapes_in(key: str) -> list[tuple[int, ...]]:
 def label_of(key: str) -> str:
     """Short enough for a table: the operators, the first input's shape and the output's."""
     shapes = ["x".join(map(str, shape)) for shape in shapes_in(key)]
-    operators = _OPERATOR.findall(key)
+    # A kernel that reads half begins by widening it.
+    operators = list(itertools.dropwhile("Cast".__eq__, _OPERATOR.findall(key)))
     if not shapes or not operators:
         return key[:60]
     window = ""

@@ -138,10 +138,14 @@ class Session:
             return math.inf
         finalists = sum(len(_finalists(task)) for task in self._tasks)
         model = self._model_seconds() if finalists or self._untried_winners() else 0
-        return self._timetable.end.left - self._timetable.for_checks(finalists, model)
+        checks = self._timetable.for_checks(finalists + _FINALISTS, model)  # the last batch's too
+        return self._timetable.end.left - checks
 
     def _model_seconds(self) -> float:
-        return self._timetable.for_model(sum(map(_seconds_in_model, self._tasks)))
+        return self._timetable.for_model(self._run_seconds())
+
+    def _run_seconds(self) -> float:
+        return sum(map(_seconds_in_model, self._tasks))
 
     def _confirm(self) -> None:
         """Measure each task's best again, for longer: the best of many trials was lucky too."""
@@ -171,6 +175,8 @@ class Session:
         """Race the tuned bundle with the untuned one, and log how each new winner did there."""
         if not (new := self._untried_winners()):
             return None
+        if not self._timetable.may_fit_model(self._run_seconds()):
+            raise OutOfTimeError
         winners = {task: w.candidate for task in self._tasks if (w := task.evidence().winner())}
         deadline, threads = self._timetable.deadline, self._tasks[0].problem.threads
         pair = bundles.untuned(deadline), bundles.tuned(_chooser(winners | new), deadline)
