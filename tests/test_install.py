@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from packaging.requirements import Requirement
+from toolchains import BIN
 
 ROOT = Path(__file__).parents[1]
 DIGITS = ROOT / "examples" / "digits"
@@ -74,6 +75,13 @@ def test_install_from_a_wheel(environment, tmp_path):
     assert (site_packages / "packager/py.typed").exists()
     link_dependencies(installed, site_packages)
     check_that_it_works(environment, tmp_path)
+
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.20)\nproject(app NONE)\nfind_package(Packager REQUIRED)\n"
+    )
+    ninja = ("-GNinja", f"-DCMAKE_MAKE_PROGRAM={BIN / 'ninja'}")
+    run(BIN / "cmake", "-B", "app", *ninja, cwd=tmp_path, env={"PATH": str(environment / "bin")})
+    assert f"={environment}/bin/packager\n" in (tmp_path / "app/CMakeCache.txt").read_text()
 
 
 @pytest.mark.slow
