@@ -31,6 +31,7 @@ from packager.topi.window import Slide
 _MOST_ROWS = 12
 _MOST_VECTORS = 4
 _TILE_CYCLES = 30
+_STEP_FMAS = 96  # it has few loops, so they can be unrolled further than a convolution's
 _SOFTMAX_CYCLES = 12  # for a vector of scores, with two pipes
 _AHEAD = 8  # rows: each is a stream of its own, too short for the hardware's prefetcher
 
@@ -106,6 +107,9 @@ class Attention(Template[AttentionSchedule]):
             softmax = keys * math.ceil(count / target.lanes) * _SOFTMAX_CYCLES * 2
             reading = keys * (depth + channels) * FLOAT / target.l2_bytes_per_cycle / 2
             output = sum(product(count, n, keys) for n in groups(channels, schedule.value_vectors))
+            scores = keys * count * FLOAT  # written and read again, from L2 if they crowd L1
+            crowding = min(1.0, max(0.0, 2 * scores / target.l1_bytes - 1))
+            reading += 2 * crowding * scores / target.l2_bytes_per_cycle
             each = product(keys, count, depth) + softmax / target.vector_pipes + output + reading
             total += tasks.count(count) * (each + TASK_CYCLES)
         heads = math.prod(self.heads)
@@ -219,6 +223,7 @@ class _Writer:
                     queries.buffer, queries.offset((step, n * k.lanes)), k.lanes
                 ),
                 None,
+                step_fmas=_STEP_FMAS,
             )
 
         for key, sums in self._tiles(self.keys, vectors):
@@ -305,6 +310,7 @@ class _Writer:
                 lambda row, key: (self.scores.buffer, self.scores.offset((key, query + row))),
                 value,
                 None,
+                step_fmas=_STEP_FMAS,
             )
             store_tile(k, epilogue, sums, counts, position)
 

@@ -101,6 +101,7 @@ class Accumulators:
         b: Reader,
         lookahead: Lookahead | None,
         rows: Sequence[int] | None = None,
+        step_fmas: int = _STEP_FMAS,
     ) -> None:
         """Add A·B to the tile, or to some of its rows."""
         k = self._k
@@ -125,7 +126,7 @@ class Accumulators:
             if lookahead:
                 lookahead.advance(count)
 
-        filling = 2 ** int(math.log2(1.5 * _STEP_FMAS / self.rows / self.vectors))
+        filling = 2 ** int(math.log2(1.5 * step_fmas / self.rows / self.vectors))
         unroll = k.lanes if by_lane else depth if depth < 4 else min(4, filling)
         with k.loop(depth // unroll) as trip:
             steps(trip * unroll, unroll)
