@@ -157,7 +157,16 @@ class Cases:
     def grouped(self, name):
         channels = self.pick(CHANNELS[:14])
         filters = self.pick(CHANNELS[channels == 1 : 15])
-        return self.conv(name, self.kernel(), channels, filters, group=self.pick((2, 3, 4, 8)))
+        y = self.conv(name, self.kernel(), channels, filters, group=self.pick((2, 3, 4, 8)))
+        if channels == filters:
+            self.planar.discard(name)
+        return y
+
+    def narrow_groups(self, name):
+        width, groups = self.pick((2, 4, 8)), self.pick((3, 4, 8, 13))
+        y = self.conv(name, self.kernel((1, 2, 3, 3, 3, 5)), width, width, groups)
+        self.planar.discard(name)
+        return y
 
     def depthwise(self, name):
         return self.conv(name, self.kernel(), 1, 1, self.pick(CHANNELS), is_plain=self.chance(0.3))

@@ -45,8 +45,8 @@ def _with_template(node: Node, templates: Sequence[type[Template[Any]]]) -> Node
                 replace(value) if value and slot == needs.packed_input else value
                 for slot, value in enumerate(node.inputs)
             )
-            # A later template that refines this one is an alternative to it.
-            alike = (t for t in templates if issubclass(t, template) and t.needs(node) == needs)
+            others = (t for t in templates if t.alternative_to is template)
+            alike = (template, *(t for t in others if t.needs(node) == needs))
             return replace(node, inputs=inputs, algorithms=tuple(t.algorithm for t in alike))
     return node
 

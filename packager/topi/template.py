@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,8 @@ class Template(ABC, Generic[Schedule]):
     algorithm: ClassVar[str]
     # Raise it when the same knobs come to mean another kernel: builds then pass over old records.
     version: ClassVar[int] = 1
+    # Where that template is selected and this one applies too, the schedule picks between them.
+    alternative_to: ClassVar[type[Template[Any]] | None] = None
 
     def __init__(self, workload: Workload, target: Target) -> None:
         stage = workload.anchor

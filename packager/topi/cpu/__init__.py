@@ -7,6 +7,7 @@ from packager.topi.cpu.chain import Chain
 from packager.topi.cpu.dense import BlockedDense, Dense
 from packager.topi.cpu.depthwise import Depthwise
 from packager.topi.cpu.direct import Direct, Grouped, Pointwise
+from packager.topi.cpu.narrow_groups import NarrowGroups
 from packager.topi.cpu.pooling import Pooling
 from packager.topi.cpu.prepared import Prepared
 from packager.topi.cpu.winograd import WinogradF2, WinogradF3, WinogradF4
@@ -16,6 +17,7 @@ from packager.topi.template import Template
 PLAIN_TEMPLATES: tuple[type[Template[Any]], ...] = (
     Depthwise,
     Grouped,
+    NarrowGroups,
     Pointwise,
     Direct,
     Dense,

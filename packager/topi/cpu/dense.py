@@ -121,6 +121,7 @@ class BlockedDense(Dense):
     """Dense with another loop nest, and so other knobs."""
 
     algorithm = "dense_blocked"
+    alternative_to = Dense
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -162,4 +163,12 @@ class Grouped(Direct):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        return super().needs(node) if node.attrs.get("group", 1) > 1 else None
+        needs = super().needs(node) if node.attrs.get("group", 1) > 1 else None
+        # The alternative for narrow groups writes channels-last only.
+        return replace(needs, writes_planes=False) if needs and has_narrow_groups(node) else needs
+
+
+def has_narrow_groups(conv: Node) -> bool:
+    """Whether each group keeps its number of channels, and several fit the widest vector."""
+    filters, width = conv.operands[1].shape[:2]
+    return width in (2, 4, 8) and filters == conv.operands[0].shape[CHANNELS] > _FEW_CHANNELS
