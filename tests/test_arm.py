@@ -21,7 +21,10 @@ EVERY_ARM = (*emulation.ARM, "armv7-vfpv4")
 on_both = pytest.mark.parametrize("target", emulation.ARM)
 
 
-@pytest.mark.parametrize("algorithm", TEMPLATES)
+@pytest.mark.parametrize(
+    "algorithm",
+    [slow_unless(name not in ("attention", "dense_blocked"), name) for name in TEMPLATES],
+)
 @pytest.mark.parametrize(
     ("seed", "target"),
     [slow_unless(n == 0 and t in emulation.ARM, n, t) for n in range(2) for t in EVERY_ARM],

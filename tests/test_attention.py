@@ -58,7 +58,7 @@ def test_exporters_forms_are_one_kernel_each_with_no_scores_in_memory():
     [
         *({"opt_level": level} for level in LEVELS[1:3]),
         {"disable_pass": ["select_templates"]},
-        {"disable_pass": ["recognize_attention"]},
+        pytest.param({"disable_pass": ["recognize_attention"]}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -69,7 +69,7 @@ def test_any_passes_give_the_same_results(options):
     assert ("attention" in result.algorithms) == (options == {"opt_level": 2})
 
 
-@pytest.mark.parametrize("opset", [23, 24])
+@pytest.mark.parametrize("opset", [23, pytest.param(24, marks=pytest.mark.slow)])
 def test_onnxs_attention_operator(opset):
     net = Net()
     q = net.input("q", net.randn(1, 4, TOKENS, 8))

@@ -107,9 +107,9 @@ class Attention(Template[AttentionSchedule]):
             softmax = keys * math.ceil(count / target.lanes) * _SOFTMAX_CYCLES * 2
             reading = keys * (depth + channels) * FLOAT / target.l2_bytes_per_cycle / 2
             output = sum(product(count, n, keys) for n in groups(channels, schedule.value_vectors))
-            scores = keys * count * FLOAT  # written and read again, from L2 if they crowd L1
+            scores = keys * count * FLOAT  # passed over three times, in L2 if they crowd L1
             crowding = min(1.0, max(0.0, 2 * scores / target.l1_bytes - 1))
-            reading += 2 * crowding * scores / target.l2_bytes_per_cycle
+            reading += 3 * crowding * scores / target.l2_bytes_per_cycle
             each = product(keys, count, depth) + softmax / target.vector_pipes + output + reading
             total += tasks.count(count) * (each + TASK_CYCLES)
         heads = math.prod(self.heads)
