@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ _PARENTS = 8  # the best measured schedules, from which each evolution starts
 _IMMIGRANTS = 24  # random ones beside them
 _SURVIVORS, _CHILDREN, _GENERATIONS = 24, 3, 4
 _JITTER = 0.02  # on predictions, so that a batch is not all near-copies of one schedule
+_NOVELTY = 0.1  # off a prediction, for each value of a knob that is new to the task
 _EXPLORED = 1 / 8  # the share of trials that ignores the cost model
 _REAL_GAIN = 0.99  # a smaller step is as likely noise
 _DESCEND_AFTER = 16  # trials without a gain
@@ -106,8 +107,9 @@ class Search:
             take(self._ranked(task, task.space.neighbours(state.leaders(1)[0])), count)
         if len(points) < count:
             population = self._evolve(state)
-            take(population, count - self._rng.binomial(count - len(points), _EXPLORED))
-            take(self._rng.permutation(population).tolist(), count)
+            guided = count - self._rng.binomial(count - len(points), _EXPLORED)
+            take(_varied(state, population), guided)
+            take(self._rng.permutation(list(population)).tolist(), count)
         take(self._rng.permutation(len(task.space)).tolist(), count)  # when little is left
         return task, points
 
@@ -126,8 +128,8 @@ class Search:
         ]
         return float(statistics.median(speeds or [_CYCLES_A_SECOND]))
 
-    def _evolve(self, state: TaskState) -> list[int]:
-        """Every schedule that the evolution met, most promising first."""
+    def _evolve(self, state: TaskState) -> dict[int, float]:
+        """Every schedule that the evolution met, with its score."""
         task, space = state.task, state.task.space
         parents = state.leaders(_PARENTS)
         newcomers = [*parents, *space.favourites]
@@ -137,7 +139,7 @@ class Search:
             survivors = [*parents, *sorted(scores, key=scores.__getitem__)[:_SURVIVORS]]
             children = [self._mutate(task, point) for point in survivors * _CHILDREN]
             scores |= self._scores(task, [child for child in children if child not in scores])
-        return sorted(scores, key=scores.__getitem__)
+        return scores
 
     def _mutate(self, task: Task, point: int) -> int:
         for _ in range(self._rng.geometric(0.6)):
@@ -154,6 +156,24 @@ class Search:
     def _ranked(self, task: Task, points: Sequence[int]) -> list[int]:
         scores = self._scores(task, points)
         return sorted(scores, key=scores.__getitem__)
+
+
+def _varied(state: TaskState, scores: Mapping[int, float]) -> Iterator[int]:
+    """Best first, but a knob's value that no trial has had yet counts in a schedule's favour.
+
+    Or a wrong estimate would have a whole batch repeat one mistake.
+    """
+
+    def settings(point: int) -> set[object]:
+        candidate = state.task.space.candidates[point]
+        return {(candidate.algorithm, knob) for knob in candidate.knobs}
+
+    tried = set().union(*map(settings, state.claimed))
+    left = {point: settings(point) for point in scores if point not in state.claimed}
+    while left:
+        best = min(left, key=lambda point: scores[point] - _NOVELTY * len(left[point] - tried))
+        tried |= left.pop(best)
+        yield best
 
 
 def _seconds_to_win(state: TaskState, cycles_a_second: float) -> float:

@@ -27,7 +27,7 @@ from packager.topi.cpu.tiles import (
 from packager.topi.template import Template
 
 _TILE_CYCLES = 12
-_WIDEST_EASY_TILE = 8
+_WIDEST_EASY_TILE, _CROWDED_LINE_CYCLES = 8, 0.12
 
 
 @dataclass(frozen=True)
@@ -143,8 +143,9 @@ class SlidingTemplate(Template[SlidingSchedule]):
         tiles = math.ceil(self.image.along.steps / schedule.columns)
         tasks = Blocks(self._lines, tiles, schedule.block).count
         # A wider tile asks for more cache lines at once than can be under way.
-        crowding = 1 + 0.05 * max(0, schedule.columns - _WIDEST_EASY_TILE)
-        work = self.arithmetic(schedule.columns) * crowding
+        lines = math.prod(self.image.source.shape) * FLOAT / self.target.cache_line
+        crowding = _CROWDED_LINE_CYCLES * lines * max(0, schedule.columns - _WIDEST_EASY_TILE)
+        work = self.arithmetic(schedule.columns) + crowding
         return (work + tasks * TASK_CYCLES) * imbalance(tasks)
 
     def write(self, k: Kernel, schedule: SlidingSchedule) -> None:
