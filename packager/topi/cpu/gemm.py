@@ -17,7 +17,7 @@ from packager.target import Target
 
 FLOAT = 4  # bytes
 _FMA_LATENCY = 4
-_STEP_FMAS = 24  # in one trip of the innermost loop, at least, so that counting costs little
+_STEP_FMAS = 48  # in one trip of the innermost loop, at least, so that counting costs little
 _MOST_VECTORS = 8
 _OVERLAPPING_ROWS, _LATE_ROW_CYCLES = 6, 0.16
 
