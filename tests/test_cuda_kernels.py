@@ -1,6 +1,7 @@
 """The GPU's templates, forced, with random schedules and shapes, and its generic tier."""
 
 import random
+import re
 from unittest import mock
 
 import float64
@@ -216,6 +217,15 @@ def generic_kernels():
 def test_the_generic_tier_and_the_routines(driver, level):
     result = check(*generic_kernels(), target="cuda", opt_level=level)
     assert level or set(result.algorithms) == {"generic"}
+
+
+def test_heads_are_joined_a_vector_at_a_time(driver, tmp_path):
+    net = Net()
+    heads = net.op("Transpose", net.input("x", net.randn(3, 5, 8)), perm=[1, 0, 2])
+    model = net.model(net.op("Reshape", heads, net.ints(5, 24)))
+    check(model, net.feeds, 0, target="cuda", dump_ir=tmp_path)
+    (kernel,) = tmp_path.glob("*.ptx")
+    assert re.search(r"ld\.global\.nc\.(v4\.b32|v2\.b64)", kernel.read_text())
 
 
 def small_network():

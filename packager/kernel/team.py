@@ -13,7 +13,7 @@ from packager.kernel.expr import Expr
 from packager.kernel.gpu import WARP, GpuKernel
 from packager.kernel.vectorize import Emitter, fold_lanes
 
-_WIDTHS = (4, 2)
+WIDTHS = (4, 2, 1)
 MOST_WRITTEN_OUT = 8  # turns; the compiler then keeps in registers what a later pass reads again
 
 
@@ -34,7 +34,7 @@ def vector_width(value: Expr, variable: Expr, given: Expr | None = None) -> int:
             return 1
         if term.op in ("guard", "check") and variable in term.args[0].free:
             return 1
-    return next((width for width in _WIDTHS if variable.payload % width == 0), 1)
+    return next(width for width in WIDTHS if variable.payload % width == 0)
 
 
 def emit_vector(emitter: Emitter, value: Expr, variable: Expr, first: Expr, width: int) -> Expr:

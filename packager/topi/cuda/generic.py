@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.gpu import WARP, GpuKernel
-from packager.kernel.team import emit_vector, vector_width
+from packager.kernel.team import WIDTHS, emit_vector, vector_width
 from packager.kernel.vectorize import Emitter
 from packager.topi.cuda.routines import write_routine
 from packager.topi.cuda.rows import Rows
@@ -36,14 +37,24 @@ def write_generic_grid(k: GpuKernel, workload: Workload) -> None:
 
 def _write_elements(k: GpuKernel, nest: Nest) -> None:
     """Each thread writes one vector, and a warp a run of them."""
+    nest, lane = _in_vectors(nest)
+    extents = [variable.payload for variable in nest.variables]
+    position = e.unravel(k.launch_each(math.prod(extents), _THREADS), extents)
+    part, start = nest.substitute(dict(zip(nest.variables, position, strict=True))), e.index(0)
+    value = emit_vector(Emitter.at(k), part.value, lane, start, lane.payload)
+    k.store(nest.buffer, access.substitute(part.offset, {lane: start}), value)
+
+
+def _in_vectors(nest: Nest) -> tuple[Nest, e.Expr]:
+    """With its innermost variable cut into the widest vectors that load whole, and their lane."""
     *outer, inner = nest.variables or (e.variable(1),)
     is_dense = access.stride_along(nest.offset, inner) == 1
-    width = vector_width(nest.value, inner) if is_dense else 1
-    extents = [*(variable.payload for variable in outer), inner.payload // width]
-    *position, vector = e.unravel(k.launch_each(math.prod(extents), _THREADS), extents)
-    part = nest.substitute(dict(zip(outer, position, strict=True)))
-    value = emit_vector(Emitter.at(k), part.value, inner, vector * width, width)
-    k.store(nest.buffer, access.substitute(part.offset, {inner: vector * width}), value)
+    for width in (n for n in WIDTHS if inner.payload % n == 0 and (is_dense or n == 1)):
+        vector, lane = e.variable(inner.payload // width), e.variable(width)
+        cut = nest.substitute({inner: vector * width + lane})
+        if vector_width(cut.value, lane) == width:
+            break
+    return replace(cut, variables=(*outer, vector)), lane
 
 
 def _read_variable(nest: Nest) -> e.Expr | None:
