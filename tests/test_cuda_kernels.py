@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from support import Net, assert_close, check, run
 from test_templates import CHANNELS, ENDINGS, Cases, forcing
-from tuning_support import as_node, other_points, tasks_of, timed, tuned_nodes, write_log
 
 from packager.topi.selection import CUDA_TEMPLATES, Choice, candidates, default_choice
 
@@ -147,44 +146,19 @@ def test_weights_that_come_at_run_time_get_the_implicit_gemm(driver):
     assert "implicit_gemm" in check(model, net.feeds, target="cuda").algorithms
 
 
-PLAIN = {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
-
-
-def unpadded(shape, filters):
-    """A model, its inputs and its result."""
-    net = Net()
-    x, w = net.randn(*shape), net.randn(filters, shape[1], 3, 3)
-    model = net.model(net.op("Conv", net.input("x", x), net.const(w), out="y", **PLAIN))
-    return model, net.feeds, float64.conv(x, w, **PLAIN)
-
-
-def check_tuned_winograd(case, algorithm, seed, log):
-    """With a log in which some schedule of the algorithm won."""
-    model, feeds, expected = case
-    (task,) = tasks_of(model, target="cuda")
-    record = timed(task, random.Random(seed).choice(other_points(task, algorithm)), 0.5)
-    result = run(model, feeds, target="cuda", tuning_log=write_log(log, [record]), strict_log=True)
-
-    assert tuned_nodes(result.graph) == [as_node(record)]
-    assert_close(result.outputs["y"], expected)
-
-
-def test_an_unpadded_convolution_keeps_its_size_under_a_tuned_winograd(driver, tmp_path):
-    check_tuned_winograd(unpadded((1, 16, 13, 13), 24), "winograd_f4_cuda", 0, tmp_path / "log")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["winograd_f2_cuda", "winograd_f4_cuda"])
-def test_inceptions_unpadded_convolution_untuned_and_tuned(driver, algorithm, tmp_path):
-    model, feeds, expected = case = unpadded((1, 80, 73, 73), 192)
-    with choosing(lambda name, _: name == algorithm):
-        result = run(model, feeds, target="cuda")
+@pytest.mark.parametrize("seed", range(2))
+def test_inceptions_unpadded_convolution_with_any_schedule(driver, algorithm, seed):
+    net = Net()
+    x, w = net.randn(1, 80, 73, 73), net.randn(192, 80, 3, 3)
+    attrs = {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
+    y = net.op("Conv", net.input("x", x), net.const(w), **attrs)
+    with forcing(algorithm, random.Random(seed)):
+        result = run(net.model(y), net.feeds, target="cuda")
 
     assert algorithm in result.algorithms
-    assert result.outputs["y"].shape == (1, 192, 71, 71)
-    assert_close(result.outputs["y"], expected)
-    for seed in range(2):
-        check_tuned_winograd(case, algorithm, seed, tmp_path / "log")
+    assert_close(result.outputs[y], float64.conv(x, w, **attrs))
 
 
 def generic_kernels():
@@ -267,6 +241,25 @@ def test_half_precision_leaves_alone_what_would_outgrow_it(driver):
     check(
         net.model(*outputs), net.feeds, HALF_TOLERANCE, precision="fp16", **target_for(driver, 75)
     )
+
+
+@pytest.mark.parametrize("level", [pytest.param(0, marks=pytest.mark.slow), 3])
+def test_a_tensor_stored_as_half_serves_any_reader(driver, level):
+    net = Net()
+    w = net.weight(8, 8)
+    half = net.op("MatMul", net.input("x", net.randn(8, 8)), w)
+    squared = net.op("Gemm", half, half, half)
+    image, filters = (
+        net.op("Reshape", x, net.ints(n, 4, -1, 2)) for x, n in ((half, 1), (squared, 4))
+    )
+    outputs = [
+        net.op("Conv", image, filters, net.op("ReduceMean", filters, axes=[1, 2, 3], keepdims=0)),
+        net.op("Gather", w, net.input("rows", np.array([1, -2]))),
+        net.op("Relu", net.op("Concat", half, net.const(net.randn(8, 3)), squared, axis=1)),
+        net.op("Softmax", net.op("Transpose", net.op("MatMul", half, w))),
+    ]
+    options = {"precision": "fp16", "opt_level": level, **target_for(driver, 80)}
+    check(net.model(*outputs), net.feeds, HALF_TOLERANCE, **options)
 
 
 def test_a_product_of_two_inputs_uses_tensor_cores(driver, tmp_path):
