@@ -30,7 +30,10 @@ class DriverError(Exception):
 def _library():
     """Once this is loaded, dlopen("libcuda.so.1") finds it by that name."""
     if IS_REAL:
-        return ctypes.CDLL(cuda_driver.LIBRARY)
+        try:
+            return ctypes.CDLL(cuda_driver.LIBRARY)
+        except OSError as error:
+            pytest.exit(f"these tests need NVIDIA's driver, which cannot be loaded: {error}", 1)
     library = ctypes.CDLL(cuda_driver.built() / cuda_driver.LIBRARY)
     library.stand_in_last_error.restype = ctypes.c_char_p
     library.stand_in_live.restype = library.stand_in_calls.restype = ctypes.c_long

@@ -12,6 +12,7 @@ import pytest
 from support import assert_close
 
 CHECKS = Path(__file__).with_name("cuda_driver") / "checks"
+BLOCKS, TENSOR_CORES = ((CHECKS / f"{name}.cu").read_text() for name in ("blocks", "tensor_cores"))
 COUNT = 256
 LANES = np.arange(COUNT) % 32
 C_TYPES = {
@@ -148,18 +149,19 @@ def operands(dtype):
     return pairs
 
 
-def kernel(driver, file, name, architecture=61):
+def kernel(driver, source, name, architecture=61):
     driver.require(architecture)
-    return driver.kernel(nvrtc.compiled((CHECKS / file).read_text(), architecture), name)
+    if driver.make("cuDriverGetVersion") < 12090:
+        pytest.skip("NVRTC's PTX needs a driver for CUDA 12.9")
+    return driver.kernel(nvrtc.compiled(source, architecture), name)
 
 
 @pytest.mark.parametrize("architecture", [61, 80])
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_expression(driver, expression, architecture):
-    driver.require(architecture)
     given, result, function = EXPRESSIONS[expression]
     name, pairs = f"k{list(EXPRESSIONS).index(expression)}", operands(given)
-    compiled = driver.kernel(nvrtc.compiled(SOURCE, architecture), name)
+    compiled = kernel(driver, SOURCE, name, architecture)
     out = driver.empty(COUNT, result)
     driver.launch(compiled, 1, COUNT, driver.upload(pairs), out)
     with np.errstate(all="ignore"):
@@ -176,7 +178,7 @@ def test_a_product_in_shared_tiles(driver):
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal(shape, np.float32) for shape in ((37, 50), (50, 19)))
     c, sizes = driver.empty((37, 19)), np.int32([37, 19, 50])
-    product = kernel(driver, "blocks.cu", "tiled_product")
+    product = kernel(driver, BLOCKS, "tiled_product")
     driver.launch(product, (2, 3), (16, 16), driver.upload(a), driver.upload(b), c, *sizes)
     assert_close(c.get(), a.astype("f8") @ b, 1e-6)
 
@@ -184,21 +186,21 @@ def test_a_product_in_shared_tiles(driver):
 def test_a_sort_in_dynamic_shared_memory(driver):
     keys = np.random.default_rng(0).integers(-999, 999, (3, 1024), np.int32)
     on_gpu = driver.upload(keys)
-    driver.launch(kernel(driver, "blocks.cu", "bitonic_sort"), 3, 1024, on_gpu, shared=4096)
+    driver.launch(kernel(driver, BLOCKS, "bitonic_sort"), 3, 1024, on_gpu, shared=4096)
     assert_close(on_gpu.get(), np.sort(keys))
 
 
 def test_a_histogram_by_atomic_additions(driver):
     data = np.random.default_rng(0).integers(0, 256, 4000, np.uint8)
     counts = driver.upload(np.zeros(256, np.uint32))
-    histogram = kernel(driver, "blocks.cu", "histogram")
+    histogram = kernel(driver, BLOCKS, "histogram")
     driver.launch(histogram, 3, 100, driver.upload(data), counts, np.int32(1000))
     assert counts.get().tolist() == np.bincount(data, minlength=256).tolist()
 
 
 def test_local_and_constant_memory(driver):
     picks, out = np.random.default_rng(0).integers(0, 6, (70, 4), np.int32), driver.empty(70, "i4")
-    driver.launch(kernel(driver, "blocks.cu", "private_tallies"), 1, 70, driver.upload(picks), out)
+    driver.launch(kernel(driver, BLOCKS, "private_tallies"), 1, 70, driver.upload(picks), out)
     tallies = (picks[:, :3] == picks[:, 3:]).sum(axis=1)
     assert out.get().tolist() == (tallies + (-10) ** (picks[:, 0] % 4)).tolist()
 
@@ -206,10 +208,10 @@ def test_local_and_constant_memory(driver):
 @pytest.mark.parametrize("depth", [8, 16])
 @pytest.mark.parametrize("order", ["rows", "columns"])
 def test_cutlass_products_on_tensor_cores(driver, order, depth):
-    ptx = nvrtc.compiled((CHECKS / "tensor_cores.cu").read_text(), 80)
+    ptx = nvrtc.compiled(TENSOR_CORES, 80)
     assert all(word in ptx for word in ("m16n8k8", "m16n8k16", "x2", "x4.trans", "cp.async.cg"))
     a, b = np.random.default_rng(0).standard_normal((2, 64, 64)).astype(np.float16)
     stored_b, c = driver.upload(b if order == "rows" else b.T), driver.empty((64, 64))
-    product = kernel(driver, "tensor_cores.cu", f"by_{order}_{depth}", 80)
+    product = kernel(driver, TENSOR_CORES, f"by_{order}_{depth}", 80)
     driver.launch(product, 1, 64, driver.upload(a), stored_b, c)
     assert_close(c.get(), a.astype("f8") @ b.astype("f8"), 1e-5)
