@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import float64
@@ -44,15 +43,9 @@ def assembled(driver, monkeypatch, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "level", "architecture"),
-    [
-        slow_unless(
-            zlib.crc32(name.encode()) % 3 == 0 and architecture == 61, name, level, architecture
-        )
-        for name in CASES
-        for level, architecture in ((3, 61), (3, 90), (0, 75))
-    ],
+    ("level", "architecture"), [(3, 61), slow_unless(False, 3, 90), slow_unless(False, 0, 75)]
 )
+@pytest.mark.parametrize("name", CASES)
 def test_edge_case(driver, name, level, architecture):
     net = Net(list(name.encode()))
     check(CASES[name](net), net.feeds, opt_level=level, **target_for(driver, architecture))
