@@ -41,12 +41,16 @@ def view_of(role: str, info: TensorInfo, tensor: Any, *, has_gpu: bool) -> Any:
     An input that DLPack cannot give comes back as it is, if it can turn itself into an array.
     """
     is_input = role == "input"
-    if is_input:
-        try:
-            if (array := np.from_dlpack(tensor)).dtype == info.dtype:
-                return array
-        except _EXPORT_ERRORS:
-            pass  # numpy knows neither bfloat16 nor a GPU, and makes most views read-only
+    if hasattr(tensor, "is_neg") and tensor.is_neg():  # PyTorch would export it without the sign
+        raise PackagerError(
+            f"{role} {quoted(info.name)} has a pending negation\n  call .resolve_neg() on it"
+        )
+    try:
+        array = np.from_dlpack(tensor) if is_input else np.from_dlpack(tensor, copy=False)
+        if array.dtype == info.dtype and (is_input or array.flags.writeable):
+            return array
+    except _EXPORT_ERRORS:
+        pass  # numpy knows neither bfloat16 nor a GPU, and makes older producers' views read-only
     subject = f"{role} {quoted(info.name)}"
     try:
         view = _read(subject, info.dtype, _export(tensor), is_written=not is_input)
@@ -107,7 +111,7 @@ def _read(subject: str, dtype: np.dtype[Any], capsule: object, *, is_written: bo
 
 
 def _dtype_name(kind: int, bits: int, lanes: int) -> str:
-    name = "bool" if (kind, bits) == (_BOOL, 8) else f"{_KINDS.get(kind, f'code {kind} of ')}{bits}"
+    name = "bool" if (kind, bits) == (_BOOL, 8) else f"{_KINDS.get(kind, 'other')}{bits}"
     return name if lanes == 1 else f"{name}x{lanes}"
 
 

@@ -72,9 +72,15 @@ class Refusing:
         raise BufferError("it requires a gradient")
 
 
+class Negated(Tensor):
+    def is_neg(self):
+        return True
+
+
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
+        (Negated(X), None, "has a pending negation"),
         (Tensor(X.astype(float)), None, 'input "x" has dtype float64, expected float32'),
         (Tensor(X.T), None, r"has shape \[3, 2\], which the model was not built for"),
         (Tensor(X, {DEVICE_TYPE: np.int32(2)}), None, "is on a GPU, and this model runs on the"),

@@ -105,7 +105,8 @@ def _section(number: int, profile: _Profile) -> str:
             "<h3>Memory plan</h3>",
             memory_plan(variant, anchor) if is_recent else _TOO_OLD,
             "<h3>Fused graph</h3>",
-            "<p>A row is a kernel, in the order of the calls.</p>",
+            "<p>A row is a kernel, in the order of the calls. Winograd is orange, other templates "
+            "are blue, and generic loops grey. Point at an algorithm for its schedule.</p>",
             "" if is_recent else "<p>This bundle is too old to record the edges.</p>",
             _graph(profile, anchor),
             "</details>",
