@@ -256,11 +256,9 @@ def test_a_large_files_digest_is_remembered_until_it_is_touched(tmp_path, monkey
     assert len(reads) == 2
 
 
-def test_parallel_builds_with_no_home_give_the_same_bytes(original, moved, tmp_path):
+def test_parallel_builds_give_the_same_bytes(original, moved, tmp_path):
     """Two into one folder, and one on a single core, with other spellings of every path."""
-    (tmp_path / "home").write_text("a file, so that not even root can write in it")
-    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")  # which is warm
-    env = os.environ | {"HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": cache, "TZ": "UTC-9"}
+    env = os.environ | {"TZ": "UTC-9", "LC_ALL": "C"}
     command = [sys.executable, "-m", "packager", "build", "m.onnx", "--dim=n=2"]
 
     def start(output, **more):
@@ -271,6 +269,22 @@ def test_parallel_builds_with_no_home_give_the_same_bytes(original, moved, tmp_p
     builds = [start("o n e"), start(moved / "o n e"), start("../t w o", preexec_fn=one_core)]
     assert [build.wait() for build in builds] == [0, 0, 0]
     assert contents(moved / "o n e") == contents(tmp_path / "t w o") == contents(original / "out")
+
+
+@pytest.mark.slow
+def test_another_user_with_a_read_only_home_and_no_network_gets_the_same_bytes(original, moved):
+    apart = ["unshare", "--user", "--map-user=4321", "--map-group=4321", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*apart, "true"]).returncode:
+        pytest.skip("needs user namespaces")
+    (moved / "home").mkdir(mode=0o555)
+    (moved / "t m p").mkdir()
+    env = {"HOME": moved / "home", "TMPDIR": moved / "t m p", "PYTHONPATH": ROOT}
+    flags = ["build", "m.onnx", "-o", "new", "--dim=n=2", "--tuning-log=a.log"]
+    command = [*apart, sys.executable, "-m", "packager", *flags]
+    builds = [subprocess.Popen(command, cwd=moved, env=env) for _ in range(2)]  # on a cold cache
+    assert [build.wait() for build in builds] == [0, 0]
+    assert contents(moved / "new") == contents(original / "out")
+    assert not any((moved / "home").iterdir())
 
 
 def test_a_load_during_a_build_gets_the_new_bundle(original, moved, monkeypatch):
