@@ -138,6 +138,12 @@ def test_the_speed_benchmark_keeps_single_operators_out_of_the_mean(tmp_path):
     assert float(network[6]) < 1e-4
 
 
+@pytest.mark.slow
+def test_the_benchmark_of_overheads():
+    out = run(sys.executable, "-m", "benchmarks.overheads", MODEL)
+    assert re.search(r"\| numpy \| \d+\.\d \|(.|\n)*\| digits \| 0 \| \d", out)
+
+
 def test_the_accuracy_check():
     out = run(sys.executable, "-m", "benchmarks.accuracy", DIGITS, "digits", "-O", "0,3")
     assert re.findall(r"digits (-O\d): error .*, ok", out) == ["-O0", "-O3"]

@@ -1,7 +1,9 @@
 """Several shapes in one bundle."""
 
+import ctypes
 import itertools
 import json
+import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +12,16 @@ import numpy as np
 import onnx
 import pytest
 from command_line import cli
-from handmade import C_FILES, zig_cc
+from handmade import C_FILES, plan, zig_cc
 from onnx import numpy_helper
 from onnx_text import feeds_for, parse, refusal
 from support import assert_close, reference
+from test_published_models import MINILM, download
 
 import packager
+from packager.emit.bundle import write_bundle
+from packager.emit.plan import Port
+from packager.ir.dtype import DType
 from packager.manifest import read_manifest
 from packager.runtime import profile, variant_index
 from packager.tune.race import race_bundles
@@ -222,6 +228,31 @@ def test_a_c_program_asks_for_the_outputs_that_go_with_its_inputs(tmp_path):
     runs = "".join(f"{b}x{w} gives {w}x{b}, ending in {2 * (b * w - 1)}\n" for b, w in shapes)
     wrong_output = 'output "y" has shape [3, 1], expected [3, 4]\n'
     assert printed.startswith(runs + f"{caught.value}\n" * 2 + wrong_output)
+
+
+def test_a_list_of_shapes_that_is_too_long_for_c_ends_in_an_ellipsis(tmp_path):
+    plans = [plan([Port("x", DType.UINT8, (1000 + n,))]) for n in range(400)]
+    write_bundle(plans[0].with_variants(*(each.variants[0] for each in plans)), tmp_path)
+    library = ctypes.CDLL(tmp_path / "libnet.so")
+    library.net_last_error.restype = ctypes.c_char_p
+    shape, outputs = ctypes.c_int64(7), ctypes.c_void_p()
+    tensor = struct.pack("PiiPi", 0, DType.UINT8.value, 1, ctypes.addressof(shape), 0)
+    assert library.net_outputs_for(tensor, ctypes.c_size_t(1), ctypes.byref(outputs)) == 1
+    message = library.net_last_error().decode()
+    assert "[1000]\n    [1001]" in message
+    assert message.endswith("...")
+
+
+@pytest.mark.slow
+def test_minilm_stores_its_weights_once(tmp_path):
+    path = download(MINILM, "model.onnx")
+    packager.build(path, tmp_path / "one", dim={"batch_size": 1, "sequence_length": 64})
+    packager.build(
+        path, tmp_path / "six", dim={"batch_size": [1, 4, 8], "sequence_length": [64, 128]}
+    )
+    one, six = ((tmp_path / name / "params.bin").stat().st_size for name in ("one", "six"))
+    assert six <= 1.1 * one
+    assert cli("verify", path, tmp_path / "six").out.count(" ok ") == 6
 
 
 def test_run_takes_the_shape_of_its_inputs_or_of_dim(bundle, tmp_path):

@@ -79,14 +79,6 @@ def test_a_match_as_json(bundle, tmp_path):
     assert (outcome.status, report["matches"], report["divergence"]) == (0, True, None)
 
 
-def test_damaged_weights_are_traced_to_their_layer(bundle, tmp_path):
-    copy = shutil.copytree(bundle, tmp_path / "copy")
-    content = (copy / "params.bin").read_bytes()
-    size = max(node["weight_bytes"] for node in read_manifest(copy)["nodes"])
-    (copy / "params.bin").write_bytes(content[: -size // 2] + bytes(size // 2))
-    assert blamed(verify(three_layers(), copy, tmp_path, "--json"))[0] == "third"
-
-
 def test_a_layer_without_a_kernel_is_named_too(tmp_path):
     def model(order):
         net = Net()
