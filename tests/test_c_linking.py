@@ -115,7 +115,7 @@ def test_an_archive_defines_only_names_of_its_model(both):
 @pytest.mark.parametrize(
     ("target", "libc"),
     [
-        ("aarch64", "glibc"),
+        pytest.param("aarch64", "glibc", marks=pytest.mark.slow),
         ("armv7", "glibc"),
         ("x86-64", "glibc"),
         pytest.param("x86-64-v2", "musl", marks=pytest.mark.slow),

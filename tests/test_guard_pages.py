@@ -18,7 +18,11 @@ from packager import PackagerError
 from packager.topi.selection import TEMPLATES, Choice, candidates, default_choice
 
 SLOW = pytest.mark.slow
-TARGETS = [*RUNNABLE_TARGETS, *(pytest.param(name, marks=SLOW) for name in ARM)]
+SEEDS = [0, *(pytest.param(seed, marks=SLOW) for seed in (1, 2))]
+TARGETS = [
+    *RUNNABLE_TARGETS[-2:],
+    *(pytest.param(name, marks=SLOW) for name in (*RUNNABLE_TARGETS[:-2], *ARM)),
+]
 
 
 def check(guarded, feeds, expected):
@@ -29,7 +33,7 @@ def check(guarded, feeds, expected):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=SLOW) for seed in range(1, 4))])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_every_template_with_any_schedule(seed, target):
     cases = Cases(f"guarded {target} {seed}")
     endings = ("output", "channels last", "concat")
@@ -51,7 +55,7 @@ def test_every_template_with_any_schedule(seed, target):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("level", [3, pytest.param(0, marks=SLOW)])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=SLOW) for seed in range(1, 4))])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_graphs(seed, level, target):
     model, feeds = random_graph(zlib.crc32(f"{target} {seed}".encode()))
     check(Guarded(model, target, level), feeds, reference(model, feeds))

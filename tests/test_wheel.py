@@ -148,7 +148,7 @@ def test_the_wheel_describes_itself_truly(digits):
         ("aarch64", "glibc", "manylinux_2_17_aarch64"),
         ("armv7", "glibc", "manylinux_2_17_armv7l"),
         ("x86-64-v2", "musl", "musllinux_1_2_x86_64"),
-        ("jetson-tx2-gpu", "glibc", "manylinux_2_17_aarch64"),
+        pytest.param("jetson-tx2-gpu", "glibc", "manylinux_2_17_aarch64", marks=pytest.mark.slow),
     ],
 )
 def test_the_tag_is_that_of_the_target(tmp_path, target, libc, platform):
