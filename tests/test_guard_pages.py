@@ -35,10 +35,19 @@ def check(guarded, feeds, expected):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_template_with_any_schedule(seed, target):
-    cases = Cases(f"guarded {target} {seed}")
+    waiting = list(TEMPLATES)
+    for attempt in range(3):  # the passes do not join operators at every random size
+        if waiting:
+            checked = check_cases(Cases(f"guarded {target} {seed} {attempt}"), waiting, target)
+            waiting = [algorithm for algorithm in waiting if algorithm not in checked]
+    assert not waiting
+
+
+def check_cases(cases, algorithms, target):
+    """Returns the algorithms that ran."""
     endings = ("output", "channels last", "concat")
     expected = {}
-    for algorithm in TEMPLATES:
+    for algorithm in algorithms:
         y, _ = cases.add(algorithm, algorithm, cases.pick(endings))
         expected[y.name] = y.value
 
@@ -49,8 +58,8 @@ def test_every_template_with_any_schedule(seed, target):
         return default_choice(call.workload, target)
 
     guarded = Guarded(cases.net.model(*expected, opset=19), target, choose=choose)
-    assert guarded.algorithms >= set(TEMPLATES)
     check(guarded, cases.net.feeds, expected)
+    return guarded.algorithms
 
 
 @pytest.mark.parametrize("target", TARGETS)
