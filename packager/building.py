@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from packager.emit.naming import check_name, default_name
 from packager.emit.provenance import Flags, Recipe, is_current
-from packager.errors import PackagerError, explain_missing_compiler
+from packager.errors import PackagerError, require_compiler
 from packager.target import resolve_variants
 from packager.target.catalog import PORTABLE
 
@@ -51,8 +51,8 @@ def build(
     The keywords mirror the flags of `packager build`. `progress(stage, done, total)` is called
     as the build goes. Returns False, with nothing touched, if the bundle was up to date.
     """
-    with explain_missing_compiler():
-        targets = resolve_variants(target, libc, host=target_host, precision=precision)
+    require_compiler()
+    targets = resolve_variants(target, libc, host=target_host, precision=precision)
     source = Path(model) if isinstance(model, str | os.PathLike) else model
     if not isinstance(source, Path) and not hasattr(source, "SerializeToString"):
         raise PackagerError(
@@ -84,8 +84,8 @@ def build(
     recipe = Recipe(source, list(dict.fromkeys(map(Path, logs))), flags, targets)
     if not force and dump_ir is None and is_current(Path(output), recipe):
         return False
-    with explain_missing_compiler():
-        from packager.pipeline import compile_model
+    from packager.pipeline import compile_model
+
     compile_model(recipe, Path(output), dump_ir, progress or (lambda *_: None))
     return True
 

@@ -1,5 +1,6 @@
 """The one exception type that users see."""
 
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,8 +20,19 @@ def explain_missing_compiler() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name not in _COMPILER_PACKAGES:
             raise
-        raise PackagerError(
-            f"this install can run bundles but not build them: it has no {error.name}\n"
-            "  build on a 64-bit machine that has Packager with its compiler, with a --target "
-            "for this one, and copy the bundle here"
-        ) from None
+        raise _missing(error.name) from None
+
+
+def require_compiler() -> None:
+    """The same, without the time that importing it takes."""
+    for name in _COMPILER_PACKAGES:
+        if importlib.util.find_spec(name) is None:
+            raise _missing(name)
+
+
+def _missing(package: str | None) -> PackagerError:
+    return PackagerError(
+        f"this install can run bundles but not build them: it has no {package}\n"
+        "  build on a 64-bit machine that has Packager with its compiler, with a --target "
+        "for this one, and copy the bundle here"
+    )
