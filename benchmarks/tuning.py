@@ -32,7 +32,7 @@ from packager.pipeline import bindings_of, lower
 from packager.target import resolve_target
 from packager.tune.cost_models import cost_model_named
 from packager.tune.local import LocalRunner
-from packager.tune.log_file import LogWriter
+from packager.tune.log_file import LogWriter, read_log
 from packager.tune.race import race_bundles
 from packager.tune.records import Stage
 from packager.tune.runner import Outcome
@@ -57,8 +57,9 @@ JOB = 32
 
 
 def gains(folder: Path, names: Sequence[str], logs: Path, threads: int, trials: int) -> None:
-    _row("model", "new trials", "trials/s", "whole run, s", "untuned ms", "tuned ms", "speed-up")
-    _row(*["---"] * 7)
+    outcomes = ("untuned ms", "tuned ms", "speed-up", "defaults / best measured")
+    _row("model", "new trials", "trials/s", "whole run, s", *outcomes)
+    _row(*["---"] * 8)
     speedups = []
     for model in find_models(folder, names or MODELS):
         log = logs / f"{model.stem}.log"
@@ -67,7 +68,8 @@ def gains(folder: Path, names: Sequence[str], logs: Path, threads: int, trials: 
         speedups.append(untuned / tuned)
         rate = f"{count / search_seconds:.1f}" if count else "-"
         times = (f"{each * 1e3:.2f}" for each in (untuned, tuned))
-        _row(model.stem, count, rate, f"{seconds:.0f}", *times, f"{speedups[-1]:.3f}")
+        ratios = (f"{each:.3f}" for each in (speedups[-1], _slack(model, log, threads)))
+        _row(model.stem, count, rate, f"{seconds:.0f}", *times, *ratios)
     print(f"\ngeometric mean {statistics.geometric_mean(speedups):.3f}, lowest {min(speedups):.3f}")
 
 
@@ -101,6 +103,18 @@ def _race(model: Path, log: Path, threads: int) -> tuple[float, float]:
     return sorted(races, key=lambda race: race[1] / race[0])[RACES // 2]
 
 
+def _slack(model: Path, log: Path, threads: int) -> float:
+    """The measured kernels' time by default, over that with each one's best of the second timing."""
+    records, default, best = read_log(log).records, 0.0, 0.0
+    for task in _tasks(model, threads):
+        task.records = list(filter(task.accepts, records))
+        if times := [r.baseline.seconds for r in task.records if r.baseline.seconds]:
+            seconds = len(task.steps) * statistics.median(times)
+            ratios = (each.ratio for each in task.evidence().ranking(Stage.CONFIRM))
+            default, best = default + seconds, best + seconds * min((1, *ratios))
+    return default / best
+
+
 def search(folder: Path, names: Sequence[str], logs: Path, threads: int) -> None:
     if unknown := set(names) - set(LAYERS):
         raise packager.PackagerError(f"no layer {min(unknown)}\n  use: {', '.join(LAYERS)}")
@@ -125,12 +139,16 @@ def search(folder: Path, names: Sequence[str], logs: Path, threads: int) -> None
         _row(name, len(ratios), len(good), f"{slack:.2f}", *trials, f"{share:.2f}")
 
 
+def _tasks(model: Path, threads: int) -> list[Task]:
+    bindings = bindings_of(None, fixed_dimensions(model), None, None)
+    calls = lower(model, bindings, 3, (), Dump(None), lambda *_: None).calls
+    return find_tasks(calls, resolve_target("host"), threads)
+
+
 def _layer(folder: Path, name: str, threads: int) -> Task:
     model_name, label = LAYERS[name]
     [model] = find_models(folder, [model_name])
-    bindings = bindings_of(None, fixed_dimensions(model), None, None)
-    calls = lower(model, bindings, 3, (), Dump(None), lambda *_: None).calls
-    tasks = find_tasks(calls, resolve_target("host"), threads)
+    tasks = _tasks(model, threads)
     if found := next((task for task in tasks if task.label == label), None):
         return found
     raise packager.PackagerError(f"{model} has no task {label}\n  correct LAYERS")
