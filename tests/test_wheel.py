@@ -181,6 +181,9 @@ def test_bfloat16_ports_bring_the_package_that_has_the_type(tmp_path):
     [
         (("--wheel", "--name", "lambda"), "is a Python keyword\n  choose another for --wheel"),
         (("--wheel", "--name", "json"), "standard library"),
+        (("--wheel", "--name", "test"), "standard library"),  # which Python does not list
+        (("--wheel", "--name", "compression"), "standard library"),  # from 3.14
+        (("--wheel", "--name", "chunk"), "standard library"),  # until 3.12
         (("--wheel", "--name", "NumPy"), "would replace a package that the wheel needs"),
         (("--wheel", "--wheel-version", "1-2/3"), "is not a version that a wheel may have"),
         (("--wheel-version", "1.0"), "no wheel is built\n  add --wheel"),

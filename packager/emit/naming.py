@@ -35,6 +35,13 @@ _LIBRARIES = "c dl gcc gcc_s pthread rt"
 # The C library has its own NAME_open, NAME_close or NAME_run.
 _PREFIXES = "fts fts64 iconv mq pidfd sem shm svc"
 
+# What sys.stdlib_module_names leaves out, or has only in some of the Pythons that a wheel runs on.
+_OTHER_STANDARD_MODULES = """
+    test xxlimited xxlimited_35 xxsubtype
+    aifc annotationlib asynchat asyncore audioop cgi cgitb chunk compression crypt distutils imghdr
+    imp lib2to3 mailcap msilib nis nntplib ossaudiodev pipes smtpd sndhdr spwd sunau telnetlib uu
+    xdrlib
+"""
 _PYTHON_PACKAGES = ("cffi", "ml_dtypes", "numpy", "pip", "pycparser")
 
 _CLASHES = {
@@ -80,7 +87,7 @@ def check_python_name(name: str) -> None:
     """Refuse a name that `import` could not give, or that would hide what the wheel needs."""
     if keyword.iskeyword(name):
         fault = "is a Python keyword"
-    elif name in sys.stdlib_module_names:
+    elif name in sys.stdlib_module_names or name in _OTHER_STANDARD_MODULES.split():
         fault = "is a module of Python's standard library"
     elif name.lower().rstrip("_") in _PYTHON_PACKAGES:
         fault = "would replace a package that the wheel needs"
