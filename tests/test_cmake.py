@@ -72,6 +72,19 @@ def test_the_app_follows_the_model_its_data_and_the_log(tmp_path, generator):
     assert rebuilt() == ([], ["7", "4"])
     onnx.save(small_model(5), models / "o ther.onnx")
     assert rebuilt() == (["other"], ["7", "5"])
+    (build / "models/other.bundle/libother.so").unlink()
+    assert rebuilt() == (["other"], ["7", "5"])
+    assert rebuilt() == ([], ["7", "5"])
+
+
+def test_a_constant_that_json_lacks(tmp_path):
+    call = "packager_add_model(net MODEL net.onnx FLAGS --const bias=-inf,inf,nan,0,1)"
+    write_project(tmp_path, call, languages="NONE")
+    save_split(small_model(), tmp_path / "net.onnx")
+    cmake_build(tmp_path, tmp_path / "build", packager_dir())
+    assert cmake("--build", tmp_path / "build", "--target", "net_bundle").returncode == 0
+    assert read_manifest(tmp_path / "build/net.bundle")["constants"]["bias"][0] == -np.inf
+    assert "1.bin" in (tmp_path / "build/net.bundle/cmake.stamp.d").read_text()
 
 
 @pytest.mark.slow

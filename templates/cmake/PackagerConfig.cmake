@@ -79,13 +79,18 @@ function(packager_add_model name)
 
   # A build that changes nothing touches none of its files, so a stamp records that it ran.
   set(stamp "${folder}/cmake.stamp")
+  set(products "${library}" "${folder}/${name}.h" "${folder}/${name}.hpp" "${folder}/params.bin")
+  set(watched "")
+  if(CMAKE_GENERATOR MATCHES "Makefiles") # Ninja notices a missing byproduct by itself
+    set(watched "${products}")
+  endif()
   add_custom_command(
     OUTPUT "${stamp}"
-    BYPRODUCTS "${library}" "${folder}/${name}.h" "${folder}/${name}.hpp" "${folder}/params.bin"
+    BYPRODUCTS ${products}
     COMMAND "${Packager_EXECUTABLE}" build "${model}" ${flags} ${arg_FLAGS}
       -o "${folder}" --name ${name}
     COMMAND "${CMAKE_COMMAND}" "-DMODEL=${model}" "-DBUNDLE=${folder}" "-DSTAMP=${stamp}"
-      -P "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/record_build.cmake"
+      "-DWATCHED=${watched}" -P "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/record_build.cmake"
     DEPENDS "${model}" ${logs} "${Packager_EXECUTABLE}"
     DEPFILE "${stamp}.d"
     WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"

@@ -1,5 +1,5 @@
 # Run after each build of a model. Writes STAMP, and a depfile that names the files with MODEL's
-# external weights, which only the build knows.
+# external weights, which only the build knows, and those in WATCHED.
 
 cmake_minimum_required(VERSION 3.20)
 
@@ -10,7 +10,9 @@ function(append_path text path)
 endfunction()
 
 file(READ "${BUNDLE}/graph.json" graph)
-string(JSON files GET "${graph}" build model data_files)
+# Only this line of the build record: CMake cannot parse a --const that is Infinity or NaN.
+string(REGEX MATCH "\n    \"model\": ({[^\n]*})" line "${graph}")
+string(JSON files GET "${CMAKE_MATCH_1}" data_files)
 string(JSON count LENGTH "${files}")
 get_filename_component(folder "${MODEL}" DIRECTORY)
 
@@ -24,5 +26,9 @@ while(count GREATER 0)
   string(APPEND rule " ")
   append_path(rule "${folder}/${location}")
 endwhile()
+foreach(path IN LISTS WATCHED)
+  string(APPEND rule " ")
+  append_path(rule "${path}")
+endforeach()
 file(WRITE "${STAMP}.d" "${rule}\n")
 file(TOUCH "${STAMP}")
