@@ -16,7 +16,7 @@ from pathlib import Path
 
 import packager
 from benchmarks import build_time
-from benchmarks.bundles import Bundles, compiler_digest
+from benchmarks.bundles import Bundles
 from benchmarks.chart import Races, chart
 from benchmarks.footprint import Footprint, footprint, footprint_table
 from benchmarks.models import (
@@ -35,6 +35,7 @@ from benchmarks.tables import method, setting, speed_table
 from packager.commands import flags
 from packager.commands.exits import exit_status
 from packager.commands.terminal import plural, report
+from packager.emit.provenance import compiler_digest
 from packager.manifest import read_manifest
 
 PARTS = ("speed", "footprint", "builds")

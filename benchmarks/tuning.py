@@ -104,7 +104,7 @@ def _race(model: Path, log: Path, threads: int) -> tuple[float, float]:
 
 
 def _slack(model: Path, log: Path, threads: int) -> float:
-    """The measured kernels' time by default, over that with each one's best of the second timing."""
+    """The kernels' time by default, over that with each one's best when timed again."""
     records, default, best = read_log(log).records, 0.0, 0.0
     for task in _tasks(model, threads):
         task.records = list(filter(task.accepts, records))

@@ -197,13 +197,13 @@ def test_an_edited_compiler_builds_again(moved, tmp_path):
         import sys, types
         from pathlib import Path
         import packager
-        from packager.emit.provenance import _compiler_digest
+        from packager.emit.provenance import compiler_digest
         sys.modules["packager.pipeline"] = types.SimpleNamespace(compile_model=lambda *_: None)
         for name in ("", "packager/topi/generic.py", "runtime_c/pool.c", "templates/model.h.in"):
             if name:
                 content = Path("..", name).read_bytes()
                 Path("..", name).write_bytes(content + b" ")
-            _compiler_digest.cache_clear()
+            compiler_digest.cache_clear()
             print(packager.build("m.onnx", "out", dim={"n": 2}, tuning_log="a.log"))
             if name:
                 Path("..", name).write_bytes(content)

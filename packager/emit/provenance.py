@@ -69,7 +69,7 @@ class Recipe:
             "tuning_logs": [file_digest(log) for log in self.logs],
             "flags": _flags(self.flags),
             "versions": _versions(),
-            "compiler_sha256": _compiler_digest(),
+            "compiler_sha256": compiler_digest(),
             "target_sha256": _sha256(repr(tuple(self.targets)).encode()),
         }
 
@@ -170,7 +170,7 @@ def _version(distribution: str) -> str | None:
 
 
 @cache
-def _compiler_digest() -> str:
+def compiler_digest() -> str:
     """Of Packager's own source, which in a checkout changes while its version does not."""
     resources = (RUNTIME_C, TEMPLATES)
     digest = hashlib.sha256()
