@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -60,11 +61,12 @@ def layers() -> onnx.ModelProto:
         "dense": (192, 384),
     }
     same = [1, 1, 1, 1]
+    not_for_winograd: dict[str, Any] = {"strides": [2, 2], "dilations": [2, 2]}
     nodes = [
         helper.make_node("Conv", ["x", "pointwise"], ["a"]),
         helper.make_node("Conv", ["a", "winograd"], ["b"], pads=same),
         helper.make_node("Conv", ["b", "depthwise"], ["c"], pads=same, group=128),
-        helper.make_node("Conv", ["c", "direct"], ["d"], pads=same, strides=[2, 2]),
+        helper.make_node("Conv", ["c", "direct"], ["d"], pads=[2] * 4, **not_for_winograd),
         helper.make_node("Transpose", ["d"], ["e"], perm=[0, 2, 3, 1]),
         helper.make_node("MatMul", ["e", "dense"], ["y"]),
     ]

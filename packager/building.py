@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from packager.emit.naming import check_name, default_name
-from packager.emit.provenance import Flags, Recipe, is_current
+from packager.emit.provenance import Flags, Recipe, as_list, is_current
 from packager.errors import PackagerError, require_compiler
 from packager.target import resolve_variants
 from packager.target.catalog import PORTABLE
@@ -71,8 +71,8 @@ def build(
         input_shapes=input_shapes or {},
         dim=dim or {},
         const=const or {},
-        output_names=_as_list(output_names or ()),
-        disable_pass=_as_list(disable_pass),
+        output_names=as_list(output_names or ()),
+        disable_pass=as_list(disable_pass),
         tuned_for_threads=tuned_for_threads,
         strict_log=strict_log,
         embed_params=embed_params,
@@ -88,7 +88,3 @@ def build(
 
     compile_model(recipe, Path(output), dump_ir, progress or (lambda *_: None))
     return True
-
-
-def _as_list(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

@@ -15,7 +15,7 @@ from packager.emit.bundle import check_destination, write_bundle
 from packager.emit.dump import Dump
 from packager.emit.forms import PLAIN, Forms
 from packager.emit.program import Lowered, Settings, plan_program
-from packager.emit.provenance import Recipe
+from packager.emit.provenance import Recipe, as_list
 from packager.emit.sharing import WeightPool, groups_sharing_weights
 from packager.emit.storage import plan_calls
 from packager.errors import PackagerError
@@ -100,7 +100,7 @@ def lower(
     report: Progress,
     device: Device = CPU,
 ) -> Lowered:
-    passes = chosen_passes(opt_level, _as_list(disable_pass), device)
+    passes = chosen_passes(opt_level, as_list(disable_pass), device)
     report("importing", 0, 1)
     source = Source.of(model)
     graph, fixed = import_model(source.proto, source.folder, bindings)
@@ -134,8 +134,4 @@ def bindings_of(
     const: Mapping[str, ArrayLike] | None,
     output_names: Sequence[str] | None,
 ) -> Bindings:
-    return Bindings(input_shapes or {}, dim or {}, const or {}, _as_list(output_names or ()))
-
-
-def _as_list(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+    return Bindings(input_shapes or {}, dim or {}, const or {}, as_list(output_names or ()))

@@ -66,7 +66,9 @@ def test_the_same_model_gives_the_same_bytes(folder, tmp_path):
 def test_a_cpu_bundle_has_nothing_of_cuda(tmp_path):
     packager.build(lookup_model(), tmp_path)
     assert not re.search(rb"(?i)cuda|nvidia|cuInit", (tmp_path / "libmodel.so").read_bytes())
-    assert not re.search("gpu|precision|launches", (tmp_path / "graph.json").read_text())
+    graph = json.loads((tmp_path / "graph.json").read_text())
+    assert graph.pop("build")["flags"]["precision"] == "fp32"
+    assert not re.search("gpu|precision|launches", json.dumps(graph))
     for option in ({"device": 1}, {"stream": 5}):
         with pytest.raises(packager.PackagerError, match="runs on the CPU"):
             packager.load(tmp_path, **option)

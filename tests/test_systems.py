@@ -160,14 +160,15 @@ def test_weights_that_only_packing_makes_too_large_are_refused(tmp_path, monkeyp
     assert packed > 1.5 * sum(len(tensor.raw_data) for tensor in model.graph.initializer)
     monkeypatch.setattr("packager.emit.address_space._LARGEST_PIECE", packed - 1)
     with pytest.raises(packager.PackagerError, match="its weights take"):
-        packager.build(model, tmp_path, target="armv7")
+        packager.build(model, tmp_path, target="armv7", force=True)
 
 
 def test_targets_lists_names_that_resolve():
     ending = cli("targets")
-    general, boards, *families, _ = (part.splitlines() for part in ending.out.split("\n\n"))
+    general, boards, gpus, *families, _ = (part.splitlines() for part in ending.out.split("\n\n"))
     names = [line.split()[0] for line in (*general[1:], *boards[1:])]
-    assert names == ["host", "x86-64", *LEVELS, *BOARDS]
+    assert names == ["host", "x86-64", "cuda", *LEVELS, *BOARDS]
+    assert len(gpus) > 10 and all(resolve_target(line.split()[0]).gpu for line in gpus[1:])
     assert len(families) == 3
     for title, *lines in families:
         for name in " ".join(lines).split():

@@ -277,7 +277,8 @@ def test_the_search_needs_far_fewer_trials_than_sampling(cost_model):
         return search.trials
 
     by_sampling = len(ratios) * (1 - 0.5 ** (1 / 3))  # the median, for three good schedules
-    assert statistics.median(map(trials, range(5))) < by_sampling / 2
+    seeds = range(21 if cost_model == "random" else 5)  # unguided, its luck varies far more
+    assert statistics.median(map(trials, seeds)) < by_sampling / 2
 
 
 def test_the_cost_model_learns_from_another_layers_records():

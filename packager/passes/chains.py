@@ -105,8 +105,11 @@ class _Joiner:
 def _is_image_kernel(node: Node, *algorithms: str) -> bool:
     """Whether one of those templates must compute it, and nothing comes before its operator."""
     lead, output = node.members[0], node.output
+    # With a stride, Winograd's algorithm saves less than a chain does.
+    is_strided = max(lead.attrs.get("strides") or (1,)) > 1
+    choices = lead.algorithms[:1] if is_strided else lead.algorithms
     return (
-        any(lead.algorithms == (algorithm,) for algorithm in algorithms)
+        any(choices == (algorithm,) for algorithm in algorithms)
         and len(output.shape) == 4
         and output.dtype is DType.FLOAT32
         and output.shape[CHANNELS] > 1
