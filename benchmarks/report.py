@@ -40,7 +40,7 @@ from packager.manifest import read_manifest
 
 PARTS = ("speed", "footprint", "builds")
 _TIMED_BUILDS = ("resnet50",)
-_START_ROUNDS = 3
+_START_ROUNDS = 7
 
 
 @dataclass(frozen=True)
