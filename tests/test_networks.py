@@ -37,7 +37,9 @@ def test_classifier(name, level):
 def test_detector_with_several_outputs(height, width, batch, level, target):
     result = check(*retinaface(height, width, batch), TOLERANCE, opt_level=level, target=target)
     if level == 3:
-        assert {"direct", "depthwise", "pointwise"} <= set(result.algorithms)
+        assert {"chain", "pointwise"} <= set(result.algorithms)
+        convolutions = [node for node in result.graph["nodes"] if "Conv" in node["ops"]]
+        assert "generic" not in {node["algorithm"] for node in convolutions}
         assert not any("BatchNormalization" in ops for ops in result.kernels)
 
 
