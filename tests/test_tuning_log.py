@@ -81,7 +81,10 @@ def resnet_style(net, x):
 def test_any_subset_of_a_log_builds_at_every_level(style, seed, tmp_path):
     net, rng = Net(seed), random.Random(seed)
     model = net.model(style(net, net.input("x", net.randn(1, 16, 9, 10))))
-    tasks = {task.key: task for level in LEVELS for task in tasks_of(model, level)}
+    by_level = {level: tasks_of(model, level) for level in LEVELS}
+    keys = {level: {task.key for task in each} for level, each in by_level.items()}
+    assert all(bool(keys[level]) == (level > 0) for level in LEVELS)
+    tasks = {task.key: task for each in by_level.values() for task in each}
     records = [
         timed(task, point, rng.uniform(0.3, 0.9))
         for task in tasks.values()
@@ -94,7 +97,8 @@ def test_any_subset_of_a_log_builds_at_every_level(style, seed, tmp_path):
         rng.shuffle(subset)
         log = write_log(tmp_path / "subset.log", subset)
         graph = check(model, net.feeds, opt_level=level, tuning_log=log).graph
-        assert bool(tuned_nodes(graph)) == (level > 0)
+        fitting = keys[level] & {record.workload for record in subset}
+        assert bool(tuned_nodes(graph)) == bool(fitting)
 
 
 @cache
