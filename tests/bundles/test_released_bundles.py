@@ -2,6 +2,7 @@
 
 Release 0.1.0 built `small_model()` for x86-64. Release 0.2.0 tuned and built its net.onnx with
 `FLAGS`, so its bundle has two shapes for each of three CPU levels, and a tuned kernel.
+Release 0.3.0 (commit 4b6b826) did the same with `THIRD_FLAGS`, for a Winograd convolution.
 """
 
 import hashlib
@@ -17,7 +18,7 @@ from command_line import cli, succeeds
 from handmade import C_FILES
 from paths import DATA
 from small_model import SHAPE, small_model
-from support import reference
+from support import Net, assert_close, reference
 from toolchains import STRICT, gnu, output_of
 
 import packager
@@ -29,10 +30,14 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs the
 FIRST, SECOND = DATA / "bundle_0.1.0", DATA / "release_0.2.0/bundle"
 MODEL, LOG = SECOND.with_name("net.onnx"), SECOND.with_name("net.log")
 FLAGS = ("--target=x86-64", "--dim=batch=1,2", "--const=gain=2")
+THIRD = DATA / "release_0.3.0/bundle"
+THIRD_MODEL, THIRD_LOG = THIRD.with_name("net.onnx"), THIRD.with_name("net.log")
+THIRD_FLAGS = ("--target=x86-64-v2", "--dim=batch=1,2")
 DIGESTS = {
     "bundle_0.1.0": "e717f24b73e52c23a4484983673b6c9734695464beb1c1927c333e3a1edcf464",
     "version1.log": "2ac1a1fcb3d1fe428983358fa8125d3d0b5b7145fc842439ac5b5d1159e8fa98",
     "release_0.2.0": "348833efd6be6b5d7eefa463c793e37033ec2ca6f5d908c4233ca4d05423f3da",
+    "release_0.3.0": "f574f059ad56e1d5fca454f58a6549df052cfdf596b1eb495e9f0e66c891b63d",
 }
 
 
@@ -66,12 +71,22 @@ def test_python_runs_each_shape_of_the_second():
             np.testing.assert_array_equal(model.run({"x": x})["y"], expected(x))
 
 
-@pytest.mark.parametrize(("bundle", "kernels"), [(FIRST, 2), (SECOND, 3)], ids=["0.1.0", "0.2.0"])
+def test_python_runs_each_shape_of_the_third():
+    with packager.load(THIRD, threads=2) as model:
+        assert [each.inputs[0].shape[0] for each in model.signatures] == [1, 2]
+        for signature in model.signatures:
+            feeds = {"x": Net().randn(*signature.inputs[0].shape)}
+            assert_close(model.run(feeds)["y"], reference(THIRD_MODEL, feeds)["y"])
+
+
+@pytest.mark.parametrize(
+    ("bundle", "kernels"), [(FIRST, 2), (SECOND, 3), (THIRD, 5)], ids=["0.1.0", "0.2.0", "0.3.0"]
+)
 def test_every_command_takes_it(bundle, kernels, tmp_path, monkeypatch):
     for seconds in ("bench.SECONDS", "bench.WARM_UP_SECONDS", "reports.bundle_page._SECONDS"):
         monkeypatch.setattr(f"packager.commands.{seconds}", 0)
     monkeypatch.setattr("packager.commands.bench.PROBE_SECONDS", 0)
-    model = MODEL
+    model = bundle.with_name("net.onnx")
     if bundle == FIRST:
         (proto := small_model()).ir_version = 10
         onnx.save(proto, model := tmp_path / "small.onnx")
@@ -79,11 +94,12 @@ def test_every_command_takes_it(bundle, kernels, tmp_path, monkeypatch):
     assert "float32" in succeeds("run", bundle).out
     for place in ([], ["--runner=env"]):
         result = json.loads(succeeds("verify", model, bundle, "--json", *place).out)
-        assert (result["matches"], result["same_model"]) == (True, bundle == SECOND or None)
+        assert (result["matches"], result["same_model"]) == (True, bundle != FIRST or None)
     timing = json.loads(succeeds("bench", bundle, "--profile", "--json").out)
     assert len(timing["kernels"]) == kernels
     page = tmp_path / "page.html"
-    assert "kernels for x86-64-v2" in succeeds("inspect", bundle, "--html", page).out
+    heading = "kernels with batch=2" if bundle == THIRD else "kernels for x86-64-v2"
+    assert heading in succeeds("inspect", bundle, "--html", page).out
     assert f"{kernels} kernels" in page.read_text()
     whole = json.loads((bundle / "graph.json").read_text())
     assert json.loads(succeeds("inspect", bundle, "--json").out) == whole
@@ -104,23 +120,35 @@ def rebuilt(tmp_path_factory):
     return folder
 
 
-def test_the_log_is_read_whole_and_gives_the_same_schedule(rebuilt):
-    def tuned(bundle):
-        return [
-            (variant["target"], variant["dim"], node["algorithm"], node["schedule"])
-            for variant in variants_of(read_manifest(bundle))
-            for node in variant["nodes"]
-            if node["schedule_source"] == "tuned"
-        ]
+def tuned(bundle):
+    return [
+        (variant["target"], variant["dim"], node["algorithm"], node["schedule"])
+        for variant in variants_of(read_manifest(bundle))
+        for node in variant["nodes"]
+        if node["schedule_source"] == "tuned"
+    ]
 
-    summary = json.loads(succeeds("inspect", LOG, "--json").out)
-    assert (summary["records"], summary["damaged_lines"]) == (LOG.read_text().count("\n"), [])
+
+def whole_summary(log):
+    summary = json.loads(succeeds("inspect", log, "--json").out)
+    assert (summary["records"], summary["damaged_lines"]) == (log.read_text().count("\n"), [])
+    return summary
+
+
+def test_the_log_is_read_whole_and_gives_the_same_schedule(rebuilt):
     ((target, _, algorithm, schedule),) = tuned(SECOND)
-    (task,) = summary["tasks"]
+    (task,) = whole_summary(LOG)["tasks"]
     assert (task["target"], task["algorithm"], task["schedule"]) == (target, algorithm, schedule)
     # A log is advice: once a template has a new version, its old records are passed over.
     version = json.loads(LOG.read_text().splitlines()[0])["template_version"]
     assert tuned(rebuilt) == (tuned(SECOND) if TEMPLATES[algorithm].version == version else [])
+
+
+def test_the_third_log_is_read_whole_and_gives_the_same_schedules(tmp_path):
+    assert len(whole_summary(THIRD_LOG)["tasks"]) == len(tuned(THIRD)) == 2
+    log = "--tuning-log", THIRD_LOG, "--strict-log"
+    succeeds("build", THIRD_MODEL, "-o", tmp_path, *THIRD_FLAGS, *log)
+    assert tuned(tmp_path) == tuned(THIRD)
 
 
 def test_a_c_program_mixes_the_releases(rebuilt, tmp_path):
