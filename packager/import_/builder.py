@@ -14,9 +14,10 @@ from packager.ir.limits import NODES
 from packager.kernel import expr as e
 from packager.kernel.llvm.execute import local_kernel
 from packager.kernel.memory import Buffer, Space, View
-from packager.topi.folding import Allowance, fold
+from packager.topi.folding import Allowance
 from packager.topi.registry import define, placeholder
 from packager.topi.tensor import Routine, require
+from packager.topi.widening import fold_widened, rounded
 
 
 class GraphBuilder:
@@ -78,12 +79,13 @@ class GraphBuilder:
                 pending += missing
             else:
                 self._fold(self._producers[value])
-        return known[root]
+        data = known[root]
+        return None if data is None else rounded(data, root.dtype)
 
     def _fold(self, node: Node) -> None:
         known = self._evaluated
         if all(known[value] is not None for value in node.operands) and self.allowance.spend(node):
-            results = fold(node, [v and known[v] for v in node.inputs])
+            results = fold_widened(node, [v and known[v] for v in node.inputs])
             known.update(zip(node.outputs, results, strict=False))
         else:
             known.update(dict.fromkeys(node.outputs))

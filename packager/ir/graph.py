@@ -15,6 +15,7 @@ from packager.ir.layout import Layout, row_major
 
 FUSED = "Fused"
 LAYOUT_TRANSFORM = "LayoutTransform"
+WIDEN = "Widen"  # a Cast that is never folded, so that its half constant is stored as half
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from packager.passes import (
     conversions,
     epilogues,
     fusion,
+    half_types,
     layouts,
     precision,
     products,
@@ -49,6 +50,7 @@ class Pass:
 
 PASSES = (
     Pass(products.expose_products, level=1),  # before folding, so that its transposes fold
+    Pass(half_types.widen_half, level=0),  # once weights are matmul operands, and before folding
     Pass(constants.fold_constants, level=1),
     Pass(rewrites.simplify, level=1),  # after folding, as its patterns look at constants
     Pass(composites.recognize_composites, level=1),  # once simplify has merged repeated terms

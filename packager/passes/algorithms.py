@@ -13,6 +13,7 @@ from packager.topi import cpu, cuda
 from packager.topi.common.convolution import CHANNELS
 from packager.topi.selection import needs_of
 from packager.topi.template import Template
+from packager.topi.widening import is_half
 
 _ALWAYS_FITS = 256 << 20  # bytes of a layer's packed weights, beyond all the model's weights
 _WINOGRAD_GROWTH = 4
@@ -34,6 +35,8 @@ def winograd(graph: Graph, device: Device) -> Graph:
     for node in graph.nodes:
         if node.op == "Conv" and _WINOGRAD_GROWTH * _padded_bytes(node, CHANNELS) > room:
             nodes.append(node)
+        elif not device.stores_half and any(map(is_half, node.operands)):
+            nodes.append(node)  # with half weights, it would store its transformed input as half
         else:
             nodes += _as_phases(node, templates) or [_with_winograd(node, templates)]
     return graph.rewritten(nodes)

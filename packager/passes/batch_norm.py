@@ -102,6 +102,8 @@ def _absorbed(before: Node, affine: _Affine, node: Node) -> Node | None:
         return None
     source, weights, *bias = before.operands
     assert weights.data is not None
+    if weights.dtype is not DType.FLOAT32:  # scaled, half weights would be rounded or doubled
+        return None
     scale = affine.scale.reshape(-1, *[1] * (len(weights.shape) - 1))
     scaled = np.multiply(weights.data, scale, out=np.empty(weights.shape, np.float32))
     shift = affine.shift + (bias[0].data if bias else 0) * affine.scale

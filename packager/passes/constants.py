@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from packager.ir.graph import Graph, Node, Value
+from packager.ir.graph import WIDEN, Graph, Node, Value
+from packager.passes.queries import variables_of
 from packager.topi.folding import Allowance, fold
 
 # Limits, in elements, on a constant that is larger than what it was folded from.
@@ -37,10 +38,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 def _weights_and_their_sources(graph: Graph) -> set[Value]:
     """These are worth storing whole, since only constant weights can be packed."""
-    variables = set(graph.inputs)
-    for node in graph.nodes:
-        if not variables.isdisjoint(node.operands):
-            variables.update(node.outputs)
+    variables = variables_of(graph)
     weights: set[Value] = set()
     for node in reversed(graph.nodes):
         if not weights.isdisjoint(node.outputs):
@@ -51,6 +49,8 @@ def _weights_and_their_sources(graph: Graph) -> set[Value]:
 
 
 def _is_foldable(node: Node, is_weight: bool) -> bool:
+    if node.op == WIDEN:
+        return False
     most = _MOST_REPEATED if node.op in _REPEATING and not is_weight else _MOST_ELEMENTS
     limit = max([most, *(value.type.size for value in node.operands)])
     return all(value.data is not None for value in node.operands) and all(

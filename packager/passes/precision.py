@@ -40,8 +40,8 @@ def _chosen(graph: Graph) -> set[Value]:
             if member.op in _PRODUCTS:
                 factors = [v for v in member.operands[:2] if v in node.inputs]
                 wanted.update((*factors, node.output))
-                if not all(map(_fits, factors)):  # then its results will not either
-                    kept.add(node.output)
+                if not all(v.dtype is DType.FLOAT16 or _fits(v) for v in factors):
+                    kept.add(node.output)  # its results will not fit either
             elif member.op == "Gather" and len(member.operands[0].shape) > 1:
                 wanted.update(v for v in member.operands[:1] if v.data is not None)  # embeddings
             if kind_of(member) is Kind.OPAQUE:

@@ -166,10 +166,7 @@ _SPLITS: Mapping[str, Callable[[Node], list[Node]]] = {
 def _split(node: Node) -> list[Node]:
     if node.op not in _SPLITS or not all(v.type.size for v in (*node.operands, *node.outputs)):
         return [node]
-    # 16-bit floats would be rounded between the steps. Only a long Einsum gains enough for that.
-    dtype = node.output.dtype
-    is_long_einsum = node.op == "Einsum" and len(node.operands) > 2
-    return _SPLITS[node.op](node) if dtype.arithmetic is dtype or is_long_einsum else [node]
+    return _SPLITS[node.op](node)
 
 
 def expose_products(graph: Graph) -> Graph:

@@ -23,6 +23,15 @@ class Uses:
         return readers[0] if len(readers) == 1 and value not in self.outputs else None
 
 
+def variables_of(graph: Graph) -> set[Value]:
+    """The model's inputs, and all that depends on them."""
+    variables = set(graph.inputs)
+    for node in graph.nodes:
+        if not variables.isdisjoint(node.operands):
+            variables.update(node.outputs)
+    return variables
+
+
 def permutation(transpose: Node) -> tuple[int, ...]:
     return tuple(transpose.attrs.get("perm") or reversed(range(len(transpose.output.shape))))
 

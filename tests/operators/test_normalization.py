@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from functions import within_ulps
 from numerics import FLOATS, Cases, close_in, within
 from support import Net, check
 
@@ -121,8 +122,9 @@ def test_softmax_of_large_masked_and_long_rows(dtype):
         expected = log_softmax(x, axis)
         compare = close_in(dtype) if axis or dtype is not np.float64 else within(1e-13)
         cases.add("LogSoftmax", x, axis=axis, expected=expected, compare=compare)
-        if dtype is not np.float16:
-            cases.add("Softmax", x, axis=axis, expected=np.exp(expected), compare=compare)
+        if dtype is np.float16:  # a long row's weights are subnormal
+            compare = within_ulps(dtype, 1)
+        cases.add("Softmax", x, axis=axis, expected=np.exp(expected), compare=compare)
     cases.check()
 
 
@@ -152,13 +154,8 @@ def test_log_softmax_keeps_the_doubt_of_a_near_certainty():
     cases.check()
 
 
-def test_float16_softmax_rounds_at_each_step_but_its_sum_does_not_overflow():
+def test_the_sum_in_a_float16_softmax_does_not_overflow():
     cases = Cases()
-    x = cases.net.randn(5, 23, scale=3).astype(np.float16)
-    x[:3, 9:], x[3], x[4, 22] = -np.inf, -np.inf, np.nan
-    weights = np.exp((x - x.max(1, keepdims=True)).astype(np.float64)).astype(np.float16)
-    totals = weights.sum(1, np.float64, keepdims=True).astype(np.float16)
-    cases.add("Softmax", x, expected=weights / totals)
     cases.add(
         "Softmax", np.zeros(1 << 17, np.float16), expected=np.full(1 << 17, 2**-17, np.float16)
     )

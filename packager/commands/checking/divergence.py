@@ -55,6 +55,9 @@ def first_divergence(
         wanted = expected[tensor["name"]]
         if actual.dtype == np.float16 and wanted.dtype == np.float32:  # by --precision fp16
             actual = actual.astype(np.float32)
+        elif actual.dtype == np.float32 and wanted.itemsize == 2:  # a half model's intermediate
+            with np.errstate(over="ignore"):
+                actual = actual.astype(wanted.dtype)
         if (found := compare(actual, wanted, tolerance)).fault:
             name, difference, node = tensor["name"], found, tensor["node"]
             break

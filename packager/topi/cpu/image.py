@@ -79,7 +79,8 @@ def _written_taps(node: Node) -> int:
 
 
 def is_packable_conv(node: Node) -> bool:
-    return node.op == "Conv" and is_float_image(node) and node.operands[1].data is not None
+    weights = node.operands[1] if node.op == "Conv" and is_float_image(node) else None
+    return weights is not None and weights.data is not None and weights.dtype is DType.FLOAT32
 
 
 def writes_planes(conv: Node) -> bool:

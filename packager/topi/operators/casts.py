@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from packager.ir.dtype import DType
+from packager.ir.graph import WIDEN
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.topi.arguments import numbered_type
@@ -10,7 +11,7 @@ from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Tensor, compute, require
 
 
-@operator("Cast", kind=Kind.ELEMENTWISE)
+@operator("Cast", WIDEN, kind=Kind.ELEMENTWISE)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`saturate` and `round_mode` concern only 8-bit floats."""
     return compute(x.shape, numbered_type(to), lambda *i: x.stored(i))

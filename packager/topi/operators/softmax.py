@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.maths import mathlib
-from packager.kernel.maths.floats import is_finite
 from packager.topi.operators.reductions import extreme_position, reduced
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import (
@@ -35,25 +33,8 @@ def _less_peak(x: Tensor, axes: Sequence[int]) -> Tensor:
 def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
     axes = softmax_axes(x.rank, opset, axis)
     lowered = _less_peak(x, axes)
-    if x.dtype is DType.FLOAT16:
-        return _stepwise_softmax(lowered, axes, x.dtype)
     total = reduced("sum", x, axes, lambda i: mathlib.exp(lowered[i]))
     return compute(x.shape, x.dtype, lambda *i: mathlib.exp(lowered[i]) * (1 / total[i]))
-
-
-def _stepwise_softmax(lowered: Tensor, axes: Sequence[int], dtype: DType) -> Tensor:
-    """Rounds after each step, as ONNX's function body does: its tests hold float16 to that."""
-
-    def rounded(value: Expr) -> Expr:
-        return e.cast(e.cast(value, dtype), value.dtype)
-
-    weight = compute(lowered.shape, dtype, lambda *i: mathlib.exp(rounded(lowered[i])))
-    total = reduced("sum", weight, axes, weight.__getitem__)
-
-    def element(*i: Expr) -> Expr:
-        return weight[i] / e.select(is_finite(rounded(total[i])), rounded(total[i]), total[i])
-
-    return compute(lowered.shape, dtype, element)
 
 
 @operator("LogSoftmax", kind=Kind.REDUCTION)
