@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import LEVELS, Net, assert_close, check, reference, run
+from support import LEVELS, Net, assert_close, check, reference, run, slow_unless
 
 BATCH, HEADS, TOKENS, DEPTH = 2, 2, 19, 12
 LOWEST = np.finfo(np.float32).min
@@ -107,6 +107,26 @@ def test_non_finite_values_reach_just_what_they_would_one_operator_at_a_time():
     assert "attention" in result.algorithms
     assert 0.2 < np.isfinite(expected).mean() < 0.8
     assert_close(result.outputs[y], expected.reshape(BATCH, TOKENS, -1), 1e-5)
+
+
+@pytest.mark.parametrize("level", [slow_unless(level == 3, level) for level in LEVELS])
+def test_huge_and_tiny_values_and_scores_keep_their_digits(level):
+    net, keys = Net(), 300
+    sizes = np.array([1e38, 1e-38, 3e38, 1, 1e35, 1e-39])[:, None, None]  # a head for each
+    q, k = net.randn(len(sizes), 40, 8), net.randn(len(sizes), 8, keys)
+    q[:, 0], q[:, 1] = 0, q[:, 1] * 1e36  # even weights, and a single key
+    v = (net.rng.uniform(0.5, 1, (len(sizes), keys, 20)) * sizes).astype(np.float32)
+    product = net.op("MatMul", net.input("q", q), net.input("k", k))
+    weights = net.op("Softmax", net.op("Div", product, net.const(3)))
+    y = net.op("MatMul", weights, net.input("v", v))
+    result = run(net.model(y), net.feeds, opt_level=level)
+
+    scores = q.astype(np.float64) @ k / 3
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    expected = powers / powers.sum(-1, keepdims=True) @ v
+    # Unfused, each term is normalised before it is added, and so rounds as a subnormal.
+    np.testing.assert_allclose(result.outputs[y], expected, 1e-5, 0 if level >= 2 else keys * 1e-45)
+    assert ("attention" in result.algorithms) == (level >= 2)
 
 
 def test_what_only_looks_like_attention_is_left_alone():

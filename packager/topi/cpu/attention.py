@@ -17,7 +17,8 @@ from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
-from packager.kernel.lanes import transpose
+from packager.kernel.lanes import any_lane, transpose
+from packager.kernel.maths.floats import bits_of
 from packager.kernel.maths.mathlib import decay
 from packager.kernel.vectorize import Emitter
 from packager.topi.cpu import cost
@@ -146,6 +147,7 @@ class _Writer:
         self.value_copy = k.scratch((value_groups, self.keys, self.value_width))
         self.query_copy = k.scratch((depth, self.width))
         self.scores = k.scratch((self.keys, self.width))
+        self.value_scale = k.scratch((1,)).buffer  # what `value_copy` was divided by
         self.factors = k.stack((self.width,)).buffer  # what each query's output still lacks
 
     def write(self) -> None:
@@ -182,6 +184,7 @@ class _Writer:
             self._prefetch(2, key + _AHEAD, start)
             return self._vector(lambda n: values.broadcast((*self.head, key, start + n)), count)
 
+        largest = k.local(e.splat(e.const(0, DType.INT32), k.lanes))  # as bits, which are quicker
         with k.loop(self.keys) as key:
             for start, counts in each_group(k, self.depth, _MOST_VECTORS * k.lanes):
                 for n, count in enumerate(counts):
@@ -192,6 +195,20 @@ class _Writer:
                     at = self.value_copy.offset((start // self.value_width, key, n * k.lanes))
                     value = value_vector(key, start + n * k.lanes, count)
                     k.store(self.value_copy.buffer, at, value)
+                    k.set(largest, e.maximum(k.get(largest), bits_of(abs(value))))
+        self._scale_huge_values(k.get(largest))
+
+    def _scale_huge_values(self, largest_bits: Expr) -> None:
+        """Values are summed with weights of up to 1 each, so the sum can overflow where their
+        mean does not. Only then are they scaled down, as that would cost tiny ones digits."""
+        k, copy, scale = self.k, self.value_copy, 2.0 ** (self.keys.bit_length() + 1)
+        limit = bits_of(k.vector(2.0**128 / scale))
+        k.store(self.value_scale, 0, e.const(1, DType.FLOAT32))
+        with k.when(any_lane(largest_bits >= limit)):
+            k.store(self.value_scale, 0, e.const(scale, DType.FLOAT32))
+            with k.loop(math.prod(copy.shape) // k.lanes) as vector:
+                value = k.load(copy.buffer, vector * k.lanes, k.lanes)
+                k.store(copy.buffer, vector * k.lanes, value * (1 / scale))
 
     def _copy_queries(self, first: Expr, counts: Sequence[int]) -> None:
         """Transposed. Lanes past the last query repeat it."""
@@ -279,7 +296,8 @@ class _Writer:
                 k.set(totals[n], k.get(totals[n]) + power)
         factors = [k.local(1 / k.get(total)) for total in totals]
         for n, factor in enumerate(factors):
-            k.store(self.factors, n * k.lanes, k.get(factor) if weights is held else k.vector(1))
+            lacking = k.get(factor) if weights is held else k.vector(1)
+            k.store(self.factors, n * k.lanes, lacking * k.load(self.value_scale, 0))
         if weights is held:
             return
         for batch in self._each_score(vectors):
