@@ -45,12 +45,10 @@ FUNCTIONS = {
 
 
 def within_ulps(dtype, ulps, scale=None):
-    """Results that are barely normal numbers, or less, may be flushed to zero."""
+    """A subnormal's unit in the last place is the smallest subnormal."""
     info = ml_dtypes.finfo(dtype)
-    smallest = 2 * min(float(info.tiny), float(np.finfo(np.float32).tiny))
     if info.bits == 16:
         ulps = 0.51
-        smallest = max(smallest, float(info.smallest_subnormal))
 
     def compare(actual, expected):
         assert actual.dtype == dtype
@@ -61,7 +59,7 @@ def within_ulps(dtype, ulps, scale=None):
         size = abs(expected if scale is None else scale)
         unit = np.ldexp(np.longdouble(float(info.eps)), np.frexp(size)[1] - 1) * (size > 0)
         error = abs(actual.astype(np.float64) - expected)
-        wrong = ~exact & ~(error <= np.maximum(ulps * unit, smallest))
+        wrong = ~exact & ~(error <= ulps * np.maximum(unit, float(info.smallest_subnormal)))
         assert not wrong.any(), (np.flatnonzero(wrong)[:5], actual[wrong][:5], expected[wrong][:5])
 
     return compare
@@ -77,6 +75,7 @@ def arguments(rng, dtype):
         random_bits(rng, dtype, 3000),
         *(rng.uniform(-end, end, 1500) for end in (1, 3, 10, overflow + 1)),
         rng.uniform(overflow - 1, overflow + 1, 200),
+        rng.uniform(math.log(np.finfo(dtype).smallest_subnormal) - 2, 2 - overflow, 400),
         np.arange(1, 400) * (np.pi / 2),
         [16367173 * 2.0**72, 6381956970095103 * 2.0**797],  # very near multiples of π / 2
         near_one,

@@ -46,7 +46,7 @@ def ln2_parts(dtype: DType) -> tuple[float, float]:
     return head, float(_PRECISE.subtract(_PRECISE_LN2, Decimal.from_float(head)))
 
 
-def nearest_power(x: Expr, factor: float, offset: int = 0) -> tuple[Expr, Expr]:
+def nearest_power(x: Expr, factor: float, offset: Expr | int = 0) -> tuple[Expr, Expr]:
     """The integer n nearest to `x * factor`, and 2**(n + offset).
 
     The power must be a normal number, or the one just below them, which comes out as zero.
@@ -71,8 +71,22 @@ def expm1_ratio(dtype: DType) -> tuple[float, ...]:
     return (1.0, *fit(_exp_goal, -0.347, 0.347, FORMATS[dtype].roundoff))
 
 
-def exp(x: Expr, halvings: int = 0) -> Expr:
-    """e**x / 2**halvings. What is too small for a normal number is zero: subnormals are slow."""
+def exp(x: Expr) -> Expr:
+    """e**x, down to the smallest subnormal."""
+    form = FORMATS[x.dtype]
+    lift = form.fraction_bits + 3
+    lowest = -(form.bias + lift - 2) * LN2  # whose result rounds to zero
+    # The power of two comes in two normal factors, so that only the last product rounds to a
+    # subnormal. A factor of zero spares masked inputs the slow arithmetic of an underflow.
+    offset = e.select(x < 0, e.const(lift, x.dtype), -1)
+    rest = e.select(x < 0, e.select(x < lowest, 0, e.const(2.0**-lift, x.dtype)), 2)
+    x = e.clamp(x, lowest, (form.bias + 1.25) * LN2)
+    n, power = nearest_power(x, 1 / LN2, offset)
+    return polynomial(less_ln2s(x, n), (1, *expm1_ratio(x.dtype))) * power * rest
+
+
+def flushed_exp(x: Expr, halvings: int = 0) -> Expr:
+    """e**x / 2**halvings, or zero for a subnormal, which is slow. For where that cannot matter."""
     bias = FORMATS[x.dtype].bias
     x = e.clamp(x, (1 + halvings - bias) * LN2, (bias + halvings + 1.25) * LN2)
     # Half of the power, since that itself can overflow when the result does not.
@@ -99,11 +113,14 @@ def bounded_expm1(x: Expr) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
-    return e.select(x > _SATURATED, exp(x), bounded_expm1(x))
+    return e.select(x > _SATURATED, flushed_exp(x), bounded_expm1(x))
 
 
 def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + exp(-x))
+    """Both sides of 1 / (1 + exp(-x)) are scaled, or it would overflow for a subnormal result."""
+    halvings = FORMATS[x.dtype].fraction_bits
+    one = math.ldexp(1, -halvings)
+    return one / (one + flushed_exp(-x, halvings))
 
 
 def tanh(x: Expr) -> Expr:
@@ -192,4 +209,4 @@ def log1p(x: Expr) -> Expr:
 
 
 def softplus(x: Expr) -> Expr:
-    return e.maximum(x, 0) + log1p(exp(-abs(x)))
+    return e.maximum(x, 0) + log1p(exp(e.select(x < 0, x, -e.minimum(x, _SATURATED))))

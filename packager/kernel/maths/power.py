@@ -29,17 +29,23 @@ def power(base: Expr, exponent: Expr) -> Expr:
     x, y = e.cast(base, DType.FLOAT64), e.cast(exponent, DType.FLOAT64)
     if base.dtype is DType.FLOAT64:
         return _with_special_cases(x, y, _extended_power(abs(x), y))
-    return e.cast(_with_special_cases(x, y, mathlib.exp(y * mathlib.log(abs(x)))), base.dtype)
+    magnitude = mathlib.flushed_exp(y * mathlib.log(abs(x)))
+    return e.cast(_with_special_cases(x, y, magnitude), base.dtype)
 
 
 def _by_products(x: Expr, quarters: int) -> Expr:
     """x ** (quarters / 4), from products and square roots."""
     if quarters % 4:  # such powers of -inf and -0 are those of inf and 0
         x = e.select(e.equal(x, -math.inf), math.inf, x + 0.0)
-    root, count = e.unary("sqrt", x), abs(quarters)
+    count, numerator = abs(quarters), e.const(1, x.dtype)
+    if quarters < -4:  # scaled, or the product would overflow where its inverse is subnormal
+        shift = FORMATS[x.dtype].fraction_bits // 6 + 1
+        numerator = e.select(abs(x) > 1, 2.0 ** (-shift * count), numerator)
+        x = e.select(abs(x) > 1, x * 16.0**-shift, x)
+    root = e.unary("sqrt", x)
     factors = [x] * (count // 4) + [root] * (count // 2 % 2) + [e.unary("sqrt", root)] * (count % 2)
     product = functools.reduce(Expr.__mul__, factors, e.const(1, x.dtype))
-    return 1 / product if quarters < 0 else product
+    return numerator / product if quarters < 0 else product
 
 
 def _is_whole(x: Expr) -> Expr:

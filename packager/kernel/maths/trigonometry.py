@@ -142,12 +142,12 @@ def acos(x: Expr) -> Expr:
 
 
 def sinh(x: Expr) -> Expr:
-    half = mathlib.exp(abs(x), halvings=1)
+    half = mathlib.flushed_exp(abs(x), halvings=1)
     return e.select(abs(x) < 1, x * _even(x, _sinh_goal, 1), with_sign(half - 0.25 / half, x))
 
 
 def cosh(x: Expr) -> Expr:
-    half = mathlib.exp(abs(x), halvings=1)
+    half = mathlib.flushed_exp(abs(x), halvings=1)
     return half + 0.25 / half
 
 

@@ -93,7 +93,7 @@ def softsign(x: Expr) -> Expr:
 @elementwise("Mish")
 def mish(x: Expr) -> Expr:
     """tanh(softplus(x)) is a ratio of quadratics in exp(x), and is one from 20 on."""
-    grown = mathlib.exp(e.minimum(x, 20))
+    grown = mathlib.flushed_exp(e.minimum(x, 20))
     quadratic = grown * (grown + 2)
     return x * (quadratic / (quadratic + 2))
 

@@ -65,7 +65,7 @@ def _log_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = reduced("max", x, axes, x.__getitem__)
     shift = _mapped(peak, lambda value: e.select(is_finite(value), value, 0))
-    total = reduced("sum", x, axes, lambda i: mathlib.exp(x[i] - shift[i]))
+    total = reduced("sum", x, axes, lambda i: mathlib.flushed_exp(x[i] - shift[i]))
     return compute(total.shape, total.dtype, lambda *i: mathlib.log(total[i]) + shift[i])
 
 

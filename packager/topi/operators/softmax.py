@@ -33,8 +33,8 @@ def _less_peak(x: Tensor, axes: Sequence[int]) -> Tensor:
 def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
     axes = softmax_axes(x.rank, opset, axis)
     lowered = _less_peak(x, axes)
-    total = reduced("sum", x, axes, lambda i: mathlib.exp(lowered[i]))
-    return compute(x.shape, x.dtype, lambda *i: mathlib.exp(lowered[i]) * (1 / total[i]))
+    total = reduced("sum", x, axes, lambda i: mathlib.flushed_exp(lowered[i]))
+    return compute(x.shape, x.dtype, lambda *i: mathlib.flushed_exp(lowered[i]) * (1 / total[i]))
 
 
 @operator("LogSoftmax", kind=Kind.REDUCTION)
@@ -47,7 +47,9 @@ def log_softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
         return e.equal(lowered[i], 0)
 
     peaks = reduced("sum", x, axes, is_peak)
-    others = reduced("sum", x, axes, lambda i: e.select(is_peak(i), 0, mathlib.exp(lowered[i])))
+    others = reduced(
+        "sum", x, axes, lambda i: e.select(is_peak(i), 0, mathlib.flushed_exp(lowered[i]))
+    )
     return compute(
         x.shape, x.dtype, lambda *i: lowered[i] - mathlib.log1p(peaks[i] - 1 + others[i])
     )
