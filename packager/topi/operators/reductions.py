@@ -54,8 +54,11 @@ def mean(x: Tensor, axes: Sequence[int], term: Callable[[Position], Expr]) -> Te
 
 def norm(x: Tensor, axes: Sequence[int], p: int) -> Tensor:
     require(p > 0, "its p must be positive")
-    total = reduced("sum", x, axes, lambda i: power(abs(x[i]), e.index(p)))
-    return _mapped(total, lambda value: power(value, e.const(1 / p, DType.FLOAT64)))
+    # Squares overflow and underflow float32 long before their norm does.
+    wide = DType.FLOAT64 if p > 1 else x.dtype.arithmetic
+    total = reduced("sum", x, axes, lambda i: power(abs(e.cast(x[i], wide)), e.index(p)), wide)
+    root = e.const(1 / p, DType.FLOAT64)
+    return compute(total.shape, x.dtype.arithmetic, lambda *i: power(total[i], root))
 
 
 def _log_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
