@@ -117,8 +117,7 @@ def lower(
 ) -> Lowered:
     passes = chosen_passes(opt_level, as_list("disable_pass", disable_pass), device)
     report("importing", 0, 1)
-    source = Source.of(model)
-    graph, fixed = import_model(source.take(), source.path, bindings)
+    graph, fixed = import_model(Source.of(model), bindings)
     dump.graph(0, "import", graph)
     for number, (stage, graph) in enumerate(run_passes(graph, passes, device), 1):  # noqa: B020
         report("optimising", number, len(passes))

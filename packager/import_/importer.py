@@ -12,12 +12,15 @@ import onnx
 from packager.errors import PackagerError
 from packager.import_.bodies import graph_body, weights_of
 from packager.import_.builder import GraphBuilder
+from packager.import_.divergences import divergences
 from packager.import_.inputs import Bindings, bind_inputs
 from packager.import_.model_file import check_model
 from packager.import_.refusals import Cause, Refused, causes, listed, refusal_text
+from packager.import_.source import Source
 from packager.import_.walker import Slot, Walker
 from packager.ir.graph import Graph, Value
 from packager.ir.limits import CONSTANT, CONSTANTS, MOST_GROWTH, PORT
+from packager.notices import logger
 from packager.topi.folding import check_constants
 
 
@@ -28,18 +31,23 @@ class Attempt:
     causes: list[Cause]
 
 
-def import_model(
-    model: onnx.ModelProto, path: Path | None, bindings: Bindings
-) -> tuple[Graph, list[Value]]:
-    """The graph, and the inputs that `--const` fixed. External weights lie beside `path`."""
-    attempt = attempt_import(model, path, bindings)
+def import_model(source: Source, bindings: Bindings) -> tuple[Graph, list[Value]]:
+    """The graph, and the inputs that `--const` fixed."""
+    attempt = attempt_import(source.take(), source.path, bindings)
     if attempt.causes:
         raise PackagerError(refusal_text(attempt.causes))
+    for warning in divergences(attempt.graph):
+        if warning not in source.warnings:
+            source.warnings.add(warning)
+            logger.warning("%s", warning)
     return attempt.graph, attempt.fixed
 
 
 def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings) -> Attempt:
-    """Import all that can be, and find every reason to refuse the rest."""
+    """Import all that can be, and find every reason to refuse the rest.
+
+    External weights lie beside `path`.
+    """
     check_model(model)
     _check_output_names(model.graph, bindings.output_names)
     body = graph_body(model.graph, bindings.output_names)

@@ -19,6 +19,7 @@ class Source:
         self._held = [model if isinstance(model, onnx.ModelProto) else read_model(model)]
         entries = _locations(self._held[0]) if self.path else ()
         self.data_files = sorted({entry.value for entry in entries})
+        self.warnings: set[str] = set()  # given so far: each shape imports the model again
 
     @staticmethod
     def of(model: str | os.PathLike[str] | onnx.ModelProto | Source) -> Source:

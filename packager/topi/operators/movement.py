@@ -25,6 +25,8 @@ from packager.topi.tensor import (
 )
 
 _RESHAPE = Trait.RESHAPE | Trait.VIEW
+# An exporter's end for "as far as it goes", whichever way a Slice steps.
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 @operator("Identity", LAYOUT_TRANSFORM, kind=Kind.MOVEMENT, traits=Trait.VIEW)
@@ -107,8 +109,9 @@ def slice_(
     require(all(steps), "a step is zero")
     picks = [range(extent) for extent in x.shape]
     for axis, start, end, step in zip(map(x.axis, axes), starts, ends, steps, strict=True):
+        stop = None if step < 0 and end in _OPEN_ENDS else end
         # Unlike Python, ONNX moves a start that lies before the first element onto it.
-        picks[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+        picks[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : stop : step]
     return compute(
         list(map(len, picks)),
         x.dtype,

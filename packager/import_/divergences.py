@@ -1,0 +1,117 @@
+"""Finds the nodes for which onnxruntime does not give what the exporting framework meant.
+
+A bundle follows the framework. The build names them, since `verify` will then see a difference.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from packager.import_.refusals import listed
+from packager.ir.graph import Graph, Node
+from packager.topi.operators.convolution import transposed_window
+from packager.topi.operators.resize import ROUNDINGS, Scaling, Stretch, stretches
+from packager.topi.window import Geometry, slides
+
+_WEIGHT_POSITIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
+# onnxruntime takes what the last window leaves unread for negative padding, but rounds this much
+# of it away with SAME_UPPER and with SAME_LOWER.
+_HARMLESS_UNREAD = {
+    **dict.fromkeys(_WEIGHT_POSITIONS, (2, 3)),
+    "AveragePool": (0, 0),
+    "LpPool": (1, 2),
+    "MaxPool": (0, 0),
+}
+# onnxruntime's coordinate is (position + before) / scale - after, in float32.
+_OFFSETS = {
+    "asymmetric": (0, 0),
+    "half_pixel": (0.5, 0.5),
+    "half_pixel_symmetric": (0.5, 0.5),
+    "pytorch_half_pixel": (0.5, 0.5),
+    "tf_half_pixel_for_nn": (0.5, 0),
+}
+_HALFWAY_TOLERANCE = 1e-6  # within which onnxruntime sees a tie
+
+
+def divergences(graph: Graph) -> list[str]:
+    """One warning for each operator and reason."""
+    found = defaultdict(list)
+    for node in graph.nodes:
+        if node.output.type.size and (reason := next(_reasons(node), None)):
+            found[node.op, reason].append(node.name)
+    return [
+        f"{op} node {listed(names)}: {reason}\n"
+        "  so packager verify may see a difference: compare with the original model instead"
+        for (op, reason), names in found.items()
+    ]
+
+
+def _reasons(node: Node) -> Iterator[str]:
+    if node.op in ("Resize", "Upsample"):
+        yield from _of_resize(node)
+    elif node.attrs.get("auto_pad", "").startswith("SAME"):
+        yield from _of_same_padding(node)
+
+
+def _among(node: Node, names: Mapping[str, object]) -> Any:
+    return {name: value for name, value in node.attrs.items() if name in names}
+
+
+def _of_same_padding(node: Node) -> Iterator[str]:
+    extents, geometry = node.operands[0].shape[2:], _among(node, Geometry.__annotations__)
+    if node.op == "ConvTranspose":
+        extra, taps = node.attrs.get("output_padding"), node.operands[1].shape[2:]
+        reverse = transposed_window(extents, taps, output_padding=extra, **geometry)
+        if not node.attrs.get("output_shape") and any(slide.after < 0 for slide in reverse):
+            yield (
+                "SAME padding makes the output `strides` times the input, as in TensorFlow, "
+                "and onnxruntime's is shorter"
+            )
+        return
+    is_pool = node.op in _POOLS
+    taps = (
+        node.attrs["kernel_shape"]
+        if is_pool
+        else node.operands[_WEIGHT_POSITIONS[node.op]].shape[2:]
+    )
+    window = slides(extents, taps, **geometry)
+    harmless = _HARMLESS_UNREAD[node.op][geometry["auto_pad"] == "SAME_LOWER"]
+    if any(s.extent - 1 - s.source(s.steps - 1, s.taps - 1) > harmless for s in window):
+        yield (
+            "with a stride larger than the kernel, SAME padding starts at the first element, "
+            "as in TensorFlow, and onnxruntime shifts the window or fails"
+        )
+    if is_pool and any(slide.span > slide.taps for slide in window):
+        yield "SAME padding counts the dilations, as in TensorFlow, and onnxruntime's does not"
+
+
+def _of_resize(node: Node) -> Iterator[str]:
+    x = node.operands[0]
+    changes = stretches(x.shape, **_among(node, Scaling.__annotations__))
+    if node.attrs.get("mode", "nearest") == "nearest":
+        if any(map(_float32_misses_a_tie, changes)):
+            yield "a sample lies exactly on a tie, which onnxruntime's float32 coordinates miss"
+    elif changes and x.dtype.is_integer and not node.attrs.get("antialias"):
+        yield "interpolated integers are rounded, as in PyTorch, and onnxruntime truncates them"
+
+
+def _float32_misses_a_tie(stretch: Stretch) -> bool:
+    if stretch.transformation not in _OFFSETS or stretch.new == 1:
+        return False
+    before, after = _OFFSETS[stretch.transformation]
+    positions, scale = np.arange(stretch.new, dtype=np.float32), np.float32(stretch.scale)
+    at = (positions + before) / scale - after
+    if stretch.transformation == "half_pixel_symmetric":  # partly in float64
+        shift = stretch.old / 2 * (1 - stretch.new / (scale * stretch.old))
+        at = (shift + (positions.astype(float) + before) / scale - after).astype(np.float32)
+    at = at.astype(float)
+    if stretch.rounding.startswith("round"):
+        halfway = np.floor(at) + 0.5
+        at = np.where(abs(at - halfway) <= _HALFWAY_TOLERANCE, halfway, at)
+    theirs = np.clip(ROUNDINGS[stretch.rounding](at, 1), 0, stretch.old - 1)
+    return bool((theirs != stretch.nearest()).any())
