@@ -11,6 +11,7 @@ from onnx.defs import OpSchema
 
 from conformance.cases import Case
 from conformance.runner import Outcome, Verdict
+from packager.import_ import withdrawn
 from packager.import_.call import HANDLERS
 from packager.import_.static_values import SIZED_BY_INPUT
 from packager.import_.walker import is_supported
@@ -78,15 +79,15 @@ def _form(schema: OpSchema) -> str:
         return "refused"
     if schema.name in SIZED_BY_INPUT:
         return "refused, unless constants decide its size"
-    if schema.name in HANDLERS:
-        return "build time"
-    return "kernel" if schema.name in OPERATORS else "function"
+    if schema.name in OPERATORS:
+        return "kernel"
+    return "build time" if schema.name in HANDLERS else "function"
 
 
 def _operator_rows(results: _Results) -> list[list[str]]:
     total = Counter(case.operator for case, _ in results)
     passed = Counter(case.operator for case, o in results if o.verdict is Verdict.PASS)
-    schemas = {
+    schemas = withdrawn.SCHEMAS | {
         schema.name: schema
         for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=_age)
         if schema.domain in ("", "ai.onnx.preview")

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from devices import device  # noqa: F401
 from gpu import driver, stand_in  # noqa: F401
 from hypothesis import HealthCheck, settings
 

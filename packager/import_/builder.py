@@ -25,6 +25,8 @@ class GraphBuilder:
         self.nodes: list[Node] = []
         self.allowance = Allowance()
         self.open_trips = 0  # of all loops whose bodies decide when they end
+        # While a subgraph that a run may skip is imported: the bool that says whether it counts.
+        self.predicate: Value | None = None
         self._producers: dict[Value, Node] = {}
         self._types: dict[Hashable, tuple[TensorType, ...]] = {}
         self._from_constants: set[Value] = set()

@@ -1,6 +1,7 @@
 """One use of an operator, and the table of the operators that the importer itself resolves.
 
-Those are the ones that leave no kernel of their own: constants, shapes, sequences, control flow.
+Those are the ones that leave no kernel of their own (constants, shapes, sequences, control flow),
+and those whose kernel depends on what the build knows.
 A handler takes the `Call` and the node's inputs, which fit its schema, and returns its outputs.
 """
 

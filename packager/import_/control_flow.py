@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
 
 from packager.import_.bodies import Body
 from packager.import_.call import Call, Item, Tensors, handles, tensors
 from packager.import_.refusals import BlockedError, Refused
+from packager.import_.variants import DIVISIONS
 from packager.ir.dtype import DType
 from packager.ir.graph import Node, Value
 from packager.ir.limits import OPEN_TRIPS, TRIPS
 from packager.topi.registry import may_fail
 from packager.topi.tensor import OperatorError, normalize_axis, require
+
+_SKIPPED = {"If": "its branch is not taken", "Loop": "the loop has stopped"}
 
 
 @handles("If")
@@ -25,41 +31,65 @@ def if_(call: Call, condition: Value) -> Sequence[Item]:
 
 def _both_branches(call: Call, condition: Value, branches: Sequence[Body]) -> Sequence[Item]:
     """Compute both and select, where the branch that is not taken can do no harm."""
-
-    def refusal(reason: str) -> OperatorError:
-        return OperatorError(
-            f"its condition must be known at build time, as {reason}{call.way_to_fix(condition)}"
-        )
-
-    start = len(call.builder.nodes)
+    switch = call.reshape(condition, ())
     outcomes, refused = [], []
-    for branch in branches:
+    for branch, is_taken in zip(branches, (switch, call.emit("Not", switch)), strict=True):
         try:
-            outcomes.append(call.run(branch, (), ""))
+            with _predicated(call, is_taken):
+                outcomes.append(call.run(branch, (), ""))
         except BlockedError as blocked:
             refused.append(blocked.refused)
     if refused:
         raise BlockedError(Refused(None, tuple(refused)))
     then, otherwise = outcomes
-    for node in call.builder.nodes[start:]:
-        if _can_fail(call, node):
-            raise refusal(f"{node.op} node {node.name!r} could fail when its branch is not taken")
     require(len(then) == len(otherwise), "its branches differ in their number of outputs")
-    switch = call.reshape(condition, ())
-    results = []
-    for name, a, b in zip(call.outputs, then, otherwise, strict=False):
-        if not (isinstance(a, Value) and isinstance(b, Value)):
-            raise refusal("its branches give sequences or optionals")
-        if a.type != b.type:
-            raise refusal(f"its branches differ in the shape or type of {name!r}")
-        results.append(call.emit("Where", switch, a, b))
-    return results
+    return _selected(call, switch, then, otherwise)
+
+
+@contextmanager
+def _predicated(call: Call, condition: Value) -> Iterator[None]:
+    """For nodes that every run computes, though they count only where `condition` holds."""
+    builder = call.builder
+    outer, start = builder.predicate, len(builder.nodes)
+    builder.predicate = call.emit("And", outer, condition) if outer else condition
+    try:
+        yield
+    finally:
+        builder.predicate = outer
+    for node in builder.nodes[start:]:
+        if _can_fail(call, node):
+            reason = f"{node.op} node {node.name!r} could fail when {_SKIPPED[call.op]}"
+            raise _needs_constant(call, condition, reason)
 
 
 def _can_fail(call: Call, node: Node) -> bool:
-    """Run-time checks are about indices, lengths and divisors, which are all integers."""
-    return may_fail(node) and any(
-        not value.dtype.is_float and not call.builder.is_constant(value) for value in node.operands
+    """Run-time checks are about integers. That of a divisor heeds the predicate."""
+    return (
+        may_fail(node)
+        and node.op not in DIVISIONS
+        and any(not v.dtype.is_float and not call.builder.is_constant(v) for v in node.operands)
+    )
+
+
+def _selected(
+    call: Call, switch: Value, chosen: Sequence[Item], otherwise: Sequence[Item]
+) -> list[Item]:
+    results: list[Item] = []
+    parts = "branches" if call.op == "If" else "trips"
+    for number, (a, b) in enumerate(zip(chosen, otherwise, strict=True)):
+        if not (isinstance(a, Value) and isinstance(b, Value)):
+            raise _needs_constant(call, switch, f"its {parts} give sequences or optionals")
+        if a.type != b.type:
+            name = call.outputs[number] if number < len(call.outputs) else a.name
+            reason = f"its {parts} differ in the shape or type of {name!r}"
+            raise _needs_constant(call, switch, reason)
+        results.append(a if a is b else call.emit("Where", switch, a, b))
+    return results
+
+
+def _needs_constant(call: Call, condition: Value, reason: str) -> OperatorError:
+    return OperatorError(
+        f"its condition must be known at build time, as {reason}{call.way_to_fix(condition)}"
     )
 
 
@@ -67,37 +97,61 @@ def _can_fail(call: Call, node: Node) -> bool:
 def loop(
     call: Call, limit: Value | None = None, condition: Value | None = None, *initial: Item
 ) -> Sequence[Item]:
+    """The body's condition counts even without a condition input.
+
+    ONNX's text ignores it there, but that is how onnxscript writes `break`.
+    """
     body: Body = call.attrs["body"]
-    require(limit or condition, "it has neither a trip count nor a condition, so it never ends")
     require(len(body.outputs) > len(initial), "its body has too few outputs")
+    has_scan_outputs = len(body.outputs) > 1 + len(initial)
     trips = None if limit is None else call.number(limit, "trip count")
+    is_bounded = trips is not None and trips <= TRIPS.most
+    going, state = condition or call.constant(True), list(initial)
     # With a condition that can change, the trip count may be only a bound that is never reached.
-    is_counted = not condition or (_keeps_condition(body) and call.number(condition, "condition"))
+    is_counted = (_keeps_condition(body) and _truth(call, going)) or (is_bounded and not condition)
     if is_counted and trips is None:
         raise TRIPS.error("it never ends")
     if is_counted:
         TRIPS.check(trips or 0, "it repeats {} times")
-    going, state = condition or call.constant(True), list(initial)
 
     def trip(number: int) -> list[Item]:
-        return call.run(body, [call.constant(number, DType.INT64), going, *state], f"[{number}]")
+        holds = call.constant(np.ones(going.shape, bool))
+        return call.run(body, [call.constant(number, DType.INT64), holds, *state], f"[{number}]")
 
     rows = []
+    running: Value | None = None  # whether the loop gets this far, once only the run can tell
     for number in call.trips(trips or 0) if is_counted else range(TRIPS.most + 1):
         if trips is not None and number >= trips:
             break
-        if condition and not call.number(going, "condition"):
+        if (goes_on := _truth(call, going)) is False:
             break
+        if goes_on is None:
+            if has_scan_outputs:
+                raise _needs_constant(call, going, "it decides the size of its scan outputs")
+            if not is_bounded:
+                raise _needs_constant(call, going, f"it has no trip count of up to {TRIPS}")
+            switch = call.reshape(going, ())
+            running = call.emit("And", running, switch) if running else switch
         TRIPS.check(number + 1, "it repeats {} times or more")
         call.builder.open_trips += not is_counted
         OPEN_TRIPS.check(call.builder.open_trips, "with it, loops repeat {} times or more")
-        results = trip(number)
-        (going,), state = tensors(results[:1], "conditions"), results[1 : 1 + len(state)]
+        with _predicated(call, running) if running else nullcontext():
+            results = trip(number)
+        (going,), carried = tensors(results[:1], "conditions"), results[1 : 1 + len(state)]
+        state = _selected(call, running, carried, state) if running else carried
         rows.append(tensors(results[1 + len(state) :], "scan outputs"))
-    if rows or len(body.outputs) == 1 + len(state):
+    if rows or not has_scan_outputs:
         return [*state, *(call.stack(column, 0) for column in zip(*rows, strict=True))]
     samples = tensors(trip(0)[1 + len(state) :], "scan outputs")
     return [*state, *(_stack_of_none(call, sample, 0) for sample in samples)]
+
+
+def _truth(call: Call, condition: Value) -> bool | None:
+    """None if only the run can tell."""
+    is_bool = condition.type.size == 1 and condition.dtype is DType.BOOL
+    require(is_bool, f"its condition is {condition.type}, not a single bool")
+    known = call.builder.evaluate(condition)
+    return None if known is None else bool(known.item())
 
 
 def _keeps_condition(body: Body) -> bool:

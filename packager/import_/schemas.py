@@ -12,6 +12,7 @@ from onnx.checker import ValidationError
 from onnx.defs import OpSchema
 from onnx.shape_inference import InferenceError
 
+from packager.import_ import withdrawn
 from packager.import_.call import Item
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
@@ -34,7 +35,7 @@ def find_schema(op: str, domain: str, opset: int) -> OpSchema | None:
     try:
         return onnx.defs.get_schema(op, opset, domain)
     except (onnx.defs.SchemaError, TypeError):  # the latter for an opset that is no C int
-        return None
+        return withdrawn.SCHEMAS.get(op) if not domain and opset > 0 else None
 
 
 def has_body(schema: OpSchema) -> bool:

@@ -13,7 +13,7 @@ from onnx import AttributeProto
 from onnx.defs import OpSchema
 
 from packager.errors import PackagerError
-from packager.import_ import control_flow, sequences, static_values  # noqa: F401 - for HANDLERS
+from packager.import_ import control_flow, sequences, static_values, variants  # noqa: F401 - HANDLERS
 from packager.import_.bodies import Body, Step, function_body, graph_body, malformed
 from packager.import_.builder import GraphBuilder
 from packager.import_.call import HANDLERS, Call, Item
@@ -180,6 +180,8 @@ class Walker:
         schema = find_schema(node.op_type, domain, opset)
         if schema is None or not is_supported(schema) or self._is_sized_by_data(node, inputs):
             return self._unsupported(step, inputs, scope)
+        if schema.deprecated:
+            opset = schema.since_version  # later opsets change nothing about it
         items = [item for item in inputs if not isinstance(item, Refused)]
         if len(items) < len(inputs):
             return self._blocked(step, inputs, scope)

@@ -73,6 +73,8 @@ def _can_join(node: Node, readers: Sequence[Node], group: _Group, epilogues: set
     root, kind = group.members[0], kind_of(node)
     if _stands_alone(node) or _stands_alone(root) or len(group.members) >= _MOST_MEMBERS:
         return False
+    if node.algorithms and any(map(checks_data, group.members)):
+        return False  # an epilogue may also run on a tile's padding, which must fail no check
     is_aligned = _is_aligned(node, readers, group)
     if node.output in epilogues or kind in (Kind.REDUCTION, Kind.STENCIL):
         # Better in the kernel before it, if here it would part that from its results.

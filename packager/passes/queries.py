@@ -47,6 +47,6 @@ def ignores_axes(node: Node) -> bool:
 
 
 def checks_data(node: Node) -> bool:
-    """Whether it can fail a run, for an index that the run gives it."""
+    """Whether it can fail a run, for an index or a divisor that the run gives it."""
     indices = (v for v in node.operands[1:] if v.data is None and not v.dtype.is_float)
     return may_fail(node) and any(indices)

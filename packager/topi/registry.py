@@ -45,6 +45,7 @@ class Trait(Flag):
     VIEW = auto()  # it may need no kernel, if its inputs and its output are stored alike
     RESHAPE = auto()  # its output has the input's elements in the same order
     BLEND = auto()  # a movement that reads several elements for each output
+    INFALLIBLE = auto()  # it makes no use of its `check`
 
 
 # Fixed, or given the node's attributes.
@@ -95,7 +96,9 @@ def operator(
     return register
 
 
-def elementwise(*names: str, dtype: DType | None = None) -> Callable[[_Formula], _Formula]:
+def elementwise(
+    *names: str, dtype: DType | None = None, traits: _Traits = Trait.NONE
+) -> Callable[[_Formula], _Formula]:
     """Define an operator by a formula on elements. The type is the first input's by default."""
 
     def register(formula: _Formula) -> _Formula:
@@ -107,7 +110,7 @@ def elementwise(*names: str, dtype: DType | None = None) -> Callable[[_Formula],
                 lambda *i: formula(*(x and x.broadcast(i) for x in inputs), **attrs),
             )
 
-        _register(names, Kind.ELEMENTWISE, Trait.NONE, definition, formula)
+        _register(names, Kind.ELEMENTWISE, traits, definition, formula)
         return formula
 
     return register
@@ -155,5 +158,5 @@ def has_trait(node: Node, trait: Trait) -> bool:
 
 
 def may_fail(node: Node) -> bool:
-    """Whether its operator checks data as it runs, such as indices."""
-    return "check" in OPERATORS[node.op].keywords
+    """Whether its operator checks data as it runs, such as indices or divisors."""
+    return "check" in OPERATORS[node.op].keywords and not has_trait(node, Trait.INFALLIBLE)

@@ -6,8 +6,6 @@ from conformance.cases import all_cases
 
 KNOWN_REFUSALS = (
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    "test_batchnorm_epsilon_training_mode",
-    "test_batchnorm_example_training_mode",
     "test_dequantizepacked_empty",
 )
 

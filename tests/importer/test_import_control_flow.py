@@ -161,6 +161,45 @@ def test_nested_loops_that_end_on_a_condition_and_fill_a_sequence(level):
     assert check(model, feeds_for(model), opt_level=level).outputs["y"].shape == (6,)
 
 
+BREAKING = """
+g (int64[2] x, int64 bound, bool begin) => (int64[2] y) <int64 most = {%d}, int64 three = {3}> {
+    y = Loop(%s, x) <
+        body = step (int64 i, bool on, int64[2] v) => (bool more, int64[2] w) {
+            more = Less(i, %s)
+            left = Sub(%s, i)
+            one = Constant<value = int64 {1}>()
+            divisor = Add(left, one)
+            share = Div(v, divisor)
+            w = Add(v, share)
+        }
+    >
+}"""
+
+
+@pytest.mark.parametrize(("most", "inputs"), [(9, "most, "), (2**63 - 1, "most, "), (0, '"", ')])
+def test_a_loop_without_a_condition_input_stops_when_its_body_says(most, inputs):
+    model = parse(BREAKING % (most, inputs, "three", "three"))
+    check(model, {"x": np.array([50, -70]), "bound": np.array(0), "begin": np.array(True)})
+
+
+@pytest.mark.parametrize("inputs", ["most, ", "most, begin"])
+def test_a_bounded_loop_stops_on_the_data(inputs, device, tmp_path):
+    """The trip after the last would divide by zero."""
+    whole = parse(BREAKING % (5, inputs, "bound", "bound"))
+    packager.build(whole, tmp_path, **device)
+    with packager.load(tmp_path) as model:
+        for bound, begin in ((0, True), (2, True), (9, True), (2, False)):
+            feeds = {"x": np.array([50, -70]), "bound": np.array(bound), "begin": np.array(begin)}
+            assert_close(model.run(feeds)["y"], reference(whole, feeds)["y"])
+
+
+def test_loops_that_cannot_stop_on_the_data():
+    unbounded = BREAKING % (2**63 - 1, "most, ", "bound", "bound")
+    assert "as it has no trip count of up to 4,096" in refusal(parse(unbounded))
+    indexing = (BREAKING % (5, "most, ", "bound", "bound")).replace("Div(", "Gather(")
+    assert "could fail when the loop has stopped" in refusal(parse(indexing))
+
+
 def test_loops_that_cannot_be_unrolled():
     text = LOOP.replace("(float[3] x) =>", "(float[3] x, bool more) =>", 1)
     message = refusal(parse(text.replace("Identity(on)", "Identity(more)") % 3))

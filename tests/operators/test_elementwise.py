@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numerics import (
@@ -46,7 +47,7 @@ def by_python(function, a, b):
 
 
 def truncated_quotient(a, b):
-    return int(Fraction(a, b or 1))
+    return int(Fraction(a, b))
 
 
 @pytest.mark.parametrize(("folded", "target"), PLACES)
@@ -55,7 +56,7 @@ def truncated_quotient(a, b):
     [*INTEGERS[:2], *(pytest.param(t, marks=slow) for t in INTEGERS[2:6]), *INTEGERS[6:]],
 )
 def test_integers(dtype, folded, target):
-    """A divisor of zero counts as one, and the lowest number over -1 wraps."""
+    """The lowest number over -1 wraps."""
     cases = Cases(folded)
     a, b = all_pairs(special_values(dtype))
     bitwise = {
@@ -70,11 +71,11 @@ def test_integers(dtype, folded, target):
         cases.add(op, a, expected=function(a))
     if np.iinfo(dtype).min:
         cases.add("Neg", a, expected=-a)
-    cases.add("Div", a, b, expected=by_python(truncated_quotient, a, b))
-    cases.add("Div", a, cases.net.const(0, dtype), expected=a)
-    cases.add("Mod", a, b, expected=by_python(lambda x, y: x % (y or 1), a, b))
-    remainders = by_python(lambda x, y: x - truncated_quotient(x, y) * (y or 1), a, b)
-    cases.add("Mod", a, b, fmod=1, expected=remainders)
+    n, d = a[b != 0], b[b != 0]
+    cases.add("Div", n, d, expected=by_python(truncated_quotient, n, d))
+    cases.add("Mod", n, d, expected=by_python(int.__mod__, n, d))
+    remainders = by_python(lambda x, y: x - truncated_quotient(x, y) * y, n, d)
+    cases.add("Mod", n, d, fmod=1, expected=remainders)
     width = np.iinfo(dtype).bits
     counts = np.where(b == 3, dtype(width), np.where(b == 2, dtype(width - 1), b))
     for direction, shift in (("LEFT", int.__lshift__), ("RIGHT", int.__rshift__)):
@@ -250,3 +251,19 @@ def test_bad_attributes_are_refused(op, dtype, attrs, message):
     cases.add(op, *[x] * (1 + (op == "BitShift")), **attrs)
     with pytest.raises(PackagerError, match=f"(?s){op} node.*{message}"):
         cases.check()
+
+
+@pytest.mark.parametrize("opset", [7, 13])
+def test_clip_without_a_bound_limits_infinity(opset, device):
+    cases = Cases()
+    for dtype in FLOATS:
+        x = np.array([-np.inf, -2, 3, np.inf, np.nan], dtype)
+        # The attributes of the older form have float32's limits as their defaults.
+        most = ml_dtypes.finfo(np.float32 if opset < 11 and dtype is np.float64 else dtype).max
+        one = cases.net.const(1, dtype)
+        low, high = ([one], ["", one]) if opset >= 11 else ([], [])
+        lower, upper = ({}, {}) if opset >= 11 else ({"min": 1.0}, {"max": 1.0})
+        cases.add("Clip", x, expected=np.array([-most, -2, 3, most, np.nan], dtype))
+        cases.add("Clip", x, *low, **lower, expected=np.array([1, 1, 3, most, np.nan], dtype))
+        cases.add("Clip", x, *high, **upper, expected=np.array([-most, -2, 1, 1, np.nan], dtype))
+    cases.check(opset=opset, **device)

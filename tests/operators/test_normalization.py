@@ -160,3 +160,46 @@ def test_the_sum_in_a_float16_softmax_does_not_overflow():
         "Softmax", np.zeros(1 << 17, np.float16), expected=np.full(1 << 17, 2**-17, np.float16)
     )
     cases.check()
+
+
+@pytest.mark.parametrize(
+    ("opset", "outputs", "attrs"),
+    [(9, 5, {"momentum": 0.7}), (15, 3, {"training_mode": 1, "epsilon": 0.1})],
+)
+def test_batch_normalization_on_the_batch_s_own_statistics(opset, outputs, attrs, device):
+    net, names = Net(), []
+    for shape in ((2, 8, 6, 7), (19, 8)):
+        x = net.input(f"x{len(shape)}", net.randn(*shape, scale=2) + 3)
+        x = net.conv(x, 8, 8, [1, 1]) if len(shape) == 4 else x  # which must not absorb it
+        names += net.batchnorm(x, 8, out=[f"{x}.{n}" for n in range(outputs)], **attrs)
+    check(net.model(*names, opset=opset), net.feeds, **device)
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_batch_statistics_for_each_activation_under_a_large_mean(folded):
+    cases = Cases(folded)
+    x = cases.net.randn(9, 2, 3) + np.float32(1e5)
+    scale, bias, mean, variance = cases.net.randn(4, 2, 3)
+    wide = x.astype(np.float64)
+    factor = (wide.var(0) + 1e-5) ** -0.5
+    expected = [
+        (wide - wide.mean(0)) * factor * scale + bias,
+        mean * 0.9 + wide.mean(0) * 0.1,
+        variance * 0.9 + wide.var(0) * 0.1,
+        wide.mean(0),
+        factor,
+    ]
+    operands = (x, scale, bias, mean, variance)
+    compare = close_in(np.float32)
+    cases.add("BatchNormalization", *operands, spatial=0, expected=expected, compare=compare)
+    cases.check(opset=7)
+
+
+def test_a_norm_fits_where_its_squares_do_not(device):
+    cases = Cases()
+    for size in (1e-30, 1e30):
+        x = cases.net.randn(3, 37, scale=size)
+        norm = np.linalg.norm(x.astype(np.float64), axis=1, keepdims=True)
+        cases.add("ReduceL2", x, cases.net.ints(1), expected=norm, compare=close_in(np.float32))
+        cases.add("LpNormalization", x, expected=x / norm, compare=close_in(np.float32))
+    cases.check(**device)

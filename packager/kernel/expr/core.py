@@ -65,7 +65,7 @@ class Expr:
         return binary("mul", other, self)
 
     def __truediv__(self, other: Operand) -> Expr:
-        """Integers truncate, as in C. An integer divisor of zero counts as one."""
+        """Integers truncate, as in C. A divisor of zero counts as one, so no lane traps."""
         return binary("div", self, other)
 
     def __rtruediv__(self, other: Operand) -> Expr:

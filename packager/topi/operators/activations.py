@@ -85,6 +85,16 @@ def softplus(x: Expr) -> Expr:
     return mathlib.softplus(x)
 
 
+@elementwise("ParametricSoftplus")
+def parametric_softplus(x: Expr, *, alpha: float, beta: float) -> Expr:
+    return mathlib.softplus(x * beta) * alpha
+
+
+@elementwise("ScaledTanh")
+def scaled_tanh(x: Expr, *, alpha: float, beta: float) -> Expr:
+    return mathlib.tanh(x * beta) * alpha
+
+
 @elementwise("Softsign")
 def softsign(x: Expr) -> Expr:
     return x / (1 + abs(x))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.maths import floats, mathlib, trigonometry
 from packager.kernel.maths.power import power
-from packager.topi.registry import elementwise
+from packager.topi.registry import Trait, elementwise
+from packager.topi.tensor import Check
 
 
 def as_float(x: Expr) -> Expr:
@@ -33,14 +35,24 @@ def multiply(a: Expr, b: Expr) -> Expr:
     return a * b
 
 
-@elementwise("Div")
-def divide(a: Expr, b: Expr) -> Expr:
-    return a / b
+def _division_traits(attrs: Mapping[str, Any]) -> Trait:
+    """`checked` is not ONNX's: the importer sets it where an integer divisor may be zero."""
+    return Trait.NONE if attrs.get("checked") else Trait.INFALLIBLE
 
 
-@elementwise("Mod")
-def modulo(a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
+def _nonzero(divisor: Expr, check: Check) -> Expr:
+    return e.select(check(~e.equal(divisor, 0), "an integer is divided by zero"), divisor, 1)
+
+
+@elementwise("Div", traits=_division_traits)
+def divide(a: Expr, b: Expr, *, checked: bool = False, check: Check) -> Expr:
+    return a / (_nonzero(b, check) if checked else b)
+
+
+@elementwise("Mod", traits=_division_traits)
+def modulo(a: Expr, b: Expr, *, fmod: int = 0, checked: bool = False, check: Check) -> Expr:
     """The result has the sign of `a` with `fmod`, and that of `b` without."""
+    b = _nonzero(b, check) if checked else b
     rest = floats.remainder(a, b) if a.dtype.is_float else e.binary("rem", a, b)
     if fmod:
         return rest

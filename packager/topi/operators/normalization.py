@@ -21,6 +21,8 @@ from packager.topi.tensor import (
     require,
 )
 
+TRAINING_BATCH_NORM = "TrainingBatchNormalization"
+
 
 def _centred(x: Tensor, axes: Sequence[int]) -> Tensor:
     """x less its mean. Going by way of the first element keeps a large mean from costing digits."""
@@ -101,10 +103,18 @@ def instance_normalization(x: Tensor, scale: Tensor, b: Tensor, *, epsilon: floa
 
 @operator("MeanVarianceNormalization", kind=Kind.REDUCTION)
 def mean_variance_normalization(
-    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+    x: Tensor,
+    *,
+    axes: Sequence[int] = (0, 2, 3),
+    epsilon: float = 1e-9,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
 ) -> Tensor:
-    over = sorted(set(map(x.axis, axes or range(x.rank))))
+    """The last two attributes are those of the experimental operator before opset 9."""
+    over = sorted(set(map(x.axis, axes if axes and not across_channels else range(x.rank))))
     centred = _centred(x, over)
+    if not normalize_variance:
+        return compute(x.shape, x.dtype, lambda *i: centred[i])
     variance = _mean_square(centred, over)
     return compute(
         x.shape, x.dtype, lambda *i: centred[i] / (e.unary("sqrt", variance[i]) + epsilon)
@@ -138,6 +148,14 @@ def local_response_normalization(
     return compute(x.shape, x.dtype, element)
 
 
+def _statistics_axes(x: Tensor, spatial: int, parameters: Sequence[Tensor]) -> range:
+    """The axes of `x` that a BatchNormalization's parameters lie along."""
+    axes = range(1, min(2, x.rank) if spatial else x.rank)
+    shape = tuple(x.shape[axis] for axis in axes) or (1,)
+    require(all(t.shape == shape for t in parameters), f"its statistics do not fit {x.type}")
+    return axes
+
+
 @operator("BatchNormalization", kind=Kind.ELEMENTWISE)
 def batch_normalization(
     x: Tensor,
@@ -149,17 +167,62 @@ def batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: int = 1,
-    training_mode: int = 0,
-    outputs: int = 1,
 ) -> Tensor:
-    require(not training_mode and outputs == 1, "it is in training mode: export for inference")
-    shape = (x.shape[1:2] if spatial else x.shape[1:]) or (1,)
     statistics = (scale, bias, mean, variance)
-    require(all(t.shape == shape for t in statistics), f"its statistics do not fit {x.type}")
+    kept = _statistics_axes(x, spatial, statistics)
 
     def element(*i: Expr) -> Expr:
-        channel = i[1 : 1 + len(shape)] or (0,)
+        channel = [i[axis] for axis in kept] or [e.index(0)]
         s, b, m, v = (e.cast(t[channel], x.dtype.arithmetic) for t in statistics)
         return e.fma(x[i] - m, s / e.unary("sqrt", v + epsilon), b)
 
     return compute(x.shape, x.dtype, element)
+
+
+@operator(TRAINING_BATCH_NORM, kind=Kind.REDUCTION)
+def training_batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+) -> Sequence[Tensor]:
+    """BatchNormalization on the batch's own statistics, which makes it a reduction.
+
+    The last two outputs exist before opset 14. As in onnxruntime, `saved_var` is the inverse of
+    the standard deviation.
+    """
+    kept = _statistics_axes(x, spatial, (scale, bias, running_mean, running_variance))
+    over = [axis for axis in range(x.rank) if axis not in kept]
+    centred = _centred(x, over)
+    centre, variance = mean(x, over, x.__getitem__), _mean_square(centred, over)
+    factor = compute(
+        variance.shape, variance.dtype, lambda *i: 1 / e.unary("sqrt", variance[i] + epsilon)
+    )
+
+    def element(*i: Expr) -> Expr:
+        channel = [i[axis] for axis in kept] or [e.index(0)]
+        s, b = (e.cast(t[channel], x.dtype.arithmetic) for t in (scale, bias))
+        return e.fma(centred[i], factor[i] * s, b)
+
+    def statistic(current: Tensor, running: Tensor | None = None) -> Tensor:
+        def entry(*channel: Expr) -> Expr:
+            new = current[placed([0] * x.rank, kept, channel[: len(kept)])]
+            if running is None:
+                return new
+            old = running[channel]
+            return e.fma(old, momentum, e.cast(new, old.dtype) * (1 - momentum))
+
+        return compute(scale.shape, (running or x).dtype, entry)
+
+    return (
+        compute(x.shape, x.dtype, element),
+        statistic(centre, running_mean),
+        statistic(variance, running_variance),
+        statistic(centre),
+        statistic(factor),
+    )

@@ -1,0 +1,56 @@
+"""Operators with a kernel, for which the importer chooses the variant or fills in an operand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from packager.import_.call import Call, Item, handles
+from packager.ir.dtype import DType
+from packager.ir.graph import Value
+from packager.topi.operators.normalization import TRAINING_BATCH_NORM
+from packager.topi.tensor import require
+
+DIVISIONS = ("Div", "Mod")
+
+
+@handles(*DIVISIONS)
+def division(call: Call, a: Value, b: Value) -> Sequence[Item]:
+    """The run checks an integer divisor, unless the build can tell that it holds no zero."""
+    if b.dtype.is_float or ((known := call.builder.evaluate(b)) is not None and known.all()):
+        return [call.emit(call.op, a, b, **call.attrs)]
+    if predicate := call.builder.predicate:
+        b = call.emit("Where", predicate, b, call.constant(1, b.dtype))
+    return [call.emit(call.op, a, b, **call.attrs, checked=True)]
+
+
+@handles("Clip")
+def clip(
+    call: Call, x: Value, low: Value | None = None, high: Value | None = None
+) -> Sequence[Item]:
+    """A bound that is left out is the type's largest finite number, so it limits infinity."""
+    if not x.dtype.is_float:
+        return [call.emit("Clip", x, low, high)]
+    # Before opset 11 the bounds are attributes, whose defaults are float32's.
+    types = (x.dtype, DType.FLOAT32) if call.opset < 11 else (x.dtype,)
+    largest = min(map(_largest_finite, types))
+    with np.errstate(over="ignore"):
+        low = low or call.constant(call.attrs.get("min", -largest), x.dtype)
+        high = high or call.constant(call.attrs.get("max", largest), x.dtype)
+    return [call.emit("Clip", x, low, high)]
+
+
+def _largest_finite(dtype: DType) -> float:
+    infinity, zero = np.array([np.inf, 0], dtype.numpy)
+    return float(np.nextafter(infinity, zero))
+
+
+@handles("BatchNormalization")
+def batch_normalization(call: Call, *inputs: Value) -> Sequence[Item]:
+    """Before opset 14, asking for the statistics is what selects training mode."""
+    attrs, gives_statistics = dict(call.attrs), any(call.outputs[1:])
+    if attrs.pop("training_mode", call.opset < 14 and gives_statistics):
+        return call.builder.add(TRAINING_BATCH_NORM, call.name, inputs, attrs, call.outputs)
+    require(not gives_statistics, "it gives running statistics only with training_mode=1")
+    return [call.emit(call.op, *inputs, **attrs)]
