@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # What the compiler imports beyond the loader's numpy and cffi.
-_COMPILER_PACKAGES = ("llvmlite", "ml_dtypes", "onnx")
+_COMPILER_PACKAGES = ("llvmlite", "ml_dtypes", "onnx", "xxhash")
 
 
 class PackagerError(Exception):

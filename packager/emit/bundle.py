@@ -13,7 +13,7 @@ from pathlib import Path
 
 from packager.emit.c_source import render_sources
 from packager.emit.companions import render_companions
-from packager.emit.digests import read_digest, remember_digest
+from packager.emit.digests import read_digest
 from packager.emit.forms import PLAIN, Forms, archive_file, check_embeddable, check_forms
 from packager.emit.graph_json import render_graph_json
 from packager.emit.link import link_libraries, toolchain_digest
@@ -63,8 +63,6 @@ def write_bundle(
         checksum = checksum_of(render_graph(whole | {"checksum": ""}).encode())
         (staging / GRAPH_FILE).write_bytes(render_graph(whole | {"checksum": checksum}).encode())
         publish(staging, plan.name)
-        for name, digest in digests.items():
-            remember_digest(directory / name, digest)
 
 
 def check_destination(directory: Path, name: str, forms: Forms = PLAIN) -> None:

@@ -10,6 +10,7 @@ import threading
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -240,17 +241,39 @@ def test_a_kept_file_of_the_users_is_replaced_once_it_has_gone(moved):
     assert build()
 
 
-def test_a_large_files_digest_is_remembered_until_it_is_touched(tmp_path, monkeypatch):
+LARGE = 32 << 20
+
+
+@pytest.mark.parametrize("name", ["w.data", "out/params.bin"])
+def test_a_large_file_that_is_edited_through_a_memory_map_is_built_again(tmp_path, name):
+    """Only the first write to a mapped page moves the file's times."""
+    size = LARGE // 4
+    model = parse("g (int64[1] at) => (float[1] y) { y = Gather(w, at) }")
+    model.graph.initializer.append(numpy_helper.from_array(np.ones(size, np.float32), "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.data")
+    build = lambda: packager.build(tmp_path / "m.onnx", tmp_path / "out", opt_level=0)
+    assert build()
+    mapped = np.memmap(tmp_path / name, np.float32, "r+")
+    mapped[-1] = 1
+    threading.Event().wait(0.05)  # longer than a tick of the file system's clock
+    assert not build()
+    mapped[-1] = 7
+    assert build()
+    with packager.load(tmp_path / "out", 1) as loaded:
+        assert loaded.run({"at": np.int64([size - 1])})["y"] == (7 if name == "w.data" else 1)
+    graph = read_manifest(tmp_path / "out")
+    assert graph["build"]["model"]["data_files"] == {"w.data": sha256(tmp_path / "w.data")}
+    assert graph["files"]["params.bin"] == sha256(tmp_path / "out/params.bin")
+
+
+def test_the_slow_hash_reads_a_large_content_once_wherever_it_is(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(digests, "_LARGE_BYTES", 0)
-    reads, read, path = [], digests.read_digest, tmp_path / "weights"
-    monkeypatch.setattr(digests, "read_digest", lambda path: reads.append(path) or read(path))
-    for content in ("one", "two"):
-        path.write_text(content)
-        os.utime(path, (1, 1))
-        assert digests.file_digest(path) == digests.file_digest(path) == sha256(path)
-        threading.Event().wait(0.02)  # the ctime moves in ticks
-    assert len(reads) == 2
+    (tmp_path / "first").write_bytes(bytes(LARGE) + b"1")
+    expected = sha256(tmp_path / "first")
+    assert digests.file_digest(tmp_path / "first") == expected
+    monkeypatch.setattr(digests, "hashlib", spy := mock.Mock())
+    assert digests.file_digest(Path(shutil.copy(tmp_path / "first", tmp_path / "copy"))) == expected
+    assert not spy.sha256().update.called
 
 
 def test_parallel_builds_give_the_same_bytes(original, moved, tmp_path):

@@ -178,7 +178,7 @@ def test_targets_lists_names_that_resolve():
 def test_without_the_compiler_build_says_where_to_build(tmp_path):
     script = """
         import sys
-        sys.modules.update(onnx=None, llvmlite=None, ml_dtypes=None)
+        sys.modules.update(onnx=None, llvmlite=None, ml_dtypes=None, xxhash=None)
         sys.stderr = sys.stdout
         from packager import *
         from packager.cli import main
