@@ -20,7 +20,7 @@ PARAMS_FILE = "params.bin"
 STAGING_PREFIX = ".packager-staging-"
 LIBRARY_MARK = "packager-bundle-id:"  # the library holds this, followed by its id
 COPY_AGAIN = "\n  copy the whole bundle again, or build it again"
-_CHECK_PARAMS = 1  # as in the C header
+_CHECK_PARAMS, _SKIP_PARAMS_CHECK = 1, 2  # as in the C header
 _MOST_AXES, _MOST_ELEMENTS = 64, 2**56  # beyond these, numpy cannot even try to make an array
 
 # The C API's numbers, which are ONNX's.
@@ -135,8 +135,10 @@ def params_path(directory: Path, manifest: Mapping[str, Any]) -> Path | None:
 
 
 def open_flags(manifest: Mapping[str, Any], check_params: bool) -> int:
-    """For packager_options. A library of version 0.1, which lacks this key, refuses any flag."""
-    return _CHECK_PARAMS if check_params and "embedded_params" in manifest else 0
+    """For packager_options. A library refuses a flag that is newer than itself."""
+    if check_params:
+        return _CHECK_PARAMS if "embedded_params" in manifest else 0  # version 0.1 has neither
+    return _SKIP_PARAMS_CHECK if manifest.get("checks_params") else 0
 
 
 def precision_of(manifest: Mapping[str, Any]) -> str:
@@ -220,6 +222,10 @@ def _is_shape(value: Any) -> bool:
     )
 
 
+def _is_truth(value: object) -> bool:
+    return isinstance(value, bool)
+
+
 def _is_text(value: object) -> bool:
     return isinstance(value, str)
 
@@ -291,7 +297,7 @@ _MANIFEST = {
     "scratch_bytes": _is_count,
     "params_bytes": _is_count,
     "files": _optional(_mapping_to(_optional(_is_text), key=_matches("[A-Za-z0-9_.+-]{1,255}"))),
-    "embedded_params": _optional(lambda value: isinstance(value, bool)),
+    **dict.fromkeys(("embedded_params", "checks_params"), _optional(_is_truth)),
     **_VARIANT,
     "constants": _record({}),
     "variants": _optional(_list_of(_record(_VARIANT))),

@@ -2,10 +2,9 @@
 #ifndef PACKAGER_CHECKSUM_H
 #define PACKAGER_CHECKSUM_H
 
-#include <stddef.h>
-#include <stdint.h>
+#include "pool.h"
 
-/* CRC-32, as zlib computes it. */
-uint32_t packager_crc32(const void *data, size_t bytes);
+/* CRC-32, as zlib computes it. The pool's threads share the work, unless it is NULL. */
+uint32_t packager_crc32(const void *data, size_t bytes, packager_pool *pool);
 
 #endif

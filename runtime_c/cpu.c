@@ -29,6 +29,7 @@ static const struct {
     {"avx2", 7, EBX, 5, YMM_STATE},
     {"bmi", 7, EBX, 3, 0},
     {"bmi2", 7, EBX, 8, 0},
+    {"vpclmulqdq", 7, ECX, 10, YMM_STATE},
     {"avx512f", 7, EBX, 16, ZMM_STATE},
     {"avx512dq", 7, EBX, 17, ZMM_STATE},
     {"avx512bw", 7, EBX, 30, ZMM_STATE},
@@ -59,24 +60,25 @@ bool packager_cpu_has(const char *feature) {
 #else
 #include <sys/auxv.h>
 
-/* ARM's own registers are for the kernel to read, which passes on what it supports in AT_HWCAP. */
+/* ARM's own registers are for the kernel to read, which passes on what it supports in HWCAP. */
 static const struct {
     const char *name;
-    unsigned bit;
+    unsigned word, bit;
 } arm_features[] = {
 #if defined(__aarch64__)
-    {"neon", 1},
-    {"crc", 7},
+    {"neon", AT_HWCAP, 1},
+    {"crc", AT_HWCAP, 7},
 #else
-    {"neon", 12},
-    {"vfp4", 16},
+    {"neon", AT_HWCAP, 12},
+    {"vfp4", AT_HWCAP, 16},
+    {"crc", AT_HWCAP2, 4},
 #endif
 };
 
 bool packager_cpu_has(const char *feature) {
     for (size_t i = 0; i < sizeof arm_features / sizeof *arm_features; i++)
         if (strcmp(feature, arm_features[i].name) == 0)
-            return getauxval(AT_HWCAP) >> arm_features[i].bit & 1;
+            return getauxval(arm_features[i].word) >> arm_features[i].bit & 1;
     return false;
 }
 #endif

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdbool.h>
 
+#include "cpu.h"
 #include "runtime.h"
 #include "system.h"
 
@@ -42,12 +43,21 @@ static inline int check_options(const packager_program *program, const packager_
     uint64_t reserved = 0;
     for (size_t i = 0; i < sizeof options->reserved / sizeof *options->reserved; i++)
         reserved |= options->reserved[i];
-    uint64_t unknown_flags = options->flags & ~(uint64_t)PACKAGER_CHECK_PARAMS;
+    const uint64_t both = PACKAGER_CHECK_PARAMS | PACKAGER_SKIP_PARAMS_CHECK;
+    uint64_t unknown_flags = options->flags & ~both;
     if (unknown_flags || reserved)
         return packager_fail("options.%s holds a value that this library does not know\n"
                              "  zero the whole struct before setting its fields",
                              unknown_flags ? "flags" : "reserved");
+    if (options->flags == both)
+        return packager_fail("options.flags has both PACKAGER_CHECK_PARAMS and "
+                             "PACKAGER_SKIP_PARAMS_CHECK\n  set one of them at most");
     return 0;
+}
+
+static inline int32_t count_threads(const packager_options *options) {
+    int32_t threads = options->threads ? options->threads : packager_usable_cores();
+    return threads < MAX_THREADS ? threads : MAX_THREADS;
 }
 
 typedef struct {

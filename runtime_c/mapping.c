@@ -4,8 +4,6 @@
 #include <stdint.h>
 #include <sys/mman.h>
 
-#define HUGE_PAGE ((size_t)2 << 20)
-
 /* From here on, memory outgrows the first-level TLB and is worth rounding up to a huge page. */
 #define WORTH_A_HUGE_PAGE (HUGE_PAGE / 4)
 

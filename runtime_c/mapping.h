@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#define HUGE_PAGE ((size_t)2 << 20)
+
 typedef struct {
     char *data;
     void *reservation; /* NULL if there is nothing to unmap */

@@ -53,19 +53,12 @@ static const packager_program *choose_program(const packager_program *program) {
     return program;
 }
 
-static int32_t default_threads(void) {
-    int32_t cores = packager_usable_cores();
-    return cores < MAX_THREADS ? cores : MAX_THREADS;
-}
-
 static uint64_t whole_pages(uint64_t bytes) {
     return (bytes + SMALL_PAGE - 1) / SMALL_PAGE * SMALL_PAGE;
 }
 
-static int acquire_resources(packager_model *model, const char *params_path, uint64_t flags) {
-    const packager_program *program = model->program;
-    const packager_needs most = largest_needs(program);
-    if (packager_map_params(program, params_path, flags, &model->params)) return 1;
+static int acquire_memory_and_threads(packager_model *model) {
+    const packager_needs most = largest_needs(model->program);
 
     /* Whole pages, because hardware prefetch would pull in a neighbour's lines within one. */
     uint64_t arena = whole_pages(most.arena_bytes);
@@ -98,9 +91,10 @@ int packager_open(const packager_program *best, const char *params_path,
     if (!model) return packager_fail(NO_HOST_MEMORY);
     model->best = best;
     model->program = program;
-    model->threads = options->threads ? options->threads : default_threads();
+    model->threads = count_threads(options);
     model->opener = getpid();
-    if (acquire_resources(model, params_path, options->flags)) {
+    if (acquire_memory_and_threads(model) ||
+        packager_map_params(program, params_path, options->flags, model->pool, &model->params)) {
         packager_close(model);
         return 1;
     }

@@ -3,13 +3,14 @@
 #define PACKAGER_PARAMS_H
 
 #include "mapping.h"
+#include "pool.h"
 #include "runtime.h"
 
 #define PACKAGER_PAYLOAD_OFFSET 4096
 
 /* Maps the whole file. A NULL `path` means the embedded params, or else params.bin beside this
- * library. `flags` are those of packager_options. */
+ * library. `flags` are those of packager_options. `pool`, unless NULL, shares the check. */
 int packager_map_params(const packager_program *program, const char *path, uint64_t flags,
-                        packager_mapping *mapping);
+                        packager_pool *pool, packager_mapping *mapping);
 
 #endif

@@ -50,4 +50,5 @@ typedef struct {
 #endif
 
 /* For packager_options.flags. Outside the guard, which an older model's header may have set. */
-#define PACKAGER_CHECK_PARAMS 1 /* read all the weights at open, and check their checksum */
+#define PACKAGER_CHECK_PARAMS 1      /* the default: open checks the checksum of the weights */
+#define PACKAGER_SKIP_PARAMS_CHECK 2 /* open checks only their header and size */

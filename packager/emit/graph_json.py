@@ -29,6 +29,7 @@ def render_graph_json(
         "scratch_bytes": max(variant.scratch_bytes for variant in plan.variants),
         "params_bytes": params_bytes,
         "embedded_params": forms.embed_params,
+        "checks_params": True,
         **origin,
         **_variant(plan.variants[0]),
     }

@@ -18,7 +18,6 @@ from packager.manifest import PARAMS_FILE, library_file
 from packager.plan.plan import Plan
 from packager.resources import RUNTIME_C
 
-_SHARED_WITH_GPU = ("checksum.c", "cpu.c", "error.c", "mapping.c", "params.c", "tensors.c")
 # Without -s the library would hold paths.
 _LINK_FLAGS = ("-shared", "-s", "-Wl,-z,defs", "-Wl,-z,noexecstack")
 # The runtime's reference is weak, which alone would not take the weights out of an archive.
@@ -94,9 +93,11 @@ def _link_shared(zig: Zig, objects: Sequence[str], exports: str, *flags: str) ->
 
 
 def runtime_sources(*, for_gpu: bool) -> list[Path]:
+    sources = sorted(RUNTIME_C.glob("*.c"))
     if not for_gpu:
-        return sorted(RUNTIME_C.glob("*.c"))
-    return [*(RUNTIME_C / name for name in _SHARED_WITH_GPU), *sorted(RUNTIME_C.glob("cuda/*.c"))]
+        return sources
+    shared = (path for path in sources if path.name != "model.c")  # cuda/ has its own
+    return [*shared, *sorted(RUNTIME_C.glob("cuda/*.c"))]
 
 
 def _runtime_object(zig: Zig, *, for_gpu: bool) -> bytes:

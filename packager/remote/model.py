@@ -35,13 +35,18 @@ class RemoteModel(runtime.Model):
     """Given a place, it starts a driver of its own there. It serves one thread at a time."""
 
     def __init__(
-        self, path: str | os.PathLike[str], threads: int | None, where: Place | Driver
+        self,
+        path: str | os.PathLike[str],
+        threads: int | None,
+        where: Place | Driver,
+        *,
+        check_params: bool = True,
     ) -> None:
         self._where = where
         self._cleanup = ExitStack()
         with ExitStack() as on_failure:
             on_failure.callback(self._cleanup.close)
-            super().__init__(path, threads)
+            super().__init__(path, threads, check_params=check_params)
             on_failure.pop_all()
 
     def close(self) -> None:
@@ -80,7 +85,7 @@ class RemoteModel(runtime.Model):
         else:
             self._driver = self._where
         self._handle = _Handle(self._driver, directory, manifest)
-        self._handle.open(options.threads, self.signatures)
+        self._handle.open(options, self.signatures)
         if self._driver is self._where:  # otherwise all ends with the driver, even if it hangs
             self._cleanup.callback(self._handle.close)
         return self._handle
@@ -104,20 +109,20 @@ class _Handle:
         self._sent: dict[int, bytes] = {}  # by address
         self._calls: dict[int, _Call] = {}  # by signature
 
-    def open(self, threads: int, signatures: Sequence[runtime.Signature]) -> None:
+    def open(self, options: Options, signatures: Sequence[runtime.Signature]) -> None:
         driver, name = self._driver, library_file(self._manifest["name"])
         self._library = driver.load((self._directory / name).read_bytes(), name)
         self._cleanup.callback(driver.unload, self._library)
-        flags = open_flags(self._manifest, check_params=True)
-        options = self._hold(struct.pack(_OPTIONS_FORMAT, threads, flags))
+        flags = open_flags(self._manifest, options.check_params)
+        fields = self._hold(struct.pack(_OPTIONS_FORMAT, options.threads, flags))
         handle = self._allocate(8)
         if params := params_path(self._directory, self._manifest):
             with params.open("rb") as file:
                 copy = driver.put(file, params.name)
-            if self._call("open", self._hold(f"{copy}\0".encode()), options, handle):
+            if self._call("open", self._hold(f"{copy}\0".encode()), fields, handle):
                 raise PackagerError(self._error().replace(copy, str(params)))
             driver.remove(copy)  # it is mapped by now
-        elif self._call("open", 0, options, handle):
+        elif self._call("open", 0, fields, handle):
             raise PackagerError(self._error())
         self._model = int.from_bytes(driver.read(handle, 8), "little")
         self._cleanup.callback(self._call, "close", self._model)

@@ -3,17 +3,22 @@
 import platform
 import shutil
 import struct
+from functools import partial
 
+import numpy as np
 import onnx
 import pytest
 from command_line import cli
 from gpu_model import lookup_model
 from handmade import C_FILES, zig_cc
+from onnx_text import parse
 from paths import DATA
 from small_model import small_model
 from toolchains import output_of
 
 import packager
+from packager.remote.model import RemoteModel
+from packager.remote.place import Place
 
 RELEASED = DATA / "bundle_0.1.0"
 
@@ -76,3 +81,50 @@ def test_on_a_gpu(driver, tmp_path):
 def test_with_a_library_of_version_0_1_which_has_no_check(tmp_path):
     onnx.save(small_model(), tmp_path / "small.onnx")
     assert_refused_in_python(shutil.copytree(RELEASED, tmp_path / "out"), tmp_path / "small.onnx")
+
+
+def flip(path, at):
+    with path.open("r+b") as file:
+        file.seek(at)
+        byte = file.read(1)[0]
+        file.seek(at)
+        file.write(bytes([byte ^ 1]))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs the bundles natively")
+@pytest.mark.parametrize("release", ["bundle_0.1.0", "release_0.2.0", "release_0.3.0", "today"])
+def test_both_loaders_check_or_skip_whatever_the_librarys_default(tmp_path, release):
+    if release == "today":
+        packager.build(small_model(), tmp_path)
+    else:
+        (graph,) = (DATA / release).rglob("graph.json")
+        shutil.copytree(graph.parent, tmp_path, dirs_exist_ok=True)
+    flip(tmp_path / "params.bin", 4096)
+    for load in (packager.load, partial(RemoteModel, where=Place(("env",), None))):
+        with pytest.raises(packager.PackagerError, match="checksum"):
+            load(tmp_path, 1)
+        load(tmp_path, 1, check_params=False).close()
+
+
+def assert_no_part_is_missed(tmp_path, target):
+    size = 17 << 20
+    model = parse("g (int64[1] at) => (float[1] y) { y = Gather(w, at) }")
+    weights = np.arange(size // 4, dtype=np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    packager.build(model, tmp_path, target=target, opt_level=0)
+    edges = [page + d for page in range(2 << 20, size, 2 << 20) for d in (-1, 0)]
+    for number, at in enumerate((4096, *edges, 4096 + size - 1)):
+        flip(tmp_path / "params.bin", at)
+        with pytest.raises(packager.PackagerError, match="checksum"):
+            packager.load(tmp_path, threads=1 + number % 3)
+        flip(tmp_path / "params.bin", at)
+    with packager.load(tmp_path, threads=3) as loaded:
+        assert loaded.run({"at": np.int64([12345])})["y"] == 12345
+
+
+def test_threads_that_share_the_check_miss_no_part(tmp_path):
+    assert_no_part_is_missed(tmp_path, "host")
+
+
+def test_nor_do_they_for_a_gpu(driver, tmp_path):
+    assert_no_part_is_missed(tmp_path, "cuda")

@@ -34,6 +34,7 @@ REFUSALS = {
     "gpu": "options.device is set, but this model runs on the CPU",
     "stream": "options.stream is set, but this model runs on the CPU",
     "flags": "options.flags holds a value that this library does not know",
+    "both flags": "options.flags has both PACKAGER_CHECK_PARAMS and PACKAGER_SKIP_PARAMS_CHECK",
     "reserved": "options.reserved holds a value that this library does not know",
     "absent params": "cannot open absent.bin: No such file or directory",
     "other params": (

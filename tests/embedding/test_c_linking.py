@@ -189,7 +189,7 @@ OPENS_AND_CHECKS = """
     #include <stdio.h>
     #include "net.h"
     int main(void) {
-        const packager_options options = {.threads = 1, .flags = PACKAGER_CHECK_PARAMS};
+        const packager_options options = {.threads = 1};
         net_model *net;
         puts(net_open(NULL, &options, &net) ? net_last_error() : "whole");
     }

@@ -10,7 +10,7 @@ from handmade import C_FILES
 from mutations import damaged_bytes, runs
 from small_model import small_model
 from test_c_api import REFUSALS
-from test_c_checksum import assert_checksums
+from test_c_checksum import method_taken
 from toolchains import STRICT_C11, fixed_addresses, gnu, output_of
 
 import packager
@@ -77,7 +77,7 @@ def test_the_whole_api_used_rightly_and_wrongly(sanitized, bundles):
 
 
 def test_the_checksum(sanitized):
-    assert_checksums(*sanitized.program("checksums", sanitized.runtime()))
+    method_taken(sanitized.folder, *sanitized.program("checksums"))
 
 
 @runs(quick=400, long=30_000)

@@ -1,4 +1,5 @@
-/* Opens the model with each params file that it is given: first plainly, then with the check. */
+/* Opens the model with each params file that it is given: first without the check, then with the
+ * default flags. */
 #include <stdio.h>
 #include <string.h>
 
@@ -6,8 +7,9 @@
 
 int main(int argc, char **argv) {
     for (int file = 1; file < argc; file++)
-        for (int flags = 0; flags <= PACKAGER_CHECK_PARAMS; flags++) {
-            packager_options options = {.threads = 1, .flags = (uint64_t)flags};
+        for (int checks = 0; checks <= 1; checks++) {
+            packager_options options = {.threads = 1};
+            if (!checks) options.flags = PACKAGER_SKIP_PARAMS_CHECK;
             net_model *model;
             int status = net_open(argv[file], &options, &model);
             if ((status == 0) != (model != NULL)) return 1;

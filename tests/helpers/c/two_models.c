@@ -10,7 +10,7 @@ int main(int argc, char **argv) {
     static const int64_t shape[] = net_INPUT_0_SHAPE, bias_shape[] = net_INPUT_1_SHAPE;
     packager_tensor inputs[] = {{x, 1, 4, shape, 0}, {bias, 1, 1, bias_shape, 0}};
     packager_tensor outputs[] = {{total, 1, 4, shape, 0}, {scaled, 1, 4, shape, 0}};
-    const packager_options options = {.threads = 2, .flags = PACKAGER_CHECK_PARAMS};
+    const packager_options options = {.threads = 2};
 
     net_model *net;
     other_model *other;

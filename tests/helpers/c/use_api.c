@@ -91,6 +91,8 @@ static void open_wrongly(void) {
     refused_open("gpu", NULL, (packager_options){.device = 1});
     refused_open("stream", NULL, (packager_options){.stream = memory});
     refused_open("flags", NULL, (packager_options){.flags = (uint64_t)1 << 63});
+    refused_open("both flags", NULL,
+                 (packager_options){.flags = PACKAGER_CHECK_PARAMS | PACKAGER_SKIP_PARAMS_CHECK});
     refused_open("reserved", NULL, (packager_options){.reserved[7] = 1});
     refused_open("absent params", "absent.bin", (packager_options){0});
     refused_open("other params", "../other/params.bin", (packager_options){0});
