@@ -1,7 +1,8 @@
-/* Runs a bundle named "model" once, on zeros: first_result LIBRARY THREADS
+/* Runs a bundle named "model" once, on zeros: first_result LIBRARY THREADS FLAGS
  *
- * Prints the monotonic clock at the result, and the peak of resident bytes less the inputs and
- * outputs, which are the caller's. footprint.py puts the bundle's header before this text. */
+ * Prints the monotonic clock before the open, after it and at the result, then the peak of resident
+ * bytes less the inputs and outputs, which are the caller's. footprint.py puts the bundle's header
+ * before this text. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,10 +33,16 @@ static size_t peak_bytes(void) {
     return kibibytes * 1024;
 }
 
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
 int main(int argc, char **argv) {
-    void *library = argc == 3 ? dlopen(argv[1], RTLD_NOW) : NULL;
+    void *library = argc == 4 ? dlopen(argv[1], RTLD_NOW) : NULL;
     if (!library) {
-        fprintf(stderr, "%s\n", argc == 3 ? dlerror() : "usage: first_result LIBRARY THREADS");
+        fprintf(stderr, "%s\n", argc == 4 ? dlerror() : "usage: first_result LIBRARY THREADS FLAGS");
         return 1;
     }
     size_t n_inputs, n_outputs;
@@ -46,15 +53,16 @@ int main(int argc, char **argv) {
     allocate(output_infos, n_outputs, outputs);
 
     model_model *model;
-    packager_options options = {.threads = atoi(argv[2])};
-    if (CALL(model_open)(NULL, &options, &model) ||
-        CALL(model_run)(model, inputs, n_inputs, outputs, n_outputs)) {
+    packager_options options = {.threads = atoi(argv[2]), .flags = (uint64_t)atoi(argv[3])};
+    double started = now();
+    int status = CALL(model_open)(NULL, &options, &model);
+    double opened = now();
+    if (status || CALL(model_run)(model, inputs, n_inputs, outputs, n_outputs)) {
         fprintf(stderr, "%s\n", CALL(model_last_error)());
         return 1;
     }
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    printf("%.6f %zu\n", now.tv_sec + 1e-9 * now.tv_nsec, peak_bytes() - callers_bytes);
+    double finished = now();
+    printf("%.6f %.6f %.6f %zu\n", started, opened, finished, peak_bytes() - callers_bytes);
     CALL(model_close)(model);
     return 0;
 }

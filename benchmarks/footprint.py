@@ -40,22 +40,27 @@ class Footprint:
     library_bytes: int
 
 
+@dataclass(frozen=True)
+class FirstResult:
+    seconds: float  # from before the program is started
+    open_seconds: float
+    run_seconds: float
+    peak_bytes: int
+
+
 def footprint(model: Path, bundle: Path, rounds: int) -> Footprint:
     manifest, library = read_manifest(bundle), bundle.resolve() / library_file("model")
     feed = {port["name"]: np.zeros(port["shape"], port["dtype"]) for port in manifest["inputs"]}
     job = Job(model, fixed_dimensions(model), feed, (), THREADS)
-    source = (bundle / header_file("model")).read_text()
-    source += Path(__file__).with_name("first_result.c").read_text()
     with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder, "first_result")
-        program.write_bytes(link_program(source, resolve_target("host").link_triple))
-        program.chmod(0o755)
-        turns = [(*_first_result(program, library), _in_new_process(job)) for _ in range(rounds)]
-    ours, peaks, theirs = zip(*turns, strict=True)
+        program = link_first_result(bundle, Path(folder))
+        turns = [
+            (first_result(program, bundle, THREADS), _in_new_process(job)) for _ in range(rounds)
+        ]
     return Footprint(
-        statistics.median(ours),
-        statistics.median(theirs),
-        max(peaks),
+        statistics.median(ours.seconds for ours, _ in turns),
+        statistics.median(theirs for _, theirs in turns),
+        max(ours.peak_bytes for ours, _ in turns),
         manifest["arena_bytes"],
         (bundle / "params.bin").stat().st_size,
         _model_bytes(model),
@@ -63,13 +68,24 @@ def footprint(model: Path, bundle: Path, rounds: int) -> Footprint:
     )
 
 
-def _first_result(program: Path, library: Path) -> tuple[float, int]:
+def link_first_result(bundle: Path, folder: Path) -> Path:
+    source = (bundle / header_file("model")).read_text()
+    source += Path(__file__).with_name("first_result.c").read_text()
+    program = folder / "first_result"
+    program.write_bytes(link_program(source, resolve_target("host").link_triple))
+    program.chmod(0o755)
+    return program
+
+
+def first_result(program: Path, bundle: Path, threads: int, flags: int = 0) -> FirstResult:
+    library = bundle.resolve() / library_file("model")
+    command = [str(each) for each in (program, library, threads, flags)]
     start = time.clock_gettime(time.CLOCK_MONOTONIC)
-    done = subprocess.run([program, library, str(THREADS)], capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise packager.PackagerError(f"{library} does not run from C: {done.stderr.strip()}")
-    end, peak = done.stdout.split()
-    return float(end) - start, int(peak)
+    opening, opened, end, peak = map(float, done.stdout.split())
+    return FirstResult(end - start, opened - opening, end - opened, int(peak))
 
 
 def _in_new_process(job: Job) -> float:
@@ -82,11 +98,11 @@ def _load_and_run(job: Job) -> float:
     import_onnxruntime()
     kept = []  # so that closing the session is not timed
 
-    def first_result() -> None:
+    def load_and_run() -> None:
         kept.append(REFERENCE.prepare(job))
         kept[0]()
 
-    return seconds_of(first_result)
+    return seconds_of(load_and_run)
 
 
 def _model_bytes(model: Path) -> int:
