@@ -98,7 +98,8 @@ static int check_params(const packager_program *program, const char *path, int f
                                  "version %d" COPY_AGAIN, path, header.version, PARAMS_VERSION);
         if (memcmp(header.bundle_id, program->bundle_id, sizeof header.bundle_id) != 0)
             return packager_fail("the bundle is mixed: %s is from another build than the library"
-                                 COPY_AGAIN, path);
+                                 COPY_AGAIN "; if the program has two models of one name, build "
+                                 "each with its own --name", path);
         if (header.payload_offset != PACKAGER_PAYLOAD_OFFSET ||
             header.payload_bytes != program->params_bytes || header.unused != 0)
             return packager_fail("%s has a damaged header" COPY_AGAIN, path);

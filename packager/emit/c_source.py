@@ -46,6 +46,7 @@ def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
             name=plan.name,
             banner=f"/* {MARK}",
             bundle_id=bundle_id,
+            short_id=bundle_id[:16],
             types=(RUNTIME_C / "types.h").read_text(encoding="utf-8"),
             signatures=str(len(signatures)),
             ports=_port_macros(plan.name, "INPUT", [each.inputs for each in signatures])

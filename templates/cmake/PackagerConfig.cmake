@@ -43,6 +43,10 @@ function(packager_add_model name)
     message(FATAL_ERROR "usage: packager_add_model(NAME MODEL file.onnx [TARGET target] "
       "[TUNING_LOG file...] [STATIC] [EMBED_PARAMS] [FLAGS flag...])")
   endif()
+  if(TARGET ${name}::${name} OR TARGET ${name}::static)
+    message(FATAL_ERROR "two models are called ${name}: give each its own NAME in "
+      "packager_add_model, which is its --name")
+  endif()
   get_filename_component(model "${arg_MODEL}" ABSOLUTE)
   set(folder "${CMAKE_CURRENT_BINARY_DIR}/${name}.bundle")
   set(flags "")

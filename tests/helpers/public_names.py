@@ -208,8 +208,9 @@ def _keys(value, path):
 def c(samples):
     header = re.sub(r"/\*.*?\*/", "", (samples.bundle / "rel.h").read_text(), flags=re.DOTALL)
     for name, value in re.findall(r"^#define (\w+) *(.*?) *$", header, re.MULTILINE):
-        yield f"macro {name} {'' if name.endswith('_BUNDLE_ID') else value}".strip()
-    header = re.sub(r"#ifdef __cplusplus.*?#endif", "", header, flags=re.DOTALL)
+        if not name.startswith("PACKAGER_BUNDLE_"):  # a guard, named after the build
+            yield f"macro {name} {'' if name.endswith('_BUNDLE_ID') else value}".strip()
+    header = re.sub(r"#if(def __cplusplus| defined\(__GNUC__).*?#endif", "", header, flags=re.S)
     ffi = cffi.FFI()
     ffi.cdef(re.sub(r"^#.*", "", header, flags=re.MULTILINE))
     library = ffi.dlopen(str(samples.bundle / "librel.so"))
