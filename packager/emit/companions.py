@@ -35,12 +35,18 @@ def render_companions(plan: Plan, forms: Forms, bundle_id: str) -> dict[str, str
             common=(TEMPLATES / "common.hpp").read_text(encoding="utf-8"),
             inputs=_element_types(plan.inputs),
             outputs=_element_types(plan.outputs),
+            input_dtypes=_dtypes(plan.inputs),
+            output_dtypes=_dtypes(plan.outputs),
         ),
         fill("config.cmake.in") + (fill("config_static.cmake.in") if forms.static else ""),
         fill("model.pc.in", library=f"-L${{libdir}} -l{name}"),
         fill("model.pc.in", library=f"${{libdir}}/lib{name}.a -lpthread -ldl -lm"),
     ]
     return dict(zip(companion_files(name, static=forms.static), texts, strict=False))
+
+
+def _dtypes(ports: Sequence[Port]) -> str:
+    return ", ".join(f"PACKAGER_{port.dtype.name}" for port in ports)
 
 
 def _element_types(ports: Sequence[Port]) -> str:

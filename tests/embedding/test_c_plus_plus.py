@@ -67,6 +67,25 @@ def test_a_program_gets_right_results_and_clear_refusals(built):
         assert message in printed[case]
 
 
+def test_a_swapped_library_with_other_types_is_refused(tmp_path):
+    def write(*dtypes):
+        ports = [Port(f"x{n}", dtype, ()) for n, dtype in enumerate(dtypes)]
+        write_bundle(plan(ports[:1], ports[1:]), tmp_path)
+
+    write(DType.FLOAT32, DType.FLOAT32)
+    (tmp_path / "app.cpp").write_text("""
+        #include <cstdio>
+        #include "net.hpp"
+        int main() try { packager::models::net(); } catch (packager::Error &e) { puts(e.what()); }
+    """)
+    flags = "-std=c++17", tmp_path / "app.cpp", tmp_path / "libnet.so", f"-Wl,-rpath,{tmp_path}"
+    output_of(gnu("g++"), *flags, "-o", tmp_path / "app")
+    assert output_of(tmp_path / "app") == ""
+    for dtypes in ((DType.INT32, DType.FLOAT32), (DType.FLOAT32, DType.INT32), (DType.FLOAT32,)):
+        write(*dtypes)
+        assert "differ in number or type from those in net.hpp" in output_of(tmp_path / "app")
+
+
 @pytest.mark.parametrize("standard", ["c++17", pytest.param("c++23", marks=pytest.mark.slow)])
 def test_it_compiles_cleanly_with_clang(built, tmp_path, standard):
     flags = (f"-std={standard}", "-O0", *PICKY, *includes(built))
