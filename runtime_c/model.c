@@ -153,12 +153,13 @@ int packager_run_steps(const packager_program *best, packager_model *model,
     float_mode callers_mode = enter_default_float_mode();
     if (model->bound != program) bind_shape(model, program);
     bind_tensors(model, inputs, outputs);
-    int status = 0;
+    int status = packager_check_not_overwritten(program, &model->params);
     for (size_t i = steps.first; i < steps.end && i < program->n_steps && status == 0; i++) {
         int64_t start = seconds ? now_ns() : 0;
         status = run_step(model, pool, &program->steps[i]);
         if (seconds) seconds[i] = (double)(now_ns() - start) * 1e-9;
     }
+    status = status || packager_check_not_overwritten(program, &model->params);
     if (pool) packager_pool_rest(pool);
     restore_float_mode(callers_mode);
     unlock_model(&model->lock);

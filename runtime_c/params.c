@@ -159,3 +159,11 @@ int packager_map_params(const packager_program *program, const char *path, uint6
     packager_unmap(mapping);
     return 1;
 }
+
+int packager_check_not_overwritten(const packager_program *program,
+                                   const packager_mapping *mapping) {
+    const params_header *header = (const params_header *)mapping->data;
+    if (memcmp(header->bundle_id, program->bundle_id, sizeof header->bundle_id) == 0) return 0;
+    return packager_fail("params.bin was overwritten while the model was open\n  open the model "
+                         "again; next time, copy each file to a new name and rename it");
+}

@@ -13,4 +13,8 @@
 int packager_map_params(const packager_program *program, const char *path, uint64_t flags,
                         packager_pool *pool, packager_mapping *mapping);
 
+/* A mapping follows its file, so `cp` of other params over it would change an open model. */
+int packager_check_not_overwritten(const packager_program *program,
+                                   const packager_mapping *mapping);
+
 #endif

@@ -1,6 +1,7 @@
 """The check of the weights at open."""
 
 import platform
+import shutil
 import zlib
 from pathlib import Path
 
@@ -87,3 +88,14 @@ def test_one_changed_bit_is_refused_wherever_the_bundle_runs(damaged):
 def test_the_check_can_be_left_out(damaged):
     with packager.load(damaged, check_params=False) as model:
         assert list(model.run({"x": np.zeros(1000, np.float32)})["y"][-2:]) == [2, -2]
+
+
+def test_params_that_are_copied_over_an_open_models_end_its_runs(tmp_path):
+    write_bundle(adding_plan(1), tmp_path / "old")
+    write_bundle(adding_plan(5), tmp_path / "new")
+    feed = {"x": np.zeros(8, np.float32)}
+    with packager.load(tmp_path / "old") as model:
+        assert model.run(feed)["y"][0] == 2
+        shutil.copy(tmp_path / "new/params.bin", tmp_path / "old")
+        with pytest.raises(packager.PackagerError, match="overwritten while the model was open"):
+            model.run(feed)
