@@ -42,7 +42,7 @@ static double now(void) {
 int main(int argc, char **argv) {
     void *library = argc == 4 ? dlopen(argv[1], RTLD_NOW) : NULL;
     if (!library) {
-        fprintf(stderr, "%s\n", argc == 4 ? dlerror() : "usage: first_result LIBRARY THREADS FLAGS");
+        fprintf(stderr, "%s\n", argc == 4 ? dlerror() : "arguments: LIBRARY THREADS FLAGS");
         return 1;
     }
     size_t n_inputs, n_outputs;

@@ -178,16 +178,14 @@ static int32_t add_crc_part(void *const *arguments, void *scratch, int32_t part,
     return 0;
 }
 
-uint32_t packager_crc32(const void *data, size_t bytes, packager_pool *pool) {
+uint32_t packager_crc32(const void *data, size_t bytes, packager_executor executor) {
     crc_job job = {.data = data, .bytes = bytes, .method = choose_crc_method()};
     fill_crc_tables(&job.tables);
     void *const arguments[] = {&job};
     int32_t parts = (int32_t)(((uintptr_t)data % HUGE_PAGE + bytes) / HUGE_PAGE) + 1;
-    if (pool && parts > 1) {
-        packager_pool_run(pool, add_crc_part, arguments, parts);
-        packager_pool_rest(pool);
-    } else {
+    if (executor.pool && parts > 1)
+        executor.run(executor.pool, add_crc_part, arguments, parts);
+    else
         for (int32_t part = 0; part < parts; part++) add_crc_part(arguments, NULL, part, -1);
-    }
     return ~atomic_load_explicit(&job.total, memory_order_relaxed);
 }

@@ -4,7 +4,7 @@
 
 #include "pool.h"
 
-/* CRC-32, as zlib computes it. The pool's threads share the work, unless it is NULL. */
-uint32_t packager_crc32(const void *data, size_t bytes, packager_pool *pool);
+/* CRC-32, as zlib computes it. */
+uint32_t packager_crc32(const void *data, size_t bytes, packager_executor executor);
 
 #endif

@@ -5,7 +5,6 @@
 #include <inttypes.h>
 #include <stdbool.h>
 
-#include "cpu.h"
 #include "runtime.h"
 #include "system.h"
 
@@ -53,11 +52,6 @@ static inline int check_options(const packager_program *program, const packager_
         return packager_fail("options.flags has both PACKAGER_CHECK_PARAMS and "
                              "PACKAGER_SKIP_PARAMS_CHECK\n  set one of them at most");
     return 0;
-}
-
-static inline int32_t count_threads(const packager_options *options) {
-    int32_t threads = options->threads ? options->threads : packager_usable_cores();
-    return threads < MAX_THREADS ? threads : MAX_THREADS;
 }
 
 typedef struct {

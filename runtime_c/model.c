@@ -53,6 +53,11 @@ static const packager_program *choose_program(const packager_program *program) {
     return program;
 }
 
+static int32_t default_threads(void) {
+    int32_t cores = packager_usable_cores();
+    return cores < MAX_THREADS ? cores : MAX_THREADS;
+}
+
 static uint64_t whole_pages(uint64_t bytes) {
     return (bytes + SMALL_PAGE - 1) / SMALL_PAGE * SMALL_PAGE;
 }
@@ -77,6 +82,13 @@ static int acquire_memory_and_threads(packager_model *model) {
     return packager_fail("cannot start %" PRId32 " threads: %m\n  ask for fewer", model->threads);
 }
 
+static int map_params(packager_model *model, const char *path, uint64_t flags) {
+    const packager_executor executor = {model->pool, packager_pool_run};
+    int status = packager_map_params(model->program, path, flags, executor, &model->params);
+    if (model->pool) packager_pool_rest(model->pool);
+    return status;
+}
+
 int packager_open(const packager_program *best, const char *params_path,
                   const packager_options *options, packager_model **opened) {
     static const packager_options defaults;
@@ -91,10 +103,9 @@ int packager_open(const packager_program *best, const char *params_path,
     if (!model) return packager_fail(NO_HOST_MEMORY);
     model->best = best;
     model->program = program;
-    model->threads = count_threads(options);
+    model->threads = options->threads ? options->threads : default_threads();
     model->opener = getpid();
-    if (acquire_memory_and_threads(model) ||
-        packager_map_params(program, params_path, options->flags, model->pool, &model->params)) {
+    if (acquire_memory_and_threads(model) || map_params(model, params_path, options->flags)) {
         packager_close(model);
         return 1;
     }

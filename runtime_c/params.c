@@ -128,21 +128,22 @@ static int map_file(const packager_program *program, const char *path, packager_
 
 /* Through the mapping that the kernels use, so this takes the page faults off the first run. */
 static int check_payload(const packager_program *program, const char *path, const char *params,
-                         packager_pool *pool) {
+                         packager_executor executor) {
     params_header header;
     memcpy(&header, params, sizeof header);
     for (size_t at = sizeof header; at < PACKAGER_PAYLOAD_OFFSET; at++)
         if (params[at] != 0)
             return packager_fail("%s is damaged: byte %zu of its header is not zero" COPY_AGAIN,
                                  path, at);
-    uint32_t found = packager_crc32(params + PACKAGER_PAYLOAD_OFFSET, program->params_bytes, pool);
+    uint32_t found =
+        packager_crc32(params + PACKAGER_PAYLOAD_OFFSET, program->params_bytes, executor);
     if (found == header.payload_crc32) return 0;
     return packager_fail("%s is damaged: its weights have the checksum %08" PRIx32 ", expected "
                          "%08" PRIx32 COPY_AGAIN, path, found, header.payload_crc32);
 }
 
 int packager_map_params(const packager_program *program, const char *path, uint64_t flags,
-                        packager_pool *pool, packager_mapping *mapping) {
+                        packager_executor executor, packager_mapping *mapping) {
     char found[PATH_MAX];
     if (!path && packager_embedded_params) {
         *mapping = (packager_mapping){.data = (char *)packager_embedded_params};
@@ -155,7 +156,7 @@ int packager_map_params(const packager_program *program, const char *path, uint6
         if (map_file(program, path, mapping)) return 1;
     }
     if (flags & PACKAGER_SKIP_PARAMS_CHECK) return 0;
-    if (check_payload(program, path, mapping->data, pool) == 0) return 0;
+    if (check_payload(program, path, mapping->data, executor) == 0) return 0;
     packager_unmap(mapping);
     return 1;
 }

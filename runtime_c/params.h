@@ -9,9 +9,9 @@
 #define PACKAGER_PAYLOAD_OFFSET 4096
 
 /* Maps the whole file. A NULL `path` means the embedded params, or else params.bin beside this
- * library. `flags` are those of packager_options. `pool`, unless NULL, shares the check. */
+ * library. `flags` are those of packager_options. `executor` runs the check. */
 int packager_map_params(const packager_program *program, const char *path, uint64_t flags,
-                        packager_pool *pool, packager_mapping *mapping);
+                        packager_executor executor, packager_mapping *mapping);
 
 /* A mapping follows its file, so `cp` of other params over it would change an open model. */
 int packager_check_not_overwritten(const packager_program *program,

@@ -15,6 +15,14 @@ int packager_pool_create(int32_t threads, char *scratch, size_t scratch_stride,
 int32_t packager_pool_run(packager_pool *pool, packager_kernel *kernel, void *const *arguments,
                           int32_t tasks);
 
+/* A pool, or NULL, with packager_pool_run: for code that a CUDA library links without pool.c. */
+typedef struct {
+    packager_pool *pool;
+    int32_t (*run)(packager_pool *, packager_kernel *, void *const *, int32_t);
+} packager_executor;
+
+#define ON_THIS_THREAD ((packager_executor){NULL, NULL})
+
 /* Says that no step is about to follow, so that workers go to sleep sooner. */
 void packager_pool_rest(packager_pool *pool);
 

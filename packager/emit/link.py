@@ -18,6 +18,7 @@ from packager.manifest import PARAMS_FILE, library_file
 from packager.plan.plan import Plan
 from packager.resources import RUNTIME_C
 
+_CPU_ONLY = ("model.c", "pool.c")
 # Without -s the library would hold paths.
 _LINK_FLAGS = ("-shared", "-s", "-Wl,-z,defs", "-Wl,-z,noexecstack")
 # The runtime's reference is weak, which alone would not take the weights out of an archive.
@@ -96,7 +97,7 @@ def runtime_sources(*, for_gpu: bool) -> list[Path]:
     sources = sorted(RUNTIME_C.glob("*.c"))
     if not for_gpu:
         return sources
-    shared = (path for path in sources if path.name != "model.c")  # cuda/ has its own
+    shared = (path for path in sources if path.name not in _CPU_ONLY)
     return [*shared, *sorted(RUNTIME_C.glob("cuda/*.c"))]
 
 

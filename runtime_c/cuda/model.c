@@ -7,7 +7,6 @@
 #include "launches.h"
 
 #define PIECE_ALIGNMENT 256 /* that of the driver's allocations */
-#define CHECKED_BYTES_PER_THREAD ((size_t)8 << 20) /* fewer would not repay a thread's start */
 
 struct packager_model {
     const packager_program *program; /* first, as on the CPU, to know another library's handle */
@@ -96,22 +95,6 @@ static int move_in(packager_model *model, const packager_options *options, const
     return packager_device_leave(device, status);
 }
 
-/* Runs need no threads on the host, so these last only for the check. */
-static int map_params(const packager_program *program, const char *path,
-                      const packager_options *options, packager_mapping *params) {
-    packager_pool *pool = NULL;
-    size_t worthwhile = program->params_bytes / CHECKED_BYTES_PER_THREAD;
-    if (worthwhile > 1 && !(options->flags & PACKAGER_SKIP_PARAMS_CHECK)) {
-        int32_t threads = count_threads(options);
-        if ((size_t)threads > worthwhile) threads = (int32_t)worthwhile;
-        static char no_scratch;
-        if (threads > 1) packager_pool_create(threads, &no_scratch, 0, &pool); /* or go without */
-    }
-    int status = packager_map_params(program, path, options->flags, pool, params);
-    if (pool) packager_pool_destroy(pool);
-    return status;
-}
-
 static int acquire_resources(packager_model *model, const char *params_path,
                              const packager_options *options) {
     const packager_program *program = model->program;
@@ -119,7 +102,8 @@ static int acquire_resources(packager_model *model, const char *params_path,
     model->statuses = calloc(larger(largest_needs(program).n_steps, 1), sizeof(int32_t));
     if (!model->launches || !model->statuses) return packager_fail(NO_HOST_MEMORY);
     packager_mapping params = {0};
-    if (map_params(program, params_path, options, &params)) return 1;
+    if (packager_map_params(program, params_path, options->flags, ON_THIS_THREAD, &params))
+        return 1;
     int status = move_in(model, options, params.data + PACKAGER_PAYLOAD_OFFSET);
     packager_unmap(&params);
     return status;

@@ -80,6 +80,7 @@ def test_graph_json_says_what_was_built(tmp_path):
         "scratch_bytes": 64,
         "params_bytes": 96,
         "embedded_params": False,
+        "checks_params": True,
         "inputs": [{"name": "x", "dtype": "float32", "shape": [8]}],
         "outputs": [{"name": "y", "dtype": "float32", "shape": [8]}],
         "constants": {},

@@ -126,5 +126,5 @@ def test_threads_that_share_the_check_miss_no_part(tmp_path):
     assert_no_part_is_missed(tmp_path, "host")
 
 
-def test_nor_do_they_for_a_gpu(driver, tmp_path):
+def test_a_gpu_bundles_check_misses_no_part(driver, tmp_path):
     assert_no_part_is_missed(tmp_path, "cuda")

@@ -13,18 +13,15 @@ static bool visible(const char *feature) {
     return !strstr(feature, hidden_feature) && packager_cpu_has(feature);
 }
 
-static void counted(packager_pool *pool, packager_kernel *kernel, void *const *arguments,
-                    int32_t tasks) {
+static int32_t counted(packager_pool *pool, packager_kernel *kernel, void *const *arguments,
+                       int32_t tasks) {
     pooled_tasks += tasks;
-    packager_pool_run(pool, kernel, arguments, tasks);
+    return packager_pool_run(pool, kernel, arguments, tasks);
 }
 
 #define packager_cpu_has visible
 #define packager_pool_run counted
 #include "checksum.c"
-#undef packager_cpu_has
-#undef packager_pool_run
-
 #include "error.c"
 #include "mapping.c"
 #include "model.c"
@@ -55,13 +52,14 @@ int main(int argc, char **argv) {
     static char scratch;
     packager_pool *pool;
     if (packager_pool_create(3, &scratch, 0, &pool)) return 1;
+    const packager_executor shared = {pool, packager_pool_run};
     for (int i = 3; i < argc; i++) {
         size_t bytes = (size_t)atoi(argv[i]);
         unsigned char *data = malloc(bytes + 1);
         for (size_t at = 0; at < bytes; at++)
             data[at + 1] = (unsigned char)((uint32_t)(at * at) >> 7);
-        printf("%lu\n", (unsigned long)packager_crc32(data + 1, bytes, NULL));
-        printf("%lu\n", (unsigned long)packager_crc32(data + 1, bytes, pool));
+        printf("%lu\n", (unsigned long)packager_crc32(data + 1, bytes, ON_THIS_THREAD));
+        printf("%lu\n", (unsigned long)packager_crc32(data + 1, bytes, shared));
         free(data);
     }
     packager_pool_destroy(pool);
