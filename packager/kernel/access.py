@@ -1,4 +1,4 @@
-"""The expressions that only operator definitions use: loads, guards, checks and reductions.
+"""The expressions that only operator definitions use: loads, branches, checks and reductions.
 
 `vectorize` turns them into statements, and `evaluate` computes them with numpy.
 """
@@ -40,6 +40,16 @@ def guard(condition: Expr, value: Expr, otherwise: Operand) -> Expr:
     if condition.op == "const":
         return value if condition.payload else fallback
     return e.node("guard", value.dtype, (condition, value, fallback))
+
+
+def fallback(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
+    """Like `select`, but `otherwise` is rare and slow, so it is evaluated only when needed."""
+    return e.node("fallback", value.dtype, (condition, value, otherwise))
+
+
+def usual_operands(expr: Expr) -> Sequence[Expr]:
+    """All but the rare side of a fallback."""
+    return expr.args[:2] if expr.op == "fallback" else expr.args
 
 
 def check(condition: Expr, failure: Failure) -> Expr:
@@ -94,6 +104,8 @@ def rebuild(old: Expr, args: Sequence[Expr]) -> Expr:
             return e.fma(*args)
         case "guard":
             return guard(*args)
+        case "fallback":
+            return fallback(*args)
         case "load":
             return load(old.payload, args[0])
         case "check":
@@ -113,7 +125,12 @@ def substitute(root: Expr, values: Mapping[Expr, Expr]) -> Expr:
 
 def eager_operands(expr: Expr) -> Sequence[Expr]:
     """The operands that are evaluated once, before the expression itself."""
-    return () if expr.op == "reduce" else expr.args[:1] if expr.op == "guard" else expr.args
+    return () if expr.op == "reduce" else unguarded_operands(expr)
+
+
+def unguarded_operands(expr: Expr) -> Sequence[Expr]:
+    """The operands that are sure to be evaluated."""
+    return expr.args[:1] if expr.op == "guard" else usual_operands(expr)
 
 
 def loads(root: Expr) -> list[Expr]:

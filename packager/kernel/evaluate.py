@@ -136,7 +136,7 @@ def evaluate(
 
 def operations(root: Expr) -> int:
     """About how many it takes to evaluate one element."""
-    return _terms(root) * sum(expr.op != "const" for expr in e.walk(root)) or 1
+    return _terms(root) * sum(x.op != "const" for x in e.walk(root, access.usual_operands)) or 1
 
 
 def _terms(root: Expr) -> int:
@@ -209,6 +209,9 @@ class _Grid:
                     for taken, side in ((operands[0], expr.args[1]), (~operands[0], expr.args[2]))
                 )
                 return np.where(operands[0], chosen, otherwise)
+            case "fallback":
+                holds, usual = operands
+                return usual if holds.all() else np.where(holds, usual, self.value(expr.args[2]))
             case "reduce":
                 return self._reduce(expr)
         return apply(expr, operands)

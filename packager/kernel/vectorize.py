@@ -53,10 +53,10 @@ class Emitter:
         return known[root]
 
     def hoist(self, root: Expr, bound: frozenset[Expr]) -> None:
-        """Emit now the reductions in `root` that need only the variables in `bound`."""
-        for reduction in unguarded_reductions(root):
-            if reduction.free <= bound:
-                self.emit(reduction)
+        """Emit now the reductions and fallbacks in `root` that need only the variables `bound`."""
+        for term in e.walk(root, access.unguarded_operands):
+            if term.op in ("reduce", "fallback") and term.free <= bound:
+                self.emit(term)
 
     def _eager_operands(self, expr: Expr) -> Sequence[Expr]:
         if expr.op == "load" and self._is_contiguous(expr):
@@ -69,6 +69,8 @@ class Emitter:
     def _emit_one(self, expr: Expr) -> Expr:
         if expr.op == "guard":
             return self._guard(expr)
+        if expr.op == "fallback":
+            return self._fallback(expr)
         if expr.op == "check":
             return self._check(expr)
         if expr.op in ("load", "reduce") and self.lane is not None and self.lane not in expr.free:
@@ -127,6 +129,15 @@ class Emitter:
         for taken, side in sides:
             with self.k.when(taken):
                 self.k.set(result, self.inside().emit(side))
+        return self.k.get(result)
+
+    def _fallback(self, expr: Expr) -> Expr:
+        condition, usual = (self.known[arg] for arg in expr.args[:2])
+        result = self._placeholder(expr)
+        self.k.set(result, usual)
+        is_needed = any_lane(~condition & self._active()) if condition.lanes > 1 else ~condition
+        with self.k.when(is_needed):
+            self.k.set(result, e.select(condition, usual, self.inside().emit(expr.args[2])))
         return self.k.get(result)
 
     def _check(self, expr: Expr) -> Expr:
@@ -191,8 +202,7 @@ class Emitter:
 
 def unguarded_reductions(root: Expr) -> list[Expr]:
     """The reductions that evaluating `root` is sure to need, inner ones first."""
-    terms = e.walk(root, lambda expr: expr.args[:1] if expr.op == "guard" else expr.args)
-    return [expr for expr in terms if expr.op == "reduce"]
+    return [expr for expr in e.walk(root, access.unguarded_operands) if expr.op == "reduce"]
 
 
 def contiguous_variable(body: Expr, variables: Sequence[Expr]) -> Expr | None:

@@ -62,7 +62,7 @@ class Nest:
     def work(self, weight: Callable[[Expr], int]) -> int:
         """The sum of each term's weight, times how many different values the term takes."""
         total = 0
-        for term in e.walk(self.value):
+        for term in e.walk(self.value, access.usual_operands):
             varying = term.args[0].free if term.op == "reduce" else term.free
             total += weight(term) * math.prod(variable.payload for variable in varying)
         return total

@@ -7,9 +7,7 @@ can give the mean of each output row, which starts a squeeze-and-excite.
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,6 +31,7 @@ from packager.topi.cpu.sliding import SlidingTemplate, Strip
 from packager.topi.cpu.tiles import each_group, each_tile, halvings, tile_runs
 from packager.topi.parts import Part, spans, unplaced
 from packager.topi.template import Needs, Template
+from packager.topi.wide_sums import headroom
 from packager.topi.workload import Workload
 
 _GROUP_VECTORS = 4  # in a group of channels, where no product sets its width
@@ -249,7 +248,7 @@ class Chain(Template[ChainSchedule]):
         """One row of some channels. The next call's place is `onward` by channels and rows."""
         (n, first, row), image, epilogue = place, window.image, window.epilogue(k)
         runs = tile_runs(image.along, window.best_columns)
-        means = self.workload.output_views[1:]
+        means, scale = self.workload.output_views[1:], headroom(image.along.steps)
         for offset, (count,) in each_group(k, channels, k.lanes):
             channel, total = first + offset, k.local(k.vector(0))
             for start, run in each_tile(k, runs):
@@ -257,10 +256,10 @@ class Chain(Template[ChainSchedule]):
                 with k.when(e.equal(channel % (k.target.cache_line // FLOAT), 0)):
                     strip.prefetch(epilogue, *onward)
                 values = window.write_strip(strip, epilogue)
-                if means:
-                    k.set(total, k.get(total) + functools.reduce(operator.add, values))
+                for value in values if means else ():
+                    k.set(total, e.fma(value, scale, k.get(total)))
             for view in means:
-                mean = k.get(total) / image.along.steps
+                mean = k.get(total) / (image.along.steps * scale)
                 k.store(view.buffer, view.offset((n, channel, row, 0)), mean, count)
 
 

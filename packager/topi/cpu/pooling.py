@@ -19,6 +19,7 @@ from packager.topi.cpu.image import Image, is_float_image
 from packager.topi.cpu.sliding import SlidingTemplate, Strip
 from packager.topi.operators.pooling import averaged_count
 from packager.topi.template import Needs
+from packager.topi.wide_sums import headroom
 
 _REDUCTIONS = {"MaxPool": "max", "AveragePool": "sum"}
 _UNROLLED_ROWS = 5
@@ -68,6 +69,7 @@ class Pooling(SlidingTemplate):
         kind, down = _REDUCTIONS[self.stage.op], self.image.down
         combine = _largest if kind == "max" else _sum
         neutral = e.splat(access.identity(kind, DType.FLOAT32), k.lanes)
+        scale = headroom(down.taps * self.image.along.taps)
         columns = {column: k.local(neutral) for column in strip.readers}
         if kind == "max" and self._may_repeat_rows:
             first, stop = down.taps_between(strip.row, 0, down.extent)
@@ -77,7 +79,11 @@ class Pooling(SlidingTemplate):
         else:
             for tap_row in strip.tap_rows():
                 for column, total in columns.items():
-                    k.set(total, combine([k.get(total), strip.load(tap_row, column)]))
+                    so_far, pixel = k.get(total), strip.load(tap_row, column)
+                    if kind == "sum":
+                        k.set(total, e.fma(pixel, scale, so_far))
+                    else:
+                        k.set(total, combine([so_far, pixel]))
         windows: list[list[Expr]] = [[] for _ in range(strip.run.size)]
         for column, readers in strip.readers.items():
             for output, _ in readers:
@@ -85,7 +91,7 @@ class Pooling(SlidingTemplate):
         results = [combine(window or [neutral]) for window in windows]
         if kind == "max":
             return results
-        return [total * (1 / self._count(strip, n)) for n, total in enumerate(results)]
+        return [total * (1 / scale / self._count(strip, n)) for n, total in enumerate(results)]
 
     @cached_property
     def _may_repeat_rows(self) -> bool:

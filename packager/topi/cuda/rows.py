@@ -139,6 +139,7 @@ class Rows:
         ]:
             emitter.known[reduction] = team.reduce(emitter, terms)
         nest, flat, width = self._row
+        emitter.hoist(nest.value, frozenset(self.outer))
         for number, is_own in team.turns(flat.payload // width, part, schedule.parts):
             with k.when(is_real & is_own):
                 value = emit_vector(emitter, nest.value, flat, number * width, width)

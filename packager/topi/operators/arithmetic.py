@@ -13,6 +13,7 @@ from packager.kernel.maths import floats, mathlib, trigonometry
 from packager.kernel.maths.power import power
 from packager.topi.registry import Trait, elementwise
 from packager.topi.tensor import Check
+from packager.topi.wide_sums import headroom
 
 
 def as_float(x: Expr) -> Expr:
@@ -77,7 +78,11 @@ def smallest(*terms: Expr) -> Expr:
 
 @elementwise("Mean")
 def average(*terms: Expr) -> Expr:
-    return add(*terms) / len(terms)
+    total, count = add(*terms), len(terms)
+    scale = headroom(count)  # for a total that overflows where the mean does not
+    scaled = add(*(term * scale for term in terms))
+    fits, scaled_count = floats.is_finite(total), e.const(count * scale, total.dtype)
+    return e.select(fits, total, scaled) / e.select(fits, count, scaled_count)
 
 
 @elementwise("Neg")

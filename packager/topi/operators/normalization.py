@@ -10,6 +10,7 @@ from packager.kernel.access import guard, reduce
 from packager.kernel.expr import Expr
 from packager.kernel.maths.power import power
 from packager.topi.arguments import numbered_type
+from packager.topi.operators.moments import Moments
 from packager.topi.operators.reductions import mean, norm
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import (
@@ -20,27 +21,9 @@ from packager.topi.tensor import (
     placed,
     require,
 )
+from packager.topi.wide_sums import from_sum
 
 TRAINING_BATCH_NORM = "TrainingBatchNormalization"
-
-
-def _centred(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """x less its mean. Going by way of the first element keeps a large mean from costing digits."""
-
-    def offset(i: Position) -> Expr:
-        return x[i] - x[placed(i, axes, [0] * len(axes))]
-
-    centre = mean(x, axes, offset)
-    return compute(x.shape, x.dtype.arithmetic, lambda *i: offset(i) - centre[i])
-
-
-def _mean_square(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return mean(x, axes, lambda i: x[i] * x[i])
-
-
-def _inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    square = _mean_square(x, axes)
-    return compute(square.shape, square.dtype, lambda *i: 1 / e.unary("sqrt", square[i] + epsilon))
 
 
 def _require_fit(x: Tensor, *parameters: Tensor | None) -> None:
@@ -62,12 +45,13 @@ def layer_normalization(
     """`stash_type` is the type of the statistics; the work is never less precise than x."""
     _require_fit(x, scale, b)
     axes = range(x.axis(axis), x.rank)
-    centred = _centred(x, axes)
-    centre, factor = mean(x, axes, x.__getitem__), _inverse_rms(centred, axes, epsilon)
+    moments = Moments(x, axes)
+    centre, factor = mean(x, axes), moments.inverse_deviation(epsilon)
+    unit = moments.centred(factor)
 
     def element(*i: Expr) -> Expr:
-        unit, gain = centred[i] * factor[i], scale.broadcast(i)
-        return unit * gain if b is None else e.fma(unit, gain, b.broadcast(i))
+        gain = scale.broadcast(i)
+        return unit[i] * gain if b is None else e.fma(unit[i], gain, b.broadcast(i))
 
     return (
         compute(x.shape, x.dtype, element),
@@ -81,7 +65,7 @@ def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     _require_fit(x, scale)
-    factor = _inverse_rms(x, range(x.axis(axis), x.rank), epsilon)
+    factor = Moments(x, range(x.axis(axis), x.rank), centres=False).inverse_deviation(epsilon)
     return compute(
         x.shape,
         scale.dtype,
@@ -95,10 +79,9 @@ def instance_normalization(x: Tensor, scale: Tensor, b: Tensor, *, epsilon: floa
         x.rank > 1 and scale.shape == b.shape == x.shape[1:2],
         f"its scale and bias do not have one element for each channel of {x.type}",
     )
-    axes = range(2, x.rank)
-    centred = _centred(x, axes)
-    factor = _inverse_rms(centred, axes, epsilon)
-    return compute(x.shape, x.dtype, lambda *i: e.fma(centred[i], factor[i] * scale[i[1]], b[i[1]]))
+    moments = Moments(x, range(2, x.rank))
+    unit = moments.centred(moments.inverse_deviation(epsilon))
+    return compute(x.shape, x.dtype, lambda *i: e.fma(unit[i], scale[i[1]], b[i[1]]))
 
 
 @operator("MeanVarianceNormalization", kind=Kind.REDUCTION)
@@ -112,21 +95,24 @@ def mean_variance_normalization(
 ) -> Tensor:
     """The last two attributes are those of the experimental operator before opset 9."""
     over = sorted(set(map(x.axis, axes if axes and not across_channels else range(x.rank))))
-    centred = _centred(x, over)
-    if not normalize_variance:
-        return compute(x.shape, x.dtype, lambda *i: centred[i])
-    variance = _mean_square(centred, over)
-    return compute(
-        x.shape, x.dtype, lambda *i: centred[i] / (e.unary("sqrt", variance[i]) + epsilon)
-    )
+    moments = Moments(x, over)
+    factor = moments.of_variance(lambda v: 1 / (e.unary("sqrt", v) + epsilon), epsilon**2)
+    result = moments.centred(factor if normalize_variance else None)
+    return compute(x.shape, x.dtype, lambda *i: result[i])
 
 
 @operator("LpNormalization", kind=Kind.REDUCTION)
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    length = norm(x, [x.axis(axis)], p)
-    return compute(
-        x.shape, x.dtype, lambda *i: e.select(e.equal(length[i], 0), 0, x[i] / length[i])
-    )
+    length, real = norm(x, [x.axis(axis)], p, DType.FLOAT64), x.dtype.arithmetic
+
+    def element(*i: Expr) -> Expr:
+        # The length may not fit x's type, so an extreme one is scaled, and x with it.
+        up = e.select(length[i] < 2.0**-64, 2.0**32, e.const(1, DType.FLOAT64))
+        scale = e.select(length[i] > 2.0**64, 2.0**-32, up)
+        ratio = x[i] * e.cast(scale, real) / e.cast(length[i] * scale, real)
+        return e.select(e.equal(length[i], 0), 0, ratio)
+
+    return compute(x.shape, x.dtype, element)
 
 
 @operator("LRN", kind=Kind.STENCIL)
@@ -136,16 +122,22 @@ def local_response_normalization(
     require(x.rank > 1, f"the input {x.type} has no channel axis")
     require(size > 0, "its size must be positive")
 
-    def element(n: Expr, c: Expr, *place: Expr) -> Expr:
-        def square(tap: Expr) -> Expr:
-            channel = c + tap - (size - 1) // 2
-            value = guard(e.within(channel, x.shape[1]), x[n, channel, *place], 0)
-            return value * value
+    def square_sums(x: Tensor) -> Tensor:
+        def element(n: Expr, c: Expr, *place: Expr) -> Expr:
+            def square(tap: Expr) -> Expr:
+                channel = c + tap - (size - 1) // 2
+                value = guard(e.within(channel, x.shape[1]), x[n, channel, *place], 0)
+                return value * value
 
-        energy = e.fma(reduce("sum", [size], square), alpha / size, bias)
-        return x[n, c, *place] / power(energy, e.const(beta, DType.FLOAT64))
+            return reduce("sum", [size], square)
 
-    return compute(x.shape, x.dtype, element)
+        return compute(x.shape, x.dtype.arithmetic, element)
+
+    def normalized(total: Expr, i: Position) -> Expr:
+        energy = e.fma(total, alpha / size, bias)
+        return e.cast(x[i], total.dtype) / power(energy, e.const(beta, DType.FLOAT64))
+
+    return from_sum(x, size, square_sums, normalized, may_underflow=not bias, dtype=x.dtype)
 
 
 def _statistics_axes(x: Tensor, spatial: int, parameters: Sequence[Tensor]) -> range:
@@ -198,16 +190,15 @@ def training_batch_normalization(
     """
     kept = _statistics_axes(x, spatial, (scale, bias, running_mean, running_variance))
     over = [axis for axis in range(x.rank) if axis not in kept]
-    centred = _centred(x, over)
-    centre, variance = mean(x, over, x.__getitem__), _mean_square(centred, over)
-    factor = compute(
-        variance.shape, variance.dtype, lambda *i: 1 / e.unary("sqrt", variance[i] + epsilon)
-    )
+    moments = Moments(x, over)
+    centre, variance = mean(x, over), moments.of_variance(lambda variance: variance)
+    factor = moments.inverse_deviation(epsilon)
+    unit = moments.centred(factor)
 
     def element(*i: Expr) -> Expr:
         channel = [i[axis] for axis in kept] or [e.index(0)]
         s, b = (e.cast(t[channel], x.dtype.arithmetic) for t in (scale, bias))
-        return e.fma(centred[i], factor[i] * s, b)
+        return e.fma(unit[i], s, b)
 
     def statistic(current: Tensor, running: Tensor | None = None) -> Tensor:
         def entry(*channel: Expr) -> Expr:

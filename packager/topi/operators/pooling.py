@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Unpack
 
@@ -12,6 +13,7 @@ from packager.kernel.expr import Expr
 from packager.kernel.maths.power import power
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Position, Tensor, compute, require
+from packager.topi.wide_sums import from_sum
 from packager.topi.window import Geometry, Slide, slides, sources
 
 
@@ -37,6 +39,23 @@ def _pooled(
 
 def _pooled_shape(x: Tensor, window: Sequence[Slide]) -> tuple[int, ...]:
     return (*x.shape[:2], *(slide.steps for slide in window))
+
+
+def _from_window_sums(
+    x: Tensor,
+    window: Sequence[Slide],
+    term: Callable[[Expr], Expr],
+    finish: Callable[[Expr, Position], Expr],
+    may_underflow: bool = False,
+) -> Tensor:
+    def sums(x: Tensor) -> Tensor:
+        def element(*i: Expr) -> Expr:
+            return _pooled(x, window, "sum", lambda at: term(x[at]), i)
+
+        return compute(_pooled_shape(x, window), x.dtype.arithmetic, element)
+
+    taps = math.prod(slide.taps for slide in window)
+    return from_sum(x, taps, sums, finish, may_underflow=may_underflow, dtype=x.dtype)
 
 
 def averaged_count(window: Sequence[Slide], steps: Sequence[Expr], count_include_pad: int) -> Expr:
@@ -95,11 +114,10 @@ def average_pool(
         "counts what ceil_mode adds\n  give explicit pads in place of ceil_mode",
     )
 
-    def element(*i: Expr) -> Expr:
-        total = _pooled(x, window, "sum", x.__getitem__, i)
+    def average(total: Expr, i: Position) -> Expr:
         return total / e.cast(averaged_count(window, i[2:], count_include_pad), total.dtype)
 
-    return compute(_pooled_shape(x, window), x.dtype, element)
+    return _from_window_sums(x, window, lambda value: value, average)
 
 
 @operator("LpPool", kind=Kind.STENCIL)
@@ -115,7 +133,10 @@ def lp_pool(
     window = _window(x, kernel_shape, ceil_mode, geometry)
     exponent, root = (e.const(value, DType.FLOAT64) for value in (p, 1 / p))
 
-    def element(*i: Expr) -> Expr:
-        return power(_pooled(x, window, "sum", lambda at: power(abs(x[at]), exponent), i), root)
-
-    return compute(_pooled_shape(x, window), x.dtype, element)
+    return _from_window_sums(
+        x,
+        window,
+        lambda value: power(abs(value), exponent),
+        lambda total, _: power(total, root),
+        may_underflow=p > 1,
+    )

@@ -15,8 +15,7 @@ from packager.kernel.maths.power import power
 from packager.topi.operators.arithmetic import as_float
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Position, Tensor, compute, placed, require
-
-_LONGEST_FLOAT32_SUM = 2048  # terms; one after another, they can be off by 2e-5 at this length
+from packager.topi.wide_sums import LONGEST_FLOAT32_SUM, from_sum, in_float64
 
 
 def reduced(
@@ -29,7 +28,7 @@ def reduced(
     """Reduce `term(position in x)` over `axes`, which stay in the shape with a size of 1."""
     extents = [x.shape[axis] for axis in axes]
     working = dtype = dtype or x.dtype.arithmetic
-    if dtype.is_float and kind in ("sum", "prod") and math.prod(extents) > _LONGEST_FLOAT32_SUM:
+    if dtype.is_float and kind == "sum" and math.prod(extents) > LONGEST_FLOAT32_SUM:
         working = DType.FLOAT64
     return compute(
         [1 if axis in axes else extent for axis, extent in enumerate(x.shape)],
@@ -46,23 +45,42 @@ def _real(x: Tensor) -> Tensor:
     return x if x.dtype.is_float else compute(x.shape, DType.FLOAT64, lambda *i: as_float(x[i]))
 
 
-def mean(x: Tensor, axes: Sequence[int], term: Callable[[Position], Expr]) -> Tensor:
+def term_count(x: Tensor, axes: Sequence[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _from_terms(x: Tensor, axes: Sequence[int], finish: Callable[[Expr], Expr]) -> Tensor:
+    """A function of the sum of x."""
+    return from_sum(
+        x,
+        term_count(x, axes),
+        lambda x: reduced("sum", x, axes, x.__getitem__),
+        lambda total, _: finish(total),
+    )
+
+
+def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     wide = DType.UINT64 if x.dtype.is_unsigned else DType.INT64
-    total = reduced("sum", x, axes, term, None if x.dtype.is_float else wide)
-    return _mapped(total, lambda value: value / math.prod(x.shape[axis] for axis in axes))
+    terms = x if x.dtype.is_float else compute(x.shape, wide, lambda *i: x[i])
+    return _from_terms(terms, axes, lambda total: total / term_count(x, axes))
 
 
-def norm(x: Tensor, axes: Sequence[int], p: int) -> Tensor:
+def norm(x: Tensor, axes: Sequence[int], p: int, dtype: DType | None = None) -> Tensor:
     require(p > 0, "its p must be positive")
-    # Squares overflow and underflow float32 long before their norm does.
-    wide = DType.FLOAT64 if p > 1 else x.dtype.arithmetic
-    total = reduced("sum", x, axes, lambda i: power(abs(e.cast(x[i], wide)), e.index(p)), wide)
-    root = e.const(1 / p, DType.FLOAT64)
-    return compute(total.shape, x.dtype.arithmetic, lambda *i: power(total[i], root))
+    return from_sum(
+        x,
+        term_count(x, axes),
+        lambda x: reduced("sum", x, axes, lambda i: power(abs(x[i]), e.index(p))),
+        lambda total, _: power(total, e.const(1 / p, DType.FLOAT64)),
+        may_underflow=p > 1,
+        dtype=dtype,
+    )
 
 
-def _log_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return _mapped(reduced("sum", x, axes, x.__getitem__), mathlib.log)
+def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A partial product can overflow or underflow, and leave no trace of it."""
+    factors = in_float64(x) if x.dtype.is_float else x
+    return reduced("prod", factors, axes, factors.__getitem__)
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -81,15 +99,15 @@ def _finished(result: Tensor, dtype: DType, axes: Sequence[int], keepdims: int) 
 
 
 _REDUCTIONS: Mapping[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
-    "ReduceSum": lambda x, axes: reduced("sum", x, axes, x.__getitem__),
-    "ReduceProd": lambda x, axes: reduced("prod", x, axes, x.__getitem__),
+    "ReduceSum": lambda x, axes: _from_terms(x, axes, lambda total: total),
+    "ReduceProd": _product,
     "ReduceMax": lambda x, axes: reduced("max", x, axes, x.__getitem__),
     "ReduceMin": lambda x, axes: reduced("min", x, axes, x.__getitem__),
-    "ReduceMean": lambda x, axes: mean(x, axes, x.__getitem__),
+    "ReduceMean": mean,
     "ReduceSumSquare": lambda x, axes: reduced("sum", x, axes, lambda i: x[i] * x[i]),
     "ReduceL1": lambda x, axes: reduced("sum", x, axes, lambda i: abs(x[i])),
     "ReduceL2": lambda x, axes: norm(_real(x), axes, 2),
-    "ReduceLogSum": lambda x, axes: _log_sum(_real(x), axes),
+    "ReduceLogSum": lambda x, axes: _from_terms(_real(x), axes, mathlib.log),
     "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_real(x), axes),
 }
 
@@ -141,7 +159,7 @@ _define_search("ArgMin", "min")
 
 @operator("GlobalAveragePool", kind=Kind.REDUCTION)
 def global_average_pool(x: Tensor) -> Tensor:
-    return _finished(mean(x, range(2, x.rank), x.__getitem__), x.dtype, (), 1)
+    return _finished(mean(x, range(2, x.rank)), x.dtype, (), 1)
 
 
 @operator("GlobalMaxPool", kind=Kind.REDUCTION)
