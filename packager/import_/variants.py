@@ -11,6 +11,7 @@ from packager.ir.dtype import DType
 from packager.ir.graph import Value
 from packager.topi.operators.normalization import TRAINING_BATCH_NORM
 from packager.topi.tensor import require
+from packager.topi.widening import is_half
 
 DIVISIONS = ("Div", "Mod")
 
@@ -36,8 +37,11 @@ def clip(
     types = (x.dtype, DType.FLOAT32) if call.opset < 11 else (x.dtype,)
     largest = min(map(_largest_finite, types))
     with np.errstate(over="ignore"):
-        low = low or call.constant(call.attrs.get("min", -largest), x.dtype)
-        high = high or call.constant(call.attrs.get("max", largest), x.dtype)
+        low = call.constant(call.attrs["min"], x.dtype) if "min" in call.attrs else low
+        high = call.constant(call.attrs["max"], x.dtype) if "max" in call.attrs else high
+    if is_half(x):  # it may come as float32, and be finite though beyond that number
+        return [call.emit("Clip", x, low, high, infinity=largest)]
+    low, high = low or call.constant(-largest, x.dtype), high or call.constant(largest, x.dtype)
     return [call.emit("Clip", x, low, high)]
 
 

@@ -39,7 +39,13 @@ def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
 
 
 @elementwise("Clip")
-def clip(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
+def clip(
+    x: Expr, min: Expr | None = None, max: Expr | None = None, *, infinity: float | None = None
+) -> Expr:
+    """`infinity` is not ONNX's: it is what one becomes on a side that has no bound."""
+    for bound, sign in ((min, -1), (max, 1)):
+        if bound is None and infinity is not None:
+            x = e.select(e.equal(x, sign * math.inf), sign * infinity, x)
     x = x if min is None else e.maximum(x, min)
     return x if max is None else e.minimum(x, max)
 
