@@ -11,6 +11,7 @@ from packager.passes.device import Device
 from packager.passes.phases import split_phases
 from packager.topi import cpu, cuda
 from packager.topi.common.convolution import CHANNELS
+from packager.topi.common.winograd_weights import suits_winograd
 from packager.topi.selection import needs_of
 from packager.topi.template import Template
 from packager.topi.widening import is_half
@@ -38,7 +39,10 @@ def winograd(graph: Graph, device: Device) -> Graph:
         elif not device.stores_half and any(map(is_half, node.operands)):
             nodes.append(node)  # with half weights, it would store its transformed input as half
         else:
-            nodes += _as_phases(node, templates) or [_with_winograd(node, templates)]
+            marked = _as_phases(node, templates) or [_with_winograd(node, templates)]
+            is_marked = marked[-1].algorithms != node.algorithms
+            weights = node.operands[1].data if is_marked else None
+            nodes += marked if weights is not None and suits_winograd(weights) else [node]
     return graph.rewritten(nodes)
 
 
@@ -56,7 +60,7 @@ def _padded_bytes(node: Node, output_axis: int) -> int:
 def _as_phases(node: Node, templates: Sequence[type[Template[Any]]]) -> list[Node] | None:
     if node.algorithms != ("direct",) or not (nodes := split_phases(node)):
         return None
-    # Its added zero taps spread a non-finite input, which only Winograd's algorithm may.
+    # Of the templates, only Winograd's keep a NaN from passing through its added zero taps.
     algorithms = tuple(t.algorithm for t in templates if t.needs(nodes[-1]))
     return [*nodes[:-1], replace(nodes[-1], algorithms=algorithms)] if algorithms else None
 

@@ -55,4 +55,6 @@ def split_phases(conv: Node) -> list[Node] | None:
     gather = Node("SpaceToDepth", conv.name, (x,), (), {"blocksize": _STRIDE, "mode": "CRD"})
     gather = replace(gather, outputs=(Value(f"{x.name} phases", infer(gather)[0]),))
     inputs = (gather.output, Value.constant(weights.name, split), *conv.inputs[2:])
-    return [gather, replace(conv, inputs=inputs, attrs={"pads": (*before, *after)})]
+    true_taps = tuple(i for zeros, n in zip(lead, taps, strict=True) for i in (zeros, zeros + n))
+    split_attrs = {"pads": (*before, *after), "phase_taps": true_taps}
+    return [gather, replace(conv, inputs=inputs, attrs=split_attrs)]

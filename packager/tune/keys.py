@@ -72,7 +72,8 @@ def _stage(stage: Stage) -> str:
 
 
 def _goes_without_saying(op: str, name: str, value: object) -> bool:
-    if value is None or (op, name) == ("Conv", "kernel_shape"):  # which the weights give
+    # The weights give the first, and the second costs nothing but in a guarded tile.
+    if value is None or (op == "Conv" and name in ("kernel_shape", "phase_taps")):
         return True
     items = value if isinstance(value, tuple) else (value,)
     return name in _NEUTRAL and all(item == _NEUTRAL[name] for item in items)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from support import Net, check
 
@@ -311,12 +310,3 @@ def test_a_chain_of_diamonds_builds_in_linear_size(tmp_path):
         modules = (tmp_path / str(count)).glob("*.ll")
         lines[count] = sum(path.read_text().count("\n") for path in modules)
     assert lines[200] / 200 < 1.1 * lines[25] / 25
-
-
-def test_winograd_can_be_turned_off_to_keep_a_nan_in_its_window():
-    net = Net()
-    x = net.randn(1, 32, 28, 28)
-    x[0, 3, 13, 14] = np.nan
-    y = net.conv(net.input("x", x), 32, 32, [3, 3], pads=SAME)
-    result = check(net.model(y), net.feeds, disable_pass=["winograd"])
-    assert np.isnan(result.outputs[y]).sum() == 32 * 3 * 3

@@ -93,9 +93,10 @@ class Team:
                 emitter, terms.body, terms.variable, number * terms.width, terms.width
             )
             k.set(total, combine(k.get(total), e.select(is_own, value, neutral)))
-        return self._combined(terms.kind, fold_lanes(terms.kind, k.get(total)))
+        return self.combined(terms.kind, fold_lanes(terms.kind, k.get(total)))
 
-    def _combined(self, kind: str, value: Expr) -> Expr:
+    def combined(self, kind: str, value: Expr) -> Expr:
+        """Of every member's value. All of a warp must come here, or of a larger team's block."""
         k, combine = self.k, access.COMBINE[kind]
         in_warp = min(self.size, max(WARP // self.spacing, 1))
         for step in range(in_warp.bit_length() - 1):

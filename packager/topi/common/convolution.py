@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from packager.ir.graph import Node
 from packager.topi.common.epilogue import Finish
@@ -16,7 +13,6 @@ from packager.topi.window import Slide, slides
 
 CHANNELS = 1  # the axis
 FEW_CHANNELS = 4  # up to here, separate planes read as well as channels-last does
-_FILTERS_AT_ONCE = 128  # a multiple of what any packing pads them to
 _WINDOW_ATTRIBUTES = ("strides", "dilations", "pads", "auto_pad", "ceil_mode")
 
 
@@ -38,24 +34,6 @@ def window_of(template: Template[Any], kernel_shape: Sequence[int]) -> tuple[Sli
 
 def conv_flops(template: Template[Any]) -> int:
     return 2 * template.stage.outputs[0].size * math.prod(template.view(1).shape[1:])
-
-
-def pack_by_filters(
-    weights: np.ndarray, pack: Callable[[np.ndarray], np.ndarray], axis: int
-) -> np.ndarray:
-    """`pack(weights)`, which has the filters along `axis`, with little memory beside it."""
-    *starts, last_start = range(0, len(weights), _FILTERS_AT_ONCE)
-    last = pack(weights[last_start:])
-    if not starts:
-        return last
-    parts = (pack(weights[start : start + _FILTERS_AT_ONCE]) for start in starts)
-    first = next(parts)
-    shape, step = list(last.shape), first.shape[axis]
-    shape[axis] += len(starts) * step
-    packed = np.empty(shape, last.dtype)
-    for number, part in enumerate(itertools.chain([first], parts, [last])):
-        packed.swapaxes(0, axis)[number * step : (number + 1) * step] = part.swapaxes(0, axis)
-    return packed
 
 
 def adding_bias(template: Template[Any]) -> Finish:

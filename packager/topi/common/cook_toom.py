@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -107,6 +107,32 @@ def _one_tap(outputs: int) -> Transform:
     return Transform(identity, ((Fraction(1),),) * outputs, identity)
 
 
+@cache
+def weight_recovery(matrices: Transform) -> tuple[tuple[int, ...], Matrix]:
+    """As many points as there are taps, and what turns their weights back into the taps."""
+    taps = len(matrices.weight[0])
+    # The points with the fewest terms come first, then those nearest to 1: they round least.
+    ranked = sorted(range(matrices.size), key=lambda point: sum(map(bool, matrices.weight[point])))
+    for points in itertools.combinations(ranked, taps):
+        if inverse := _inverse([matrices.weight[point] for point in points]):
+            return points, inverse
+    raise AssertionError("a transform of the weights loses none of them")
+
+
+def _inverse(matrix: Sequence[_Row]) -> Matrix | None:
+    """By Gauss-Jordan elimination. None if it is singular."""
+    size = len(matrix)
+    rows = [[*row, *(Fraction(i == j) for j in range(size))] for i, row in enumerate(matrix)]
+    for n in range(size):
+        rows[n:] = sorted(rows[n:], key=lambda row: not row[n])
+        if not rows[n][n]:
+            return None
+        pivot = [x / rows[n][n] for x in rows[n]]
+        rows = [[x - row[n] * y for x, y in zip(row, pivot, strict=True)] for row in rows]
+        rows[n] = pivot
+    return tuple(tuple(row[size:]) for row in rows)
+
+
 def weighted_planes(row: _Row, planes: np.ndarray) -> np.ndarray:
     """`row @ planes` as plain sums in a fixed order: a BLAS rounds differently on each machine."""
     pairs = zip(row, planes, strict=True)
@@ -123,6 +149,22 @@ def _combination(terms: Sequence[tuple[Fraction, Expr]]) -> Expr:
         else:
             total = e.fma(value, float(weight), total)
     return total
+
+
+def along_axes(
+    values: list[Expr],
+    matrices: Sequence[Matrix],
+    apply: Callable[[Matrix, Sequence[Expr]], list[Expr]],
+) -> list[Expr]:
+    """Apply a matrix along each axis of a row-major array. Each turn moves the first axis last."""
+    for matrix in matrices:
+        lines = len(values) // len(matrix[0])
+        values = [x for line in range(lines) for x in apply(matrix, values[line::lines])]
+    return values
+
+
+def weighted_rows(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+    return [_combination(list(zip(row, values, strict=True))) for row in matrix]
 
 
 def transform_input(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:

@@ -1,7 +1,8 @@
 """Winograd convolution: transform tiles of the input, multiply, and transform back.
 
 A task takes one block of tiles and one block of output channels through all three steps in
-its thread's scratch memory, so that the transformed tiles stay in cache.
+its thread's scratch memory, so that the transformed tiles stay in cache. A tile that the guard
+finds unsafe keeps its plain cells there, and is convolved directly after the others.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -21,8 +23,9 @@ from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
-from packager.kernel.memory import View
-from packager.topi.common.convolution import CHANNELS, conv_flops, pack_by_filters
+from packager.kernel.lanes import fold_lanes
+from packager.kernel.memory import Buffer, View
+from packager.topi.common.convolution import CHANNELS, conv_flops
 from packager.topi.common.cook_toom import (
     Transform,
     is_accurate,
@@ -31,6 +34,8 @@ from packager.topi.common.cook_toom import (
     transform_output,
     weighted_planes,
 )
+from packager.topi.common.winograd_guard import ChannelReader, Sums, TileScreen, convolve_directly
+from packager.topi.common.winograd_weights import pack_with_scales
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import (
@@ -45,7 +50,7 @@ from packager.topi.cpu.gemm import (
 from packager.topi.cpu.image import Image, conv_epilogue, is_packable_conv
 from packager.topi.cpu.tiles import each_group, tile_sizes
 from packager.topi.template import Needs, Template
-from packager.topi.window import Slide
+from packager.topi.window import Slide, sources
 
 _MOST_TILES = 128  # in a block
 _TILE_CYCLES = 25
@@ -73,8 +78,7 @@ class Winograd(Template[WinogradSchedule]):
             return None
         if not is_accurate(cls.outputs, weights.shape[2:]):
             return None
-        assert weights.data is not None
-        return Needs(CHANNELS, {0: CHANNELS}, 1) if np.isfinite(weights.data).all() else None
+        return Needs(CHANNELS, {0: CHANNELS}, 1)
 
     @cached_property
     def image(self) -> Image:
@@ -106,7 +110,7 @@ class Winograd(Template[WinogradSchedule]):
         return conv_flops(self)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        return pack_by_filters(weights, self._transformed, axis=1)
+        return pack_with_scales(weights, [t for _, t in self._axes], self._transformed, axis=1)
 
     def _transformed(self, weights: np.ndarray) -> np.ndarray:
         (down, vertical), (along, horizontal) = self._axes
@@ -172,11 +176,17 @@ class Winograd(Template[WinogradSchedule]):
         count = e.minimum(total - first, schedule.tiles)
         before = self._scratch(k, schedule.tiles, self.image.channels)
         after = self._scratch(k, schedule.tiles, width)
+        verdicts = k.scratch((schedule.tiles,), DType.BOOL).buffer
 
         # The thread's last task may have left this very block behind.
         with k.when(~e.equal(k.previous_task // parts, block)):
             with k.loop(count) as tile:
-                self._transform_input(k, first + tile, before, tile)
+                is_safe = self._screen(k).is_safe(*self._corner(first + tile))
+                k.store(verdicts, tile, is_safe)
+                with k.when(is_safe):
+                    self._transform_input(k, first + tile, before, tile)
+                with k.when(~is_safe):
+                    self._copy_input(k, first + tile, before, tile)
             self._clear_spare_rows(k, before, count, -total % schedule.rows)
         epilogue = conv_epilogue(k, self)
         for channel, counts in each_group(k, self._filters, width, part):
@@ -187,8 +197,71 @@ class Winograd(Template[WinogradSchedule]):
                     tiles = [first + tile + row for row in range(schedule.rows)]
                     self._prefetch_outputs(k, epilogue, point, tiles, channel + start, length)
             for tile, start, lanes in _in_memory_order(k, epilogue, count, sum(counts)):
-                for (n, y, x), raws in self._transform_output(k, first + tile, after, tile, start):
-                    self._store(k, epilogue, (n, channel + start, y, x), raws, lanes)
+                with k.when(k.load(verdicts, tile)):
+                    rows = self._transform_output(k, first + tile, after, tile, start)
+                    for (n, y, x), raws in rows:
+                        self._store(k, epilogue, (n, channel + start, y, x), raws, lanes)
+        with k.loop(count) as tile, k.when(~k.load(verdicts, tile)):
+            vectors = width // k.lanes
+            stop = e.minimum((part + 1) * vectors, math.ceil(self._filters / k.lanes))
+            with k.loop(stop, part * vectors) as vector:
+                self._write_directly(k, epilogue, first + tile, before, tile, vector)
+
+    def _corner(self, number: Expr) -> tuple[Expr, list[Expr]]:
+        """A tile's image in the batch, and its first output."""
+        n, *place = e.unravel(number, self._grid)
+        return n, [i * t.outputs for i, (_, t) in zip(place, self._axes, strict=True)]
+
+    def _panels(self, k: Kernel) -> Panels:
+        return Panels(k, self.view(1).buffer, self._filters, self.image.channels)
+
+    def _screen(self, k: Kernel) -> TileScreen:
+        def read(channel: Expr, lanes: int, buffer: Buffer, offset: Expr) -> Expr:
+            return k.load(buffer, offset + channel, k.lanes, lanes)
+
+        def each_vector() -> Iterator[ChannelReader]:
+            for channel, (lanes,) in each_group(k, self.image.channels, k.lanes):
+                yield partial(read, channel, lanes)
+
+        panels, total = self._panels(k), partial(fold_lanes, "sum")
+        scales = panels.buffer, self._points * panels.matrix_size
+        return TileScreen(k, self._axes, self.image.source, *scales, k.lanes, each_vector, total)
+
+    def _copy_input(self, k: Kernel, number: Expr, before: View, tile: Expr) -> None:
+        """A tile has as many cells as points. What the product makes of them is not used."""
+        source, (n, corner) = self.image.source, self._corner(number)
+        with k.loop(self._points) as cell:
+            place = e.unravel(cell, [t.size for _, t in self._axes])
+            at = sources([slide for slide, _ in self._axes], corner, place)
+            for channel, (lanes,) in each_group(k, self.image.channels, k.lanes):
+                offset = before.offset((cell, tile, channel))
+                k.store(before.buffer, offset, k.vector(0))
+                with k.when(e.all_of(map(e.within, at, source.shape[2:]))):
+                    pixel = k.load(source.buffer, source.offset((n, channel, *at)), k.lanes, lanes)
+                    k.store(before.buffer, offset, pixel)
+
+    def _write_directly(
+        self, k: Kernel, epilogue: Epilogue, number: Expr, before: View, tile: Expr, vector: Expr
+    ) -> None:
+        """One vector of filters, for a tile that `_copy_input` has left in `before`."""
+        sizes, outputs = zip(*((t.size, t.outputs) for _, t in self._axes), strict=True)
+        panels, sums = self._panels(k), k.stack((math.prod(outputs), k.lanes))
+        convolve_directly(
+            k,
+            self._axes,
+            Sums(sums.buffer, lambda output: sums.offset((output, 0)), k.lanes),
+            self.image.channels,
+            lambda point, c: panels.vector(point, vector * k.lanes, c),
+            lambda c, at: k.load(before.buffer, before.offset((e.ravel(at, sizes), tile, c))),
+            self.attrs.get("phase_taps", ()),
+        )
+        n, corner = self._corner(number)
+        with k.loop(sums.shape[0]) as output:
+            y, x = map(operator.add, corner, e.unravel(output, outputs))
+            raw = k.load(sums.buffer, sums.offset((output, 0)), k.lanes)
+            with k.when(y < self.image.down.steps):
+                for channel, (lanes,) in each_group(k, self._filters, k.lanes, vector):
+                    self._store(k, epilogue, (n, channel, y, x), [raw], lanes)
 
     def _scratch(self, k: Kernel, tiles: int, channels: int) -> View:
         """[point, tile, channel], with odd numbers of cache lines between rows and points."""
@@ -232,7 +305,7 @@ class Winograd(Template[WinogradSchedule]):
     ) -> Iterator[tuple[Expr, Expr, Expr, int]]:
         """Before each register tile, yields its point, first tile, first channel and width."""
         depth, rows = self.image.channels, schedule.rows
-        panels = Panels(k, self.view(1).buffer, self._filters, depth)
+        panels = self._panels(k)
         width = schedule.vectors * k.lanes
         steps = depth * (schedule.tiles // rows) * math.ceil(channels / width)
 
@@ -285,7 +358,7 @@ class Winograd(Template[WinogradSchedule]):
         self, k: Kernel, number: Expr, after: View, tile: Expr, channel: Expr
     ) -> Iterator[tuple[tuple[Expr, Expr, Expr], list[Expr]]]:
         """Yields where each row of outputs starts and its values, if it lies within the image."""
-        n, tile_row, tile_column = e.unravel(number, self._grid)
+        n, (top, x) = self._corner(number)
         (down, vertical), (_, horizontal) = self._axes
         mixed = []
         for column in range(horizontal.size):
@@ -295,10 +368,8 @@ class Winograd(Template[WinogradSchedule]):
             ]
             mixed.append(transform_output(vertical.output, values))
         for row, values_in_row in enumerate(zip(*mixed, strict=True)):
-            y = tile_row * vertical.outputs + row
-            with k.when(y < down.steps):
-                x = tile_column * horizontal.outputs
-                yield (n, y, x), transform_output(horizontal.output, values_in_row)
+            with k.when(top + row < down.steps):
+                yield (n, top + row, x), transform_output(horizontal.output, values_in_row)
 
     def _store(
         self, k: Kernel, epilogue: Epilogue, first: Sequence[Expr], raws: list[Expr], lanes: int

@@ -1,11 +1,15 @@
-"""Winograd's convolution in three launches: into its domain, a product for each point, and back."""
+"""Winograd's convolution in three launches: into its domain, a product for each point, and back.
+
+Further blocks of the first launch screen the tiles, and the last convolves unsafe ones directly.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -15,27 +19,32 @@ from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.gpu.builder import GpuKernel
-from packager.kernel.gpu.hardware import round_up
+from packager.kernel.gpu.hardware import WARP, round_up
+from packager.kernel.gpu.team import Team
+from packager.kernel.lanes import fold_lanes
 from packager.kernel.memory import Buffer, Space, View
-from packager.topi.common.convolution import CHANNELS, conv_flops, pack_by_filters
+from packager.topi.common.convolution import CHANNELS, conv_flops
 from packager.topi.common.cook_toom import (
-    Matrix,
     Transform,
+    along_axes,
     is_accurate,
     transform,
     transform_input,
     transform_output,
     weighted_planes,
 )
+from packager.topi.common.winograd_guard import ChannelReader, Sums, TileScreen, convolve_directly
+from packager.topi.common.winograd_weights import pack_with_scales
 from packager.topi.cuda import cost
 from packager.topi.cuda.epilogue import Epilogue
 from packager.topi.cuda.image import conv_epilogue, conv_window, is_packable_conv, load_or_zero
 from packager.topi.cuda.product import Product, dense_operand, pack_columns, packed_operand
 from packager.topi.cuda.sink import Sink
+from packager.topi.cuda.staging import Operand
 from packager.topi.cuda.template import ProductTemplate
 from packager.topi.cuda.tiles import ProductSchedule
 from packager.topi.template import Needs
-from packager.topi.window import Slide
+from packager.topi.window import Slide, sources
 
 _LARGEST_IN_HALF = 4  # points along an axis: a larger transform rounds too much
 _THREADS = 128
@@ -84,7 +93,7 @@ class Winograd(ProductTemplate):
         return conv_flops(self)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        return pack_by_filters(weights, self._transformed, axis=-1)
+        return pack_with_scales(weights, [t for _, t in self._axes], self._transformed, axis=-1)
 
     def _transformed(self, weights: np.ndarray) -> np.ndarray:
         points = np.moveaxis(weights, (0, 1), (-1, -2)).astype(np.float64, order="C")
@@ -142,23 +151,37 @@ class Winograd(ProductTemplate):
 
     def write_launches(self, k: GpuKernel, schedule: ProductSchedule) -> None:
         product, inputs, results = self._product(k.scratch)
-        self._write_inputs(k, inputs)
+        verdicts = k.scratch(inputs.shape[1:2], DType.INT32).buffer
+        self._write_inputs(k, inputs, verdicts)
         product.write(k, schedule)
-        self._write_outputs(k, results)
+        self._write_outputs(k, product.b, results, verdicts)
 
-    def _start(
-        self, k: GpuKernel, channels: int, width: int
-    ) -> tuple[Expr, Expr, Expr, list[Expr]]:
-        """A thread's tile and channel, and the tile's image and first output."""
-        extents = (math.prod(self._tiles), channels // width)
-        tile, vector = e.unravel(k.launch_each(math.prod(extents), _THREADS), extents)
+    def _corner(self, tile: Expr) -> tuple[Expr, list[Expr]]:
+        """A tile's image in the batch, and its first output."""
         n, *place = e.unravel(tile, self._tiles)
-        corner = [i * t.outputs for i, (_, t) in zip(place, self._axes, strict=True)]
-        return tile, vector * width, n, corner
+        return n, [i * t.outputs for i, (_, t) in zip(place, self._axes, strict=True)]
 
-    def _write_inputs(self, k: GpuKernel, inputs: View) -> None:
-        width = self._width(inputs.shape[2])
-        tile, channel, n, corner = self._start(k, inputs.shape[2], width)
+    def _write_inputs(self, k: GpuKernel, inputs: View, verdicts: Buffer) -> None:
+        _, tiles, channels = inputs.shape
+        width = self._width(channels)
+        extents = (tiles, channels // width)
+        items = math.prod(extents)
+        first_warp = math.ceil(items / WARP)  # of those that screen, a tile each
+        item = k.launch_each((first_warp + tiles) * WARP, _THREADS)
+        with k.when(item < items):
+            tile, vector = e.unravel(e.assumed_below(item, items), extents)
+            self._transform_input(k, inputs, tile, vector * width, width)
+        with k.when(item >= first_warp * WARP):
+            tile = e.maximum(item // WARP - first_warp, 0)
+            warp = Team(k, item % WARP, WARP, WARP)
+            is_safe = self._screen(warp).is_safe(*self._corner(tile))
+            with k.when(e.equal(warp.member, 0)):
+                k.store(verdicts, tile, e.cast(is_safe, DType.INT32))
+
+    def _transform_input(
+        self, k: GpuKernel, inputs: View, tile: Expr, channel: Expr, width: int
+    ) -> None:
+        n, corner = self._corner(tile)
         spans = [
             [slide.source(first, tap) for tap in range(t.size)]
             for first, (slide, t) in zip(corner, self._axes, strict=True)
@@ -167,40 +190,71 @@ class Winograd(ProductTemplate):
             load_or_zero(k, self.view(0), (n, channel, *at), width)
             for at in itertools.product(*spans)
         ]
-        points = _transformed(pixels, [t.input for _, t in self._axes], transform_input)
+        points = along_axes(pixels, [t.input for _, t in self._axes], transform_input)
         for point, value in enumerate(points):
             offset = inputs.offset((point, tile, channel))
             k.store(inputs.buffer, offset, e.cast(value, inputs.buffer.dtype))
 
-    def _write_outputs(self, k: GpuKernel, results: View) -> None:
+    def _screen(self, warp: Team) -> TileScreen:
+        k, x, weights = warp.k, self.view(0), self.product.b
+        channels = x.shape[CHANNELS]
+        width = 2 if channels % 2 == 0 and channels > WARP else 1
+
+        def read(channel: Expr, buffer: Buffer, offset: Expr) -> Expr:
+            return e.cast(k.load(buffer, offset + channel, width), DType.FLOAT32)
+
+        def each_vector() -> Iterator[ChannelReader]:
+            with k.loop((channels // width + WARP - 1 - warp.member) // WARP) as turn:
+                yield partial(read, (turn * WARP + warp.member) * width)
+
+        def total(vector: Expr) -> Expr:
+            return warp.combined("sum", fold_lanes("sum", vector))
+
+        scales = weights.buffer, weights.stored_bytes // weights.buffer.dtype.size
+        return TileScreen(k, self._axes, x, *scales, width, each_vector, total)
+
+    def _write_outputs(
+        self, k: GpuKernel, weights: Operand, results: View, verdicts: Buffer
+    ) -> None:
         filters = self.view(1).shape[0]
         width = min(self._width(filters), self._epilogue.width)
-        tile, channel, n, corner = self._start(k, filters, width)
-        offsets = (results.offset((point, tile, channel)) for point in range(results.shape[0]))
-        points = [k.load(results.buffer, offset, width) for offset in offsets]
-        outputs = _transformed(points, [t.output for _, t in self._axes], transform_output)
-        spans = [
-            [i + step for step in range(t.outputs)]
-            for i, (_, t) in zip(corner, self._axes, strict=True)
-        ]
-        ends, places = [slide.steps for slide, _ in self._axes], list(itertools.product(*spans))
+        extents = (results.shape[1], filters // width)
+        tile, vector = e.unravel(k.launch_each(math.prod(extents), _THREADS), extents)
+        channel, (n, corner) = vector * width, self._corner(tile)
+
+        def offset(point: e.Index) -> Expr:
+            return results.offset((point, tile, channel))
+
+        points = [k.load(results.buffer, offset(point), width) for point in range(results.shape[0])]
+        outputs = along_axes(points, [t.output for _, t in self._axes], transform_output)
+        is_unsafe = e.equal(k.load(verdicts, tile), 0)
+        if weights.buffer.dtype is DType.FLOAT16:  # which a transformed input may outgrow
+            is_unsafe |= e.is_nan(fold_lanes("sum", sum(outputs[1:], outputs[0])) * 0)
+        held = list(map(k.local, outputs))
+        with k.when(is_unsafe):
+            slides = [slide for slide, _ in self._axes]
+            convolve_directly(
+                k,
+                self._axes,
+                Sums(results.buffer, offset, width),
+                weights.shape[0],
+                lambda point, c: k.load(
+                    weights.buffer, weights.locate(e.index(point), c, channel)[0], width
+                ),
+                lambda c, at: load_or_zero(
+                    k, self.view(0), (n, c, *sources(slides, corner, at)), 1
+                ),
+            )
+            for number, output in enumerate(held):
+                k.set(output, k.load(results.buffer, offset(number), width))
+        steps = itertools.product(*(range(t.outputs) for _, t in self._axes))
+        places = [list(map(operator.add, corner, step)) for step in steps]
+        ends = [slide.steps for slide, _ in self._axes]
         nearest = (map(e.minimum, at, [end - 1 for end in ends]) for at in places)
         stores = [self._epilogue.begin(k, (n, channel, *at), width) for at in nearest]
-        for at, store, value in zip(places, stores, outputs, strict=True):
+        for at, store, output in zip(places, stores, held, strict=True):
             with k.when(e.all_of(i < end for i, end in zip(at, ends, strict=True))):
-                store(value)
-
-
-def _transformed(
-    values: list[Expr],
-    matrices: Sequence[Matrix],
-    apply: Callable[[Matrix, Sequence[Expr]], list[Expr]],
-) -> list[Expr]:
-    """Apply a matrix along each axis of a row-major array. Each turn moves the first axis last."""
-    for matrix in matrices:
-        lines = len(values) // len(matrix[0])
-        values = [x for line in range(lines) for x in apply(matrix, values[line::lines])]
-    return values
+                store(k.get(output))
 
 
 class WinogradF2(Winograd):

@@ -49,6 +49,20 @@ def convolution_window(
     return slides(x.shape[2:], taps, **geometry)
 
 
+def is_phase_tap(phase_taps: Sequence[int], channel: Expr, tap: Sequence[e.Index]) -> Expr:
+    """Whether a weight is one of the model's, in a convolution that was split into phases.
+
+    Each input channel became one for each pixel of a 2×2 block, and zeros filled the kernel out
+    to whole blocks. They must not pass on a NaN. `phase_taps` is the first and the stop of the
+    true taps along each axis, and is empty for any other convolution.
+    """
+    phases = e.unravel(channel % 4, (2, 2))
+    spans = zip(phase_taps[::2], phase_taps[1::2], phases, tap, strict=False)
+    return e.all_of(
+        e.within(2 * i + phase - first, stop - first) for first, stop, phase, i in spans
+    )
+
+
 @operator("Conv", kind=Kind.STENCIL)
 def conv(
     x: Tensor,
@@ -57,6 +71,7 @@ def conv(
     *,
     group: int = 1,
     kernel_shape: Sequence[int] | None = None,
+    phase_taps: Sequence[int] = (),
     **geometry: Unpack[Geometry],
 ) -> Tensor:
     window = convolution_window(x, w, b, group, kernel_shape, geometry)
@@ -68,7 +83,7 @@ def conv(
         def term(*position: Expr) -> Expr:
             *tap, c = position
             at = sources(window, steps, tap)
-            inside = e.all_of(map(e.within, at, x.shape[2:]))
+            inside = e.all_of(map(e.within, at, x.shape[2:])) & is_phase_tap(phase_taps, c, tap)
             return guard(inside, x[n, first + c, *at], 0) * w[f, c, *tap]
 
         total = reduce("sum", (*taps, depth), term)

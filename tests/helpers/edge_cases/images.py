@@ -255,3 +255,30 @@ def one_and_three_spatial_axes(net):
     video = net.conv(net.input("video", net.randn(1, 4, 5, 6, 7)), 4, 9, [3, 1, 3], pads=[1] * 6)
     video = net.op("AveragePool", net.batchnorm(video, 9), kernel_shape=[2, 2, 2])
     return net.model(sound, video)
+
+
+def partial_conv_keeps_its_holes(net):
+    """A window over nothing but masked cells counts exactly zero, and stays masked."""
+    seen = (net.rng.random((1, 32, 40, 40)) < 0.7).astype(np.float32)
+    seen[..., 5:18, 7:21] = 0
+    x, mask = net.input("x", net.randn(1, 32, 40, 40)), net.input("mask", seen)
+    counted = net.op("Conv", mask, net.const(np.ones((32, 32, 3, 3))), pads=[1] * 4)
+    kept = net.op("Cast", net.op("Greater", counted, net.const(0.0)), to=1)
+    ratio = net.op("Div", net.const(288.0), net.op("Add", counted, net.const(1e-8)))
+    features = net.conv(net.op("Mul", x, mask), 32, 32, [3, 3], pads=[1] * 4)
+    return net.model(net.op("Mul", net.op("Mul", features, ratio), kept), kept)
+
+
+def root_of_local_energy(net):
+    """Squares weighted by positive numbers never sum to less than zero."""
+    values = net.randn(1, 32, 28, 28, scale=3)
+    values[..., 9:19, 6:23] = 0
+    x, window = net.input("x", values), net.const(net.rng.uniform(0.1, 1, (32, 32, 3, 3)))
+    return net.model(net.op("Sqrt", net.op("Conv", net.op("Mul", x, x), window, pads=[1] * 4)))
+
+
+def missing_pixels_stay_local(net):
+    """A NaN, or a huge marker for "no data", reaches only the outputs whose window holds it."""
+    values = net.randn(1, 32, 28, 28)
+    values[0, :, 9, 13], values[0, 3, 14, 6] = np.nan, -1e9
+    return net.model(net.op("Tanh", net.conv(net.input("x", values), 32, 32, [3, 3], pads=[1] * 4)))
