@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ import packager
 _MULTIPLY_ADD = re.compile(r"(fmla\s+v\d+\.4s|v(mla|fma)\.f32\s+q|vfmadd\d+ps)")
 _STACK = re.compile(r"\bsp\b|\(%rsp")
 _CALL = re.compile(r"(blx?|blr|callq?)\s")
+_SAME_REGISTER_TWICE = re.compile(r"\s([%\w.]+), \1(,|$)")
 _BY_LANE = re.compile(r"\.s\[\d\]$|d\d+\[\d\]$")
 
 
@@ -77,7 +77,7 @@ def _layers() -> onnx.ModelProto:
         [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1, 256, 28, 28])],
         [onnx.ValueInfoProto(name="y")],
         [
-            numpy_helper.from_array(random.random(shape, np.float32) / math.prod(shape[1:]), name)
+            numpy_helper.from_array(random.standard_normal(shape, np.float32), name)
             for name, shape in weights.items()
         ],
     )
@@ -99,7 +99,9 @@ def product_loops(target: str) -> Mapping[str, list[Loop]]:
 
 
 def _accumulates(loop: Loop) -> bool:
-    return bool(loop.multiply_adds) and set(loop.stores) <= set(loop.spills)
+    # Winograd's guard adds up squares, and is no product.
+    squares = any(_SAME_REGISTER_TWICE.search(line) for line in loop.multiply_adds)
+    return bool(loop.multiply_adds) and not squares and set(loop.stores) <= set(loop.spills)
 
 
 def _loops(assembly: str) -> Iterator[Loop]:

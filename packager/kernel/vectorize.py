@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from packager.kernel.builder import Kernel, Local, Mask
 from packager.kernel.expr import Expr
 from packager.kernel.lanes import any_lane, fold_lanes
 from packager.kernel.maths.gates import gated, gated_operands
+from packager.kernel.sums import BlockedSums
 
 _PARTIAL_RESULTS = 4  # independent accumulators of a reduction, to hide the latency of an add
 
@@ -159,9 +161,12 @@ class Emitter:
                 return self._reduce_along(kind, body, along, variables)
         lanes = 1 if self.lane is None else self.k.lanes
         total = self.k.local(e.splat(access.identity(kind, expr.dtype), lanes))
+        terms = math.prod(variable.payload for variable in variables)
+        blocks = BlockedSums(self.k, [total] if kind == "sum" else [], terms)
         with self.k.loop_over(variables):
             self.inside()._accumulate(kind, total, body)
-        return self.k.get(total)
+            blocks.count(1)
+        return blocks.total(total)
 
     def _reduce_along(self, kind: str, body: Expr, along: Expr, variables: Sequence[Expr]) -> Expr:
         """A scalar result, from vectors that run along one of the reduction's own variables."""
@@ -169,6 +174,9 @@ class Emitter:
         neutral = access.identity(kind, body.dtype)
         count = min(_PARTIAL_RESULTS, -(-along.payload // k.lanes))
         totals = [k.local(e.splat(neutral, k.lanes)) for _ in range(count)]
+        outer = [variable for variable in variables if variable is not along]
+        terms = math.prod(v.payload for v in outer) * math.ceil(along.payload / (count * k.lanes))
+        blocks = BlockedSums(k, totals if kind == "sum" else [], terms)
 
         def add_run(start: Expr, length: int) -> None:
             for total, first in zip(totals, range(0, length, k.lanes), strict=False):
@@ -180,16 +188,17 @@ class Emitter:
                     k.set(total, access.COMBINE[kind](k.get(total), value))
                 else:
                     self.across(lane)._accumulate(kind, total, term)
+            blocks.count(1)
 
         runs, rest = divmod(along.payload, count * k.lanes)
-        with self.k.loop_over([variable for variable in variables if variable is not along]):
+        with self.k.loop_over(outer):
             if runs:
                 with k.loop(runs) as run:
                     add_run(run * count * k.lanes, count * k.lanes)
             add_run(e.index(along.payload - rest), rest)
-        result = k.get(totals[0])
+        result = blocks.total(totals[0])
         for total in totals[1:]:
-            result = access.COMBINE[kind](result, k.get(total))
+            result = access.COMBINE[kind](result, blocks.total(total))
         return fold_lanes(kind, result)
 
     def _accumulate(self, kind: str, total: Local, term: Expr) -> None:

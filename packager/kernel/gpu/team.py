@@ -14,6 +14,7 @@ from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import WARP
 from packager.kernel.gpu.vectors import emit_vector, smallest_stride, vector_width
 from packager.kernel.lanes import fold_lanes
+from packager.kernel.sums import BlockedSums
 from packager.kernel.vectorize import Emitter, unguarded_reductions
 
 MOST_WRITTEN_OUT = 8  # turns; the compiler then keeps in registers what a later pass reads again
@@ -88,12 +89,15 @@ class Team:
         k, combine = self.k, access.COMBINE[terms.kind]
         neutral = access.identity(terms.kind, terms.body.dtype)
         total = k.local(e.splat(neutral, terms.width))
+        turns = math.ceil(terms.vectors / (self.size * parts))
+        blocks = BlockedSums(k, [total] if terms.kind == "sum" else [], turns)
         for number, is_own in self.turns(terms.vectors, part, parts):
             value = emit_vector(
                 emitter, terms.body, terms.variable, number * terms.width, terms.width
             )
             k.set(total, combine(k.get(total), e.select(is_own, value, neutral)))
-        return self.combined(terms.kind, fold_lanes(terms.kind, k.get(total)))
+            blocks.count(1)
+        return self.combined(terms.kind, fold_lanes(terms.kind, blocks.total(total)))
 
     def combined(self, kind: str, value: Expr) -> Expr:
         """Of every member's value. All of a warp must come here, or of a larger team's block."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from packager.ir.graph import Node
+from packager.kernel.sums import LONGEST_SUM
 from packager.topi.common.epilogue import Finish
 from packager.topi.template import Template
 from packager.topi.window import Slide, slides
@@ -19,6 +20,11 @@ _WINDOW_ATTRIBUTES = ("strides", "dilations", "pads", "auto_pad", "ceil_mode")
 def is_depthwise(conv: Node) -> bool:
     channels = {conv.operands[0].shape[CHANNELS], conv.output.shape[CHANNELS]}
     return channels == {conv.attrs.get("group", 1)}
+
+
+def is_deep(conv: Node) -> bool:
+    """Whether an output has too many terms for a template that adds them one after another."""
+    return math.prod(conv.operands[1].shape[1:]) > LONGEST_SUM
 
 
 def product_input_axes(conv: Node) -> dict[int, int]:

@@ -20,6 +20,7 @@ from packager.kernel.expr import Expr, Index
 from packager.kernel.lanes import any_lane, transpose
 from packager.kernel.maths.floats import bits_of
 from packager.kernel.maths.mathlib import decay
+from packager.kernel.sums import BlockedSums
 from packager.kernel.vectorize import Emitter
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue, interleave
@@ -226,10 +227,10 @@ class _Writer:
                     at = self.query_copy.offset((start + step, vector * k.lanes))
                     k.store(self.query_copy.buffer, at, column)
 
-    def _tiles(self, rows: int, vectors: int) -> Iterator[tuple[Expr, Accumulators]]:
+    def _tiles(self, rows: int, vectors: int, depth: int) -> Iterator[tuple[Expr, Accumulators]]:
         runs = tile_runs(Slide(rows, steps=rows), self.template.most_rows(vectors))
         for start, run in each_tile(self.k, runs):
-            yield start, Accumulators(self.k, run.size, vectors)
+            yield start, Accumulators(self.k, run.size, vectors, depth)
 
     def _score(self, vectors: int) -> None:
         k, keys, queries = self.k, self.key_copy, self.query_copy
@@ -245,7 +246,7 @@ class _Writer:
                 step_fmas=_STEP_FMAS,
             )
 
-        for key, sums in self._tiles(self.keys, vectors):
+        for key, sums in self._tiles(self.keys, vectors, self.depth):
             multiply(key, sums)
             for row in range(sums.rows):
                 for n in range(vectors):
@@ -288,13 +289,15 @@ class _Writer:
             for n, score in highest.items():
                 k.set(peaks[n], _larger(score, k.get(peaks[n])))
         totals = [k.local(k.vector(0)) for _ in counts]
+        blocks = BlockedSums(k, totals, self.keys)
         for batch in self._each_score(vectors):
             powers = [decay(self._get_score(key, n) - k.get(peaks[n])) for key, n in batch]
             interleave(k, powers)
             for (key, n), power in zip(batch, powers, strict=True):
                 self._set_score(key, n, power)
                 k.set(totals[n], k.get(totals[n]) + power)
-        factors = [k.local(1 / k.get(total)) for total in totals]
+            blocks.count(len(batch) // vectors)
+        factors = [k.local(1 / blocks.total(total)) for total in totals]
         for n, factor in enumerate(factors):
             lacking = k.get(factor) if weights is held else k.vector(1)
             k.store(self.factors, n * k.lanes, lacking * k.load(self.value_scale, 0))
@@ -333,5 +336,5 @@ class _Writer:
             store_tile(k, epilogue, sums, counts, position)
 
         for start, counts in each_group(k, self.channels, self.value_width):
-            for query, sums in self._tiles(queries, len(counts)):
+            for query, sums in self._tiles(queries, len(counts), self.keys):
                 write_tile(query, start, counts, sums)

@@ -16,6 +16,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
+from packager.kernel.sums import longest_run
 from packager.target import Target
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
@@ -90,7 +91,10 @@ class BlockedProduct:
         """Those at which a group's weights take up to half of L1, all of it, or twice it."""
         runs, filling = self.depth // RUN, self.target.l1_bytes / (RUN * width * FLOAT)
         passes = [math.ceil(runs / (share * filling)) for share in (0.5, 0.8, 2)]
-        return [cut * RUN for cut in _even_cuts(runs, passes)]
+        # A pass is one float32 sum, and so are the passes together.
+        most = longest_run(self.depth)
+        fewest = math.ceil(self.depth / most)
+        return [cut * RUN for cut in _even_cuts(runs, [min(max(n, fewest), most) for n in passes])]
 
     def cycles(self, s: BlockedSchedule) -> float:
         target, width = self.target, s.vectors * self.target.lanes
@@ -212,7 +216,7 @@ class _Writer:
 
         with k.when(is_last):
             prefetch_tile(k, epilogue, rows, counts, position)
-        sums = Accumulators(k, rows, len(counts))
+        sums = Accumulators(k, rows, len(counts), self.s.depth)
         self._multiply(sums, tile, number, group, channel)
         if self.passes > 1:
             first = self.sums.offset((group - self.first_group, slot, 0, 0))

@@ -16,6 +16,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
+from packager.kernel.sums import longest_run
 from packager.topi.common.dense import Matrices, has_packable_b, multiplies_matrices
 from packager.topi.cpu.blocked import RUN, BlockedProduct, Operands
 from packager.topi.cpu.epilogue import Epilogue
@@ -101,7 +102,8 @@ class BlockedDense(Dense):
             return None
         depth = node.operands[0].shape[needs.input_axes[0]]
         rows = math.prod(node.output.shape[:-1])
-        return needs if rows >= _MANY_ROWS and depth % RUN == 0 else None
+        fits = depth % RUN == 0 and depth <= longest_run(depth) ** 2
+        return needs if rows >= _MANY_ROWS and fits else None
 
     @cached_property
     def _blocked(self) -> BlockedProduct:

@@ -11,7 +11,7 @@ from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
-from packager.topi.common.convolution import CHANNELS, conv_flops, is_depthwise
+from packager.topi.common.convolution import CHANNELS, conv_flops, is_deep, is_depthwise
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import Panels, pack_panels
 from packager.topi.cpu.image import Image, conv_epilogue, is_packable_conv
@@ -24,7 +24,7 @@ class Depthwise(SlidingTemplate):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        applies = is_packable_conv(node) and is_depthwise(node)
+        applies = is_packable_conv(node) and is_depthwise(node) and not is_deep(node)
         return Needs(CHANNELS, {0: CHANNELS}, packed_input=1) if applies else None
 
     @cached_property

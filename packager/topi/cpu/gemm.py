@@ -14,6 +14,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
+from packager.kernel.sums import BLOCK, BlockedSums
 from packager.target import Target
 
 FLOAT = 4  # bytes
@@ -84,12 +85,14 @@ class Lookahead:
 class Accumulators:
     """A register tile of the product: `rows` by `vectors`."""
 
-    def __init__(self, k: Kernel, rows: int, vectors: int) -> None:
+    def __init__(self, k: Kernel, rows: int, vectors: int, depth: int) -> None:
+        """`depth` is that of all the calls of `accumulate` together."""
         self._k, self.rows, self.vectors = k, rows, vectors
         self._sums = [[k.local(k.vector(0)) for _ in range(vectors)] for _ in range(rows)]
+        self._blocks = BlockedSums(k, list(itertools.chain(*self._sums)), depth)
 
     def get(self, row: int, vector: int) -> Expr:
-        return self._k.get(self._sums[row][vector])
+        return self._blocks.total(self._sums[row][vector])
 
     def carry(
         self, buffer: Buffer, offset: Callable[[int, int], Expr], resumes: Expr, goes_on: Expr
@@ -99,7 +102,7 @@ class Accumulators:
         with k.when(resumes):
             for row, n in cells:
                 earlier = k.load(buffer, offset(row, n), k.lanes)
-                k.set(self._sums[row][n], self.get(row, n) + earlier)
+                k.set(self._sums[row][n], k.get(self._sums[row][n]) + earlier)
         with k.when(goes_on):
             for row, n in cells:
                 k.store(buffer, offset(row, n), self.get(row, n))
@@ -138,10 +141,15 @@ class Accumulators:
 
         filling = 2 ** int(math.log2(1.5 * step_fmas / self.rows / self.vectors))
         unroll = k.lanes if by_lane else depth if depth < 4 else min(4, filling)
-        with k.loop(depth // unroll) as trip:
-            steps(trip * unroll, unroll)
-        if depth % unroll:
-            steps(e.index(depth - depth % unroll), depth % unroll)
+        trips, rest = divmod(depth, unroll)
+        each = BLOCK // unroll if self._blocks.is_blocked else max(trips, 1)
+        with k.loop(math.ceil(trips / each)) as block:
+            taken = e.minimum(each, trips - block * each)
+            with k.loop(taken) as trip:
+                steps((block * each + trip) * unroll, unroll)
+            self._blocks.count(taken * unroll + rest)
+        if rest:
+            steps(e.index(depth - rest), rest)
 
 
 def tile_shapes(target: Target, channels: int) -> Iterator[tuple[int, int]]:

@@ -11,6 +11,7 @@ from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
+from packager.topi.common.convolution import is_deep
 from packager.topi.cpu.depthwise import Depthwise
 from packager.topi.cpu.direct import Grouped, has_narrow_groups
 from packager.topi.cpu.gemm import Panels
@@ -25,7 +26,7 @@ class NarrowGroups(Depthwise):
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
         needs = Grouped.needs(node)
-        return needs if needs and has_narrow_groups(node) else None
+        return needs if needs and has_narrow_groups(node) and not is_deep(node) else None
 
     @property
     def _width(self) -> int:

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
+from packager.kernel.sums import longest_run
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import FLOAT, Accumulators, Lookahead, Panels, tile_shapes
@@ -114,7 +115,10 @@ class ProductTemplate(Template[ProductSchedule]):
                     yield ProductSchedule(rows, vectors, block, BY_GROUP)
                 if has_groups:
                     yield ProductSchedule(rows, vectors, block, ALL_CHANNELS)
-                if self.slices > 1 and 1 < block <= _MOST_SLICED_ROWS // rows:
+                if (
+                    1 < self.slices <= longest_run(p.depth)
+                    and 1 < block <= _MOST_SLICED_ROWS // rows
+                ):
                     yield ProductSchedule(rows, vectors, block, SLICED)
 
     def arithmetic(self, most_rows: int, vectors: int, reused_weights: int | None = None) -> float:
@@ -240,7 +244,7 @@ class ProductTemplate(Template[ProductSchedule]):
                 slot = k.local(e.index(0))
                 for line, start, run in blocks.each_tile(k, block, runs):
                     tile = Tile(matrix, line, start, run, channel, counts, (part, slices))
-                    sums, number = Accumulators(k, run.size, len(counts)), k.get(slot)
+                    sums, number = Accumulators(k, run.size, len(counts), depth), k.get(slot)
                     position = partial(self.position, tile)
                     with k.when(e.equal(part, slices - 1)):
                         prefetch_tile(k, epilogue, run.size, counts, position)
@@ -255,6 +259,6 @@ class ProductTemplate(Template[ProductSchedule]):
     ) -> None:
         position = partial(self.position, tile)
         prefetch_tile(k, epilogue, tile.run.size, tile.counts, position)
-        sums = Accumulators(k, tile.run.size, len(tile.counts))
+        sums = Accumulators(k, tile.run.size, len(tile.counts), self.product.depth)
         self.multiply(k, tile, sums, lookahead)
         store_tile(k, epilogue, sums, tile.counts, position)

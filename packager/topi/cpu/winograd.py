@@ -312,7 +312,7 @@ class Winograd(Template[WinogradSchedule]):
         def write_tile(
             point: Expr, tile: Expr, start: Expr, vectors: int, ahead: Lookahead
         ) -> None:
-            sums = Accumulators(k, rows, vectors)
+            sums = Accumulators(k, rows, vectors, depth)
             sums.accumulate(
                 depth,
                 lambda row, at: (before.buffer, before.offset((point, tile + row, at))),

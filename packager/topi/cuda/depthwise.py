@@ -17,7 +17,7 @@ from packager.kernel.expr import Expr
 from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import register_limit
 from packager.kernel.memory import View
-from packager.topi.common.convolution import CHANNELS, conv_flops, is_depthwise
+from packager.topi.common.convolution import CHANNELS, conv_flops, is_deep, is_depthwise
 from packager.topi.cuda import cost
 from packager.topi.cuda.epilogue import Epilogue
 from packager.topi.cuda.image import conv_epilogue, conv_window, is_packable_conv, load_or_zero
@@ -43,7 +43,7 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        if not is_packable_conv(node) or node.operands[1].shape[-1] > _MOST_TAPS:
+        if not is_packable_conv(node) or node.operands[1].shape[-1] > _MOST_TAPS or is_deep(node):
             return None
         return Needs(CHANNELS, {0: CHANNELS}, packed_input=1) if is_depthwise(node) else None
 

@@ -20,6 +20,7 @@ from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import WARP, register_limit, round_up
 from packager.kernel.gpu.team import MOST_WRITTEN_OUT, Team
 from packager.kernel.memory import Buffer, View
+from packager.kernel.sums import longest_run
 from packager.target import Target
 from packager.target.description import Gpu
 from packager.topi.cuda import cost
@@ -171,8 +172,12 @@ class Product:
             fitting = self._gpu.shared_bytes_per_block // block.stage_bytes
             # What passes through the registers is only ever one step ahead.
             deepest = _MOST_STAGES if block.is_direct else 2
-            for splits in _SPLITS:
-                if splits > 1 and tiles * splits > 4 * self._gpu.multiprocessors:
+            # A thread adds its terms one after another, so a deep product must be shared out.
+            terms = math.ceil(self.depth / whole.slices)
+            run = math.ceil(longest_run(terms) * whole.slices / whole.depth)  # steps
+            fewest = math.ceil(all_steps / run)
+            for splits in (fewest * factor for factor in _SPLITS):
+                if splits > fewest and tiles * splits > 4 * self._gpu.multiprocessors:
                     break
                 steps = self._steps(whole.depth, splits)
                 if math.ceil(all_steps / steps) == splits:

@@ -12,9 +12,12 @@ from packager.kernel.expr import Expr, Index
 from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.team import Team
 from packager.kernel.memory import View
+from packager.kernel.sums import BlockedSums
 from packager.topi.cuda.epilogue import Epilogue, Store
 from packager.topi.cuda.tiles import Tiles
 from packager.topi.tensor import Position
+
+_MOST_UNROLLED = 32  # parts of a sum
 
 
 @dataclass(frozen=True)
@@ -106,5 +109,16 @@ class Finisher:
 
 def total_of(k: GpuKernel, parts: View, position: tuple[Index, ...], width: int) -> Expr:
     """The sum over the first axis."""
-    offsets = (parts.offset((n, *position)) for n in range(parts.shape[0]))
-    return functools.reduce(operator.add, [k.load(parts.buffer, at, width) for at in offsets])
+    count = parts.shape[0]
+
+    def part(number: Index) -> Expr:
+        return k.load(parts.buffer, parts.offset((number, *position)), width)
+
+    if count <= _MOST_UNROLLED:
+        return functools.reduce(operator.add, list(map(part, range(count))))
+    total = k.local(part(0))
+    blocks = BlockedSums(k, [total], count)
+    with k.loop(count, 1) as number:
+        k.set(total, k.get(total) + part(number))
+        blocks.count(1)
+    return blocks.total(total)
