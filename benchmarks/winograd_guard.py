@@ -1,15 +1,17 @@
-"""Count how often Winograd's guard fires on photographs.
+"""Count how often Winograd's guard fires on photographs, and time what it costs.
 
 python -m benchmarks.winograd_guard MODELS_DIR [NAME ...] --photographs DIR
 
-Each convolution is built by itself, with NaN in place of what the guard would compute directly,
-and is given the input that it has under onnxruntime.
+For the count, each convolution is built by itself, with NaN in place of what the guard would
+compute directly, and is given the input that it has under onnxruntime. For the cost, the model
+takes turns with a build in which every tile passes untested.
 """
 
 from __future__ import annotations
 
 import argparse
 import math
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -24,15 +26,20 @@ from PIL import Image
 
 import packager
 from benchmarks.models import NETWORKS, add_model_arguments, find_models
+from benchmarks.portable import time_rounds
+from benchmarks.tables import markdown
 from packager.commands.checking.reference import reference_outputs
 from packager.commands.console.exits import exit_status
+from packager.commands.console.terminal import plural
+from packager.commands.running.timing import cpu_name
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.manifest import read_manifest
-from packager.topi.common.winograd_guard import Axes, Sums
+from packager.topi.common.winograd_guard import Axes, Sums, TileScreen
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet
+_THREADS = (1, 2)
 
 
 @contextmanager
@@ -71,7 +78,7 @@ def _convolutions_apart(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[s
     return onnx.helper.make_model(apart, opset_imports=model.opset_import), sources
 
 
-def _count(path: Path, photographs: list[Path], target: str) -> str:
+def _count(path: Path, photographs: list[Path], target: str) -> list[str]:
     model = onnx.load(path)
     (image,) = model.graph.input
     apart, sources = _convolutions_apart(model)
@@ -91,19 +98,37 @@ def _count(path: Path, photographs: list[Path], target: str) -> str:
                 outputs = bundle.run({new: known[old] for new, old in sources.items()})
                 guarded += sum(np.isnan(outputs[name][:, 0]).sum() for name in layers)
                 pixels += sum(outputs[name][:, 0].size for name in layers)
-    return f"{len(layers)} Winograd layers, {guarded:,} of {pixels:,} output pixels guarded"
+    return [str(len(layers)), f"{guarded:,} of {pixels:,}"]
+
+
+def _costs(path: Path, target: str, rounds: int) -> list[float]:
+    """Time with the guard over time without, for each number of threads."""
+    with tempfile.TemporaryDirectory() as folder:
+        guarded, unguarded = bundles = Path(folder, "guarded"), Path(folder, "unguarded")
+        packager.build(path, guarded, target=target)
+        with mock.patch.object(TileScreen, "is_safe", lambda *_: e.const(True, DType.BOOL)):
+            packager.build(path, unguarded, target=target)
+        times = (np.array(time_rounds(bundles, threads, rounds)) for threads in _THREADS)
+        return [float(np.median(each[:, 0] / each[:, 1])) for each in times]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Count how often Winograd's guard fires.")
     add_model_arguments(parser)
     parser.add_argument("--photographs", type=Path, required=True, help="a folder of images")
+    parser.add_argument("--rounds", type=int, default=100)
     arguments = parser.parse_intermixed_args()
     photographs = sorted(arguments.photographs.iterdir())
-    for path in find_models(
-        arguments.folder, arguments.names or (*NETWORKS, "resnet18_pretrained")
-    ):
-        print(f"{path.stem}: {_count(path, photographs, arguments.target)}", flush=True)
+    rows, costs = [], []
+    for path in find_models(arguments.folder, arguments.names or NETWORKS):
+        costs.append(_costs(path, arguments.target, arguments.rounds))
+        count = _count(path, photographs, arguments.target)
+        rows.append([path.stem, *count, *(f"{cost:.3f}" for cost in costs[-1])])
+    means = (f"{statistics.geometric_mean(column):.3f}" for column in zip(*costs, strict=True))
+    header = ["model", "Winograd layers", "output pixels guarded"]
+    header += (f"time, {plural(threads, 'thread')}" for threads in _THREADS)
+    print(f"{cpu_name()}, {plural(len(photographs), 'photograph')}\n")
+    print(markdown(header, [*rows, ["geometric mean", "", "", *means]]))
 
 
 if __name__ == "__main__":
