@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numerics import Cases
-from support import LEVELS, Net, run, slow_unless
+from support import Net, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -88,16 +88,10 @@ def all_cases(folded=False):
     return cases
 
 
-@pytest.mark.parametrize("level", [slow_unless(level == 3, level) for level in LEVELS])
-def test_on_a_cpu(level):
-    result = all_cases().check(opt_level=level)
-    assert result.algorithms_with("AveragePool") == {"pooling" if level else "generic"}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("level", LEVELS)
-def test_on_a_gpu(driver, level):
-    all_cases().check(opt_level=level, target="cuda")
+def test_kernels(device):
+    result = all_cases().check(**device)
+    has_template = device["target"] == "host" and device["opt_level"]
+    assert result.algorithms_with("AveragePool") == {"pooling" if has_template else "generic"}
 
 
 def test_folded():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from functions import FUNCTIONS, arguments, extended, on_doubles, sigmoid, softplus, within_ulps
 from numerics import BFLOAT16, Cases, all_pairs, special_values
-from support import LEVELS, RUNNABLE_TARGETS, Net, check, run
+from support import RUNNABLE_TARGETS, Net, check, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -51,15 +51,11 @@ def test_functions_are_right_to_a_few_ulp(dtype, where):
     check_on(cases, where)
 
 
-@pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("target", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_ratio_of_subnormal_exponentials(target, level, request):
-    if target == "cuda":
-        request.getfixturevalue("driver")
+def test_a_ratio_of_subnormal_exponentials(device):
     net = Net()
     powers = net.op("Exp", net.input("x", np.float32([-88, -89, -90])))
     y = net.op("Div", powers, net.op("ReduceSum", powers))
-    actual = run(net.model(y), net.feeds, target=target, opt_level=level).outputs[y]
+    actual = run(net.model(y), net.feeds, **device).outputs[y]
     np.testing.assert_allclose(actual, np.exp([0, -1, -2]) / np.exp([0, -1, -2]).sum(), 1e-5)
 
 

@@ -9,7 +9,7 @@ from command_line import cli
 from numerics import BFLOAT16, close_in
 from onnx import helper
 from onnx_text import parse
-from support import LEVELS, Net, assert_close, check, run, slow_unless
+from support import Net, assert_close, check, run
 
 import packager
 
@@ -116,24 +116,14 @@ CASES = (
 )
 
 
-@pytest.mark.parametrize(
-    ("dtype", "level"),
-    [
-        *(slow_unless(level in (0, 3), HALF, level) for level in LEVELS),
-        *(slow_unless(level == 2, BFLOAT16, level) for level in LEVELS),
-    ],
-)
-def test_intermediates_are_float32(dtype, level):
+@pytest.mark.parametrize("dtype", [HALF, pytest.param(BFLOAT16, marks=pytest.mark.slow)])
+def test_intermediates_are_float32(dtype, device):
     net = HalfNet(dtype)
-    result = net.check(dict(case(net) for case in CASES), opt_level=level)
-    assert ("attention" in result.algorithms) == (level >= 2)
-
-
-@pytest.mark.parametrize("level", [slow_unless(level == 3, level) for level in LEVELS])
-def test_intermediates_are_float32_on_a_gpu(driver, level):
-    net = HalfNet()
-    result = net.check(dict(case(net) for case in CASES), opt_level=level, target="cuda")
-    assert result.algorithms_with("Conv") == {"implicit_gemm" if level else "generic"}
+    result = net.check(dict(case(net) for case in CASES), **device)
+    on_cpu, level = device["target"] == "host", device["opt_level"]
+    assert ("attention" in result.algorithms) == (on_cpu and level >= 2)
+    has_template = dtype is HALF and level and not on_cpu
+    assert result.algorithms_with("Conv") == {"implicit_gemm" if has_template else "generic"}
 
 
 def test_intermediates_of_a_function_body_are_float32():
@@ -212,17 +202,12 @@ def with_large_weights():
     return net, net.model(x)
 
 
-@pytest.mark.parametrize("level", [pytest.param(0, marks=pytest.mark.slow), 3])
-@pytest.mark.parametrize("target", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_weights_stay_half(target, level, tmp_path, request):
-    if target == "cuda":
-        request.getfixturevalue("driver")
+def test_weights_stay_half(device):
     net, model = with_large_weights()
-    result = check(model, net.feeds, 2e-3, target=target, opt_level=level)
-    packager.build(model, tmp_path, target=target, opt_level=level)
+    result = check(model, net.feeds, 2e-3, **device)
     stored = sum(array.nbytes for array in net.constants.values())
-    assert (tmp_path / "params.bin").stat().st_size < stored + 8192
-    if target == "cuda" and level:
+    assert stored <= result.graph["params_bytes"] < stored + 8192
+    if device["target"] != "host" and device["opt_level"]:
         assert result.algorithms_with("MatMul") == {"dense_cuda"}
 
 
