@@ -22,6 +22,7 @@ LAYERS = (
     *(
         "arguments",
         "notices",
+        "tolerance",
         "resources",
         "children",
         "target",

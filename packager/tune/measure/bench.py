@@ -17,9 +17,10 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from packager.plan.arena import aligned
+from packager.tolerance import SINGLE, Accuracy
 from packager.topi.workload import Workload
 from packager.tune.measure.far_memory import cut
-from packager.tune.measure.operands import TOLERANCE, UNWRITTEN, Operand, with_margins
+from packager.tune.measure.operands import UNWRITTEN, Operand, with_margins
 from packager.tune.measure.programs import Loaded, Program
 from packager.tune.measure.race import race_bundles
 from packager.tune.measure.runner import Problem, Race, Recipe, RunError
@@ -51,6 +52,7 @@ class _Data:
 
     inputs: list[np.ndarray]
     expected: list[np.ndarray] = field(default_factory=list)
+    allowances: list[np.ndarray] = field(default_factory=list)  # see `Operand.allowances`
     # By algorithm and argument.
     packed: dict[tuple[str, int], tuple[np.ndarray, int]] = field(default_factory=dict)
     allowed_mismatches: int | None = None
@@ -58,7 +60,8 @@ class _Data:
     @property
     def bytes(self) -> int:
         packed = (array for array, _ in self.packed.values())
-        return sum(array.nbytes for array in (*self.inputs, *self.expected, *packed))
+        arrays = (*self.inputs, *self.expected, *self.allowances, *packed)
+        return sum(array.nbytes for array in arrays)
 
 
 @dataclass(frozen=True)
@@ -110,15 +113,17 @@ class Bench(ABC, Generic[_AnyHarness]):
 
     def prepare(self, problem: Problem, reference: Program, default: Program) -> float:
         """Make `problem` the one to measure, and check its default. Returns a rough time."""
-        workload, tolerance = problem.workload, self._tolerance(problem.workload)
+        workload, accuracy = problem.workload, self._accuracy(problem.workload)
         self._problem = problem
-        self._inputs = [Operand(argument, tolerance) for argument in workload.inputs]
-        self._outputs = [Operand(argument, tolerance) for argument in workload.outputs]
+        self._inputs = [Operand(argument, accuracy) for argument in workload.inputs]
+        self._outputs = [Operand(argument, accuracy) for argument in workload.outputs]
         self._data = self._recall(problem)
         self._place_activations()
         self._reference = self._harness.load(reference, problem.threads)
         if not self._data.expected:
             self._data.expected = self._run_reference(self._data.inputs)
+            results = zip(self._outputs, self._data.expected, strict=True)
+            self._data.allowances = [operand.allowances(each) for operand, each in results]
         self._default = self._harness.load(default, problem.threads)
         self._default_weights = self._place_weights(problem.default, self._default_region)
         self._own_weights: Weights | None = None
@@ -141,8 +146,8 @@ class Bench(ABC, Generic[_AnyHarness]):
     @abstractmethod
     def _pair_timer(self, kernel: Loaded, weights: Weights) -> PairTimer: ...
 
-    def _tolerance(self, workload: Workload) -> float:
-        return TOLERANCE
+    def _accuracy(self, workload: Workload) -> Accuracy:
+        return SINGLE
 
     def _recall(self, problem: Problem) -> _Data:
         data = self._kept.pop(problem, None)
@@ -220,8 +225,10 @@ class Bench(ABC, Generic[_AnyHarness]):
             raise RunError(Status.WRONG, f"{wrong} outputs differ from the generic kernel's")
 
     def _mismatches(self, outputs: Sequence[np.ndarray]) -> int:
-        results = zip(self._outputs, outputs, self._data.expected, strict=True)
-        return sum(operand.mismatches(actual, expected) for operand, actual, expected in results)
+        results = zip(
+            self._outputs, outputs, self._data.expected, self._data.allowances, strict=True
+        )
+        return sum(operand.mismatches(*arrays) for operand, *arrays in results)
 
     def _allowed_mismatches(self) -> int:
         """None, unless the kernel ends in a step such as Round, which rounding alone can flip."""

@@ -8,11 +8,12 @@ cache, and their weights too only if the whole model fits in it.
 from __future__ import annotations
 
 from packager.ir.dtype import DType
+from packager.tolerance import SINGLE, Accuracy
 from packager.topi.workload import Workload
 from packager.tune.measure.bench import Bench, PairTimer, Weights
 from packager.tune.measure.gpu_device import GpuDevice
 from packager.tune.measure.gpu_harness import GpuHarness
-from packager.tune.measure.operands import HALF_TOLERANCE, TOLERANCE
+from packager.tune.measure.operands import HALF_OPERATOR
 from packager.tune.measure.programs import Loaded
 
 _SAMPLE_SECONDS = 5e-4  # a longer row of calls would be no more exact
@@ -26,9 +27,9 @@ class GpuBench(Bench[GpuHarness]):
     def device(self) -> GpuDevice:
         return self._harness.device
 
-    def _tolerance(self, workload: Workload) -> float:
+    def _accuracy(self, workload: Workload) -> Accuracy:
         dtypes = {argument.type.dtype for argument in (*workload.inputs, *workload.outputs)}
-        return HALF_TOLERANCE if DType.FLOAT16 in dtypes else TOLERANCE
+        return HALF_OPERATOR if DType.FLOAT16 in dtypes else SINGLE
 
     def _pair_timer(self, kernel: Loaded, weights: Weights) -> PairTimer:
         harness, defaults = self._harness, self._default_weights

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from packager.ir.dtype import DType
+from packager.tolerance import HALF, SINGLE, Accuracy, error_scales
 from packager.topi.workload import Argument
 
-TOLERANCE = 1e-3  # of the largest output, as in `packager verify`
-HALF_TOLERANCE = 5e-3  # what --precision fp16 promises of an operator
+HALF_OPERATOR = replace(HALF, tolerance=5e-3)  # what --precision fp16 promises of an operator
 UNWRITTEN = 0xFF  # fills outputs before a run: as a float, it is a NaN
 
 _MARGIN = 256  # bytes on both sides of a tensor, to catch a store that strays
@@ -19,8 +20,8 @@ _MARGIN = 256  # bytes on both sides of a tensor, to catch a store that strays
 class Operand:
     """Where a strided tensor lies in a run of bytes."""
 
-    def __init__(self, argument: Argument, tolerance: float = TOLERANCE) -> None:
-        self._tolerance = tolerance
+    def __init__(self, argument: Argument, accuracy: Accuracy = SINGLE) -> None:
+        self._accuracy = accuracy
         self.dtype, self.shape = argument.type.dtype, argument.type.shape
         self.is_constant = argument.is_constant
         self._strides = [stride * self.dtype.size for stride in argument.strides]
@@ -49,18 +50,29 @@ class Operand:
         if not self.dtype.is_float:
             return memory
         values = memory.view(self.dtype.numpy)
-        factors = 1 + 0.2 * self._tolerance * rng.uniform(-1, 1, values.size)
+        factors = 1 + 0.2 * self._accuracy.tolerance * rng.uniform(-1, 1, values.size)
         return np.asarray(values * factors).astype(self.dtype.numpy).view(np.uint8)
 
-    def mismatches(self, actual: np.ndarray, expected: np.ndarray) -> int:
+    def allowances(self, expected: np.ndarray) -> np.ndarray:
+        """How far each element in the bytes may be off, by the rule of `packager verify`."""
+        allowed = np.zeros(self.bytes // self.dtype.size, self.dtype.arithmetic.numpy)
+        if self.dtype.is_float:
+            start, *strides = (
+                n // self.dtype.size * allowed.itemsize for n in (self.start, *self._strides)
+            )
+            scales = error_scales(self.tensor(expected), self._accuracy)
+            view = np.ndarray(self.shape, allowed.dtype, allowed.data, start, strides)
+            view[...] = self._accuracy.tolerance * scales
+        return allowed
+
+    def mismatches(self, actual: np.ndarray, expected: np.ndarray, allowances: np.ndarray) -> int:
         """How many elements differ, counting the margins and the gaps between strides."""
         ours, theirs = (memory.view(self.dtype.numpy) for memory in (actual, expected))
         if not self.dtype.is_float:
             return int(np.count_nonzero(ours != theirs))
         ours, theirs = (a.astype(self.dtype.arithmetic.numpy, copy=False) for a in (ours, theirs))
         with np.errstate(all="ignore"):
-            largest = np.abs(theirs).max(initial=0, where=np.isfinite(theirs))
-            suspects = np.flatnonzero(~(np.abs(ours - theirs) <= self._tolerance * largest))
+            suspects = np.flatnonzero(~(np.abs(ours - theirs) <= allowances))
         ours, theirs = ours[suspects], theirs[suspects]
         return int(np.count_nonzero((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))))
 
