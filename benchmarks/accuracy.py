@@ -18,12 +18,14 @@ from benchmarks.models import (
     find_models,
     fixed_dimensions,
 )
-from packager.commands.checking.comparison import TOLERANCE, Difference, compare
-from packager.commands.checking.reference import reference_outputs
+from packager.commands.checking.comparison import Difference, compare
+from packager.commands.checking.reference import Reference
+from packager.commands.checking.samples import find_demands, random_samples
 from packager.commands.console import flags
 from packager.commands.console.exits import exit_status
 from packager.commands.console.terminal import plural, report
-from packager.commands.running.inputs import random_inputs
+from packager.manifest import read_manifest
+from packager.tolerance import SINGLE
 
 _DEFAULT_MODELS = (*NETWORKS, "resnet18_pretrained", *OPERATORS)
 
@@ -34,10 +36,15 @@ def _worst_difference(model: Path, target: str, opt_level: int) -> Difference:
             model, bundle, target=target, opt_level=opt_level, dim=fixed_dimensions(model)
         )
         with packager.load(bundle) as packaged:
-            feed = random_inputs(packaged.inputs)
-            actual = packaged.run(feed)
-    expected = reference_outputs(model, feed, list(actual), constants={})
-    differences = (compare(actual[name], expected[name]) for name in actual)
+            demands = find_demands(model, read_manifest(bundle))
+            feeds = list(random_samples(packaged.inputs, demands))
+            results = [packaged.run(feed) for feed in feeds]
+    reference = Reference(model, feeds[0], list(results[0]), constants={})
+    differences = (
+        compare(actual[name], expected)
+        for feed, actual in zip(feeds, results, strict=True)
+        for name, expected in reference.run(feed).items()
+    )
     return max(differences, key=lambda d: (d.fault is not None, d.error))
 
 
@@ -72,7 +79,7 @@ def main() -> None:
         raise packager.PackagerError(
             f"{passed.count(False)} of {plural(len(passed), 'check')} failed"
         )
-    print(f"{plural(len(passed), 'check')} passed, within {TOLERANCE:g} of the largest output")
+    print(f"{plural(len(passed), 'check')} passed, within {SINGLE.tolerance:g}")
 
 
 def _opt_levels(text: str) -> list[int]:

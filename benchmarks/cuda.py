@@ -20,7 +20,7 @@ import numpy as np
 
 import packager
 from benchmarks.turns import take_turns
-from packager.commands.checking.comparison import HALF_TOLERANCE, TOLERANCE, compare
+from packager.commands.checking.comparison import compare
 from packager.commands.console import flags
 from packager.commands.console.exits import exit_status
 from packager.commands.console.terminal import plural, report
@@ -28,9 +28,10 @@ from packager.commands.running.inputs import random_inputs
 from packager.commands.running.timing import repeat, seconds_of
 from packager.manifest import precision_of, read_manifest
 from packager.runtime import TensorInfo
+from packager.tolerance import HALF, SINGLE
 
 _NETWORKS = ("resnet18", "resnet50", "mobilenet_v2")
-_TOLERANCES = {"fp32": TOLERANCE, "fp16": HALF_TOLERANCE}
+_ACCURACIES = {"fp32": SINGLE, "fp16": HALF}
 REFERENCE_FILE = "reference.npz"  # beside a model's bundles: an input, and onnxruntime's output
 OURS, _EAGER, _GRAPH = "Packager", "eager", "graph"
 _WARM_UP_RUNS = 10
@@ -46,7 +47,7 @@ def build(options: argparse.Namespace) -> None:
     for model in find_models(options.models, options.names or _NETWORKS):
         folder = options.bundles / model.stem
         log = options.logs and options.logs / f"{model.stem}.log"
-        for precision in _TOLERANCES:
+        for precision in _ACCURACIES:
             packager.build(
                 model,
                 folder / precision,
@@ -71,8 +72,8 @@ def checked_run(model: packager.Model, bundle: Path, torch: Any) -> tuple[Run, f
     feed = {model.inputs[0].name: torch.from_numpy(image).cuda()}
     out = {model.outputs[0].name: scores}
     model.run(feed, out=out)
-    tolerance = _TOLERANCES[precision_of(read_manifest(bundle))]
-    difference = compare(scores.cpu().numpy(), expected, tolerance)
+    accuracy = _ACCURACIES[precision_of(read_manifest(bundle))]
+    difference = compare(scores.cpu().numpy(), expected, accuracy)
     if difference.fault:
         raise packager.PackagerError(
             f"{bundle} differs from onnxruntime: its output {difference.fault}\n"
@@ -150,7 +151,7 @@ def _time_bundles(options: argparse.Namespace) -> None:
         "| model | precision | target | Packager | PyTorch | speed-up "
         "| PyTorch as a CUDA graph | speed-up | error |\n" + "| --- " * 3 + "| ---: " * 6 + "|"
     )
-    for bundle in (folder / precision for folder in folders for precision in _TOLERANCES):
+    for bundle in (folder / precision for folder in folders for precision in _ACCURACIES):
         name, precision = bundle.parent.name, bundle.name
         with packager.load(bundle) as model, torch.no_grad():
             ours, error = checked_run(model, bundle, torch)

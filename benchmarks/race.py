@@ -31,7 +31,7 @@ class Race:
     """One model at one thread count."""
 
     rounds: Mapping[str, Sequence[float]]  # for each engine, its median seconds in each round
-    error: float  # ours, as a share of the reference's largest output
+    error: float  # ours, as `packager verify` measures it
 
     def seconds(self, engine: str) -> float:
         return statistics.median(self.rounds[engine])

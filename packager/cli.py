@@ -12,6 +12,8 @@ from packager.commands.console.parser import Parser
 from packager.resources import TEMPLATES
 from packager.version import VERSION
 
+_INPUTS = "the inputs by name, or an .npy file for a single one"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return the exit status."""
@@ -190,7 +192,28 @@ def _bench_flags(parser: argparse.ArgumentParser) -> None:
 
 def _verify_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
-    _bundle_and_inputs(parser)
+    parser.add_argument("bundle", type=Path, metavar="DIR")
+    samples = parser.add_mutually_exclusive_group()
+    samples.add_argument(
+        "--inputs",
+        action="append",
+        type=Path,
+        metavar="IN.npz",
+        help=f"{_INPUTS} (repeatable; default: random values)",
+    )
+    samples.add_argument(
+        "--samples",
+        type=flags.count,
+        metavar="N",
+        help="of random inputs, for each shape (default: 5 to 32, by the model's size)",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=flags.tolerance,
+        metavar="T",
+        help="the largest error that matches (default: 1e-3, or 2e-2 for --precision fp16)",
+    )
+    _shape_and_place(parser)
     _json(parser)
 
 
@@ -214,11 +237,12 @@ def _bundle_and_inputs(parser: argparse.ArgumentParser) -> None:
 
 def _inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--inputs",
-        type=Path,
-        metavar="IN.npz",
-        help="the inputs by name, or an .npy file for a single one (default: random values)",
+        "--inputs", type=Path, metavar="IN.npz", help=f"{_INPUTS} (default: random values)"
     )
+    _shape_and_place(parser)
+
+
+def _shape_and_place(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dim",
         action=flags.Merge,

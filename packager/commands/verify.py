@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
-import numpy as np
-
-from packager.commands.checking.comparison import HALF_TOLERANCE, TOLERANCE, Difference, compare
+from packager.commands.checking.checker import Checker, Failure, Outcome, Sample
 from packager.commands.checking.divergence import Divergence, first_divergence
 from packager.commands.checking.origin import changed_files
-from packager.commands.checking.reference import import_onnxruntime, reference_outputs
-from packager.commands.console.terminal import print_json, print_table, report
+from packager.commands.checking.reference import import_onnxruntime
+from packager.commands.checking.samples import find_demands, random_samples, usual_count
+from packager.commands.console.terminal import plural, print_json, print_table, report
 from packager.commands.running.cases import Case, Sizes, each_case
 from packager.commands.running.opening import open_bundle
 from packager.errors import PackagerError, quote
-from packager.manifest import precision_of, read_manifest
-from packager.runtime import Model
+from packager.manifest import read_manifest
+from packager.runtime import Model, signature_index
 
 _MOST_LAYERS_SHOWN = 12
 _ADVICE = {  # by whether the bundle was built from the model
@@ -27,20 +26,12 @@ _ADVICE = {  # by whether the bundle was built from the model
 }
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    case: Case
-    differences: Mapping[str, Difference]  # by output
-
-    @property
-    def wrong(self) -> dict[str, Difference]:
-        return {name: each for name, each in self.differences.items() if each.fault}
-
-
 def main(
     model: Path,
     bundle: Path,
-    inputs: Path | None,
+    inputs: Sequence[Path] | None,
+    samples: int | None,
+    tolerance: float | None,
     dim: Sizes | None,
     as_json: bool,
     runner: str | None,
@@ -48,50 +39,86 @@ def main(
 ) -> None:
     peer = f"onnxruntime {import_onnxruntime().__version__}"
     manifest = read_manifest(bundle)
-    tolerance = HALF_TOLERANCE if precision_of(manifest) == "fp16" else TOLERANCE
     changed = changed_files(model, manifest)
     for path in changed or ():
         report("note", f"{path} is not the file that {bundle} was built from: its hash differs")
     is_same = None if changed is None else not changed
     with open_bundle(bundle, 0, runner, ssh) as packaged:
-        cases = each_case(packaged, bundle, inputs, dim)
-        outcomes = [_check(model, packaged, case, tolerance) for case in cases]
-        failed = next((outcome for outcome in outcomes if outcome.wrong), None)
-        divergence = _locate(model, packaged, failed, tolerance) if failed else None
+        checker = Checker(model, packaged, tolerance, are_random=not inputs)
+        shapes = (
+            _given_samples(packaged, bundle, inputs, dim)
+            if inputs
+            else _random_samples(model, packaged, bundle, dim, samples)
+        )
+        outcomes = [checker.check(each) for each in shapes]
+        failure = next((outcome.failure for outcome in outcomes if outcome.failure), None)
+        divergence = _locate(model, packaged, failure) if failure else None
+    tolerance, count = outcomes[0].accuracy.tolerance, sum(each.samples for each in outcomes)
     if as_json:
         print_json(
             {
-                "matches": failed is None,
+                "matches": failure is None,
                 "same_model": is_same,
                 "reference": peer,
                 "tolerance": tolerance,
+                "samples": count,
                 "outputs": [
-                    {"name": name, "dim": outcome.case.dim, **asdict(difference)}
+                    {"name": name, "dim": outcome.case.dim, **asdict(difference), "sample": sample}
                     for outcome in outcomes
-                    for name, difference in outcome.differences.items()
+                    for name, (difference, sample) in outcome.worst.items()
                 ],
-                "divergence": failed and divergence and _as_json(divergence, failed.case),
+                "divergence": failure and divergence and _as_json(divergence, failure.sample),
             }
         )
     else:
         _print_table(outcomes)
-    if failed:
-        raise PackagerError(_explain(peer, failed, divergence, is_same))
+    if failure:
+        raise PackagerError(_explain(peer, failure, count, divergence, is_same))
     if not as_json:
-        print(f"the bundle matches {peer}, to within {tolerance:g} of each output's largest value")
+        print(f"the bundle matches {peer}, to within {tolerance:g} on {plural(count, 'sample')}")
 
 
-def _locate(model: Path, packaged: Model, failed: _Outcome, tolerance: float) -> Divergence | None:
+def _given_samples(
+    packaged: Model, bundle: Path, files: Sequence[Path], dim: Sizes | None
+) -> Iterable[Iterable[Sample]]:
+    """For each shape that the files have."""
+    shapes: dict[int, list[Sample]] = {}
+    for file in files:
+        (case,) = each_case(packaged, bundle, file, dim)
+        shapes.setdefault(signature_index(packaged, case.feed), []).append(Sample(case, str(file)))
+    return shapes.values()
+
+
+def _random_samples(
+    model: Path, packaged: Model, bundle: Path, dim: Sizes | None, count: int | None
+) -> Iterator[Iterable[Sample]]:
+    """For each shape that `dim` allows."""
+
+    def of_shape(case: Case) -> Iterator[Sample]:
+        specs = packaged.signatures[signature_index(packaged, case.feed)].inputs
+        demands = find_demands(model, case.variant)
+        feeds = random_samples(specs, demands, count, usual_count(case.variant))
+        for number, feed in enumerate(feeds, 1):
+            yield Sample(replace(case, feed=feed), f"random sample {number}")
+
+    return map(of_shape, each_case(packaged, bundle, None, dim))
+
+
+def _locate(model: Path, packaged: Model, failure: Failure) -> Divergence | None:
     try:
-        return first_divergence(model, packaged, failed.case, failed.wrong, tolerance)
+        case = failure.sample.case
+        return first_divergence(
+            model, packaged, case, failure.wrong, failure.accuracy, failure.is_widened
+        )
     except PackagerError as error:  # the mismatch is reported all the same
         report("warning", f"cannot find the first layer that diverges: {error}")
         return None
 
 
-def _as_json(divergence: Divergence, case: Case) -> dict[str, object]:
+def _as_json(divergence: Divergence, sample: Sample) -> dict[str, object]:
     return {
-        "dim": case.dim,
+        "dim": sample.case.dim,
+        "sample": sample.name,
         "layers": [asdict(layer) for layer in divergence.layers],
         "tensor": divergence.tensor,
         **asdict(divergence.difference),
@@ -100,10 +127,12 @@ def _as_json(divergence: Divergence, case: Case) -> dict[str, object]:
 
 
 def _explain(
-    peer: str, failed: _Outcome, divergence: Divergence | None, is_same: bool | None
+    peer: str, failure: Failure, samples: int, divergence: Divergence | None, is_same: bool | None
 ) -> str:
-    where = failed.case.label and f" with {failed.case.label}"
-    faults = "; ".join(f"output {quote(name)} {each.fault}" for name, each in failed.wrong.items())
+    case = failure.sample.case
+    where = case.label and f" with {case.label}"
+    where += f" on {failure.sample.name}" if samples > 1 else ""
+    faults = "; ".join(f"output {quote(name)} {each.fault}" for name, each in failure.wrong.items())
     lines = [f"the bundle differs from {peer}{where}: {faults}"]
     if divergence:
         layers = [f"{layer.op} {quote(layer.name)}" for layer in divergence.layers]
@@ -113,26 +142,17 @@ def _explain(
             lines.append(f"the first layer that diverges is {' + '.join(layers)}")
         lines.append(f"its tensor {quote(divergence.tensor)} {divergence.difference.fault}")
         if divergence.node is not None:
-            algorithm = failed.case.variant["nodes"][divergence.node]["algorithm"]
+            algorithm = case.variant["nodes"][divergence.node]["algorithm"]
             lines[-1] += f", after kernel {divergence.node} ({algorithm})"
     lines.append(_ADVICE[is_same])
     return "\n  ".join(lines)
 
 
-def _check(model: Path, packaged: Model, case: Case, tolerance: float) -> _Outcome:
-    actual = packaged.run(case.feed)
-    expected = reference_outputs(model, case.feed, list(actual), case.variant["constants"])
-    for name, array in expected.items():
-        if array.size and not np.isfinite(array).any():
-            report("note", f"output {quote(name)} has no finite value; try real --inputs")
-    return _Outcome(case, {n: compare(actual[n], expected[n], tolerance) for n in actual})
-
-
-def _print_table(outcomes: Sequence[_Outcome]) -> None:
+def _print_table(outcomes: Sequence[Outcome]) -> None:
     rows = [("output", "error", "result", "shape" if outcomes[0].case.label else "")]
     rows += [
         (name, f"{d.error:.1e}", "MISMATCH" if d.fault else "ok", outcome.case.label)
         for outcome in outcomes
-        for name, d in outcome.differences.items()
+        for name, (d, _) in outcome.worst.items()
     ]
     print_table(rows, "<><<")

@@ -253,6 +253,11 @@ def test_verify_names_its_extra(model, bundle, monkeypatch):
         ([[1.0]], [1.0], False),
         ([], [], True),
         (1.0, 2.0, False),
+        ([-1e9, 0.5], [-1e9, 0.0], False),
+        ([-1e9, -1e9, 2.0], [-1e9, -1e9, 1.0], False),
+        ([-1e9 + 64, 1.0], [-1e9, 1.0], True),
+        ([-1e300, 1.7e308, 2.0], [-1e300, 1.7e308, 1.0], False),
+        ([1.0, 2e-9], [1.0, 6e-8], True),  # a saturated Sigmoid
     ],
 )
 def test_comparison(actual, expected, agree):

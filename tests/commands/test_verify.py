@@ -12,9 +12,10 @@ from networks import mobilenet_v2, resnet18, transformer
 from paths import DATA
 from random_graphs import random_graph
 from small_model import small_model
-from support import Net, assert_close
+from support import Net
 
 import packager
+from packager.commands.checking.comparison import compare
 from packager.commands.checking.divergence import inner_tensors
 from packager.commands.checking.reference import reference_outputs
 from packager.commands.running.cases import Case
@@ -117,6 +118,23 @@ def test_on_a_gpu_in_half_precision(driver, tmp_path):
     assert blamed(outcome)[0] == "second"
 
 
+def test_a_half_model_is_not_blamed_for_the_rounding_of_onnxruntime(tmp_path):
+    """It rounds `big` for the Reshape to read, and so loses x."""
+
+    def model(gain):
+        net = Net()
+        x, offset = net.input("x", np.zeros((4, 6), np.float16)), net.const(1000, np.float16)
+        half = net.op("Constant", value=onnx.numpy_helper.from_array(np.float16(0.5)))
+        big = net.op("Softmax", net.op("Add", net.op("Mul", x, half), offset), axis=0)
+        big = net.op("Transpose", net.op("Reshape", net.op("Add", big, offset), net.ints(6, 4)))
+        sums = net.op("CumSum", net.op("Sub", big, offset), net.const(0, np.int64))
+        return net.model(net.op("Mul", sums, net.const(gain, np.float16), name="gain"))
+
+    packager.build(model(1), tmp_path / "out")
+    assert verify(model(1), tmp_path / "out", tmp_path).status == 0
+    assert blamed(verify(model(1.01), tmp_path / "out", tmp_path, "--json"))[-1] == "gain"
+
+
 def test_a_mismatch_is_reported_even_if_it_cannot_be_traced(bundle, tmp_path):
     old = verify(small_model(4), DATA / "bundle_0.1.0", tmp_path)
     assert (old.status, "too old" in old.err, "differs" in old.err) == (1, True, True)
@@ -152,4 +170,4 @@ def test_no_tensor_of_a_right_bundle_could_be_blamed(name, tmp_path):
     expected = reference_outputs(tmp_path / "model.onnx", feeds, names, {})
     with packager.load(tmp_path / "out") as opened:
         for tensor, actual in inner_tensors(opened, Case(graph, feeds), graph["tensors"]):
-            assert_close(actual, expected[tensor["name"]], 1e-3)
+            assert compare(actual, expected[tensor["name"]]).fault is None

@@ -8,19 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from packager.commands.console.terminal import format_shape
-
-TOLERANCE = 1e-3
-HALF_TOLERANCE = 2e-2  # an operator may be off by 5e-3 in fp16, and a model chains many
+from packager.tolerance import SINGLE, Accuracy, error_scales
 
 
 @dataclass(frozen=True)
 class Difference:
-    error: float  # as a share of the reference's largest finite magnitude
+    error: float  # the largest, each element's as a share of its scale
     fault: str | None = None  # why the two disagree, if they do
 
 
-def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float = TOLERANCE) -> Difference:
-    """Floats agree to within `tolerance`. Integers, booleans, NaN and infinity must be equal."""
+def compare(actual: np.ndarray, expected: np.ndarray, accuracy: Accuracy = SINGLE) -> Difference:
+    """Floats agree to within the tolerance. Integers, booleans, NaN and infinity must be equal."""
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return Difference(math.inf, f"is {_type_of(actual)}, not {_type_of(expected)}")
 
@@ -30,14 +28,13 @@ def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float = TOLERAN
     if (wrong := ~same & ~(finite & np.isfinite(ours))).any():
         return Difference(math.inf, _describe(actual, expected, int(wrong.argmax())))
 
-    gaps = np.abs(np.where(finite, ours, 0) - np.where(finite, theirs, 0))
-    gap = float(gaps.max(initial=0))
-    scale = float(np.abs(theirs).max(initial=0, where=finite))
-    error = gap / scale if scale else math.inf if gap else 0.0
+    with np.errstate(all="ignore"):
+        errors = np.where(same, 0, np.abs(ours - theirs) / error_scales(expected, accuracy))
+    error = float(errors.max(initial=0))
     if expected.dtype.kind in "biu" and (wrong := actual != expected).any():
         return Difference(error, _describe(actual, expected, int(wrong.argmax())))
-    if error > tolerance:
-        return Difference(error, _describe(actual, expected, int(gaps.argmax())))
+    if error > accuracy.tolerance:
+        return Difference(error, _describe(actual, expected, int(errors.argmax())))
     return Difference(error)
 
 

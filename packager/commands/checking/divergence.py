@@ -18,6 +18,7 @@ from packager.errors import PackagerError
 from packager.import_.model_file import read_model
 from packager.manifest import COPY_AGAIN, GRAPH_FILE
 from packager.runtime.signature import tensor_info
+from packager.tolerance import Accuracy
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def first_divergence(
     model: runtime.Model,
     case: Case,
     wrong_outputs: Mapping[str, Difference],
-    tolerance: float,
+    accuracy: Accuracy,
+    is_widened: bool,
 ) -> Divergence:
     if (tensors := case.variant.get("tensors")) is None:
         raise PackagerError("the bundle is too old to say where its tensors lie\n  build it again")
@@ -48,17 +50,17 @@ def first_divergence(
     upstream = {name for node in _nodes_before(graph, wrong_outputs, ()) for name in node.output}
     tensors = [tensor for tensor in tensors if tensor["name"] in upstream]
     names = [tensor["name"] for tensor in tensors]
-    expected = reference_outputs(path, case.feed, names, case.variant["constants"]) if names else {}
+    constants, feed = case.variant["constants"], case.feed
+    expected = reference_outputs(path, feed, names, constants, is_widened) if names else {}
     right: set[str] = set()
     (name, difference), node = next(iter(wrong_outputs.items())), None
     for tensor, actual in inner_tensors(model, case, tensors):
         wanted = expected[tensor["name"]]
-        if actual.dtype == np.float16 and wanted.dtype == np.float32:  # by --precision fp16
-            actual = actual.astype(np.float32)
-        elif actual.dtype == np.float32 and wanted.itemsize == 2:  # a half model's intermediate
+        if actual.dtype.kind not in "biu" and wanted.dtype.kind not in "biu":
+            # A bundle may store a tensor in a narrower or a wider type than the model's.
             with np.errstate(over="ignore"):
-                actual = actual.astype(wanted.dtype)
-        if (found := compare(actual, wanted, tolerance)).fault:
+                actual = actual.astype(wanted.dtype, copy=False)
+        if (found := compare(actual, wanted, accuracy)).fault:
             name, difference, node = tensor["name"], found, tensor["node"]
             break
         right.add(tensor["name"])

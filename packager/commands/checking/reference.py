@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
+from packager.commands.checking.half_models import has_half, widen
+from packager.commands.checking.opsets import lower_opsets, nested_nodes
 from packager.errors import PackagerError, quote
 from packager.import_.model_file import read_model
+from packager.import_.schemas import OLDEST_OPSET
 from packager.import_.source import resolve_data_files
 from packager.manifest import constant_numbers
 
@@ -31,33 +36,118 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
+class Reference:
+    """The model as it is written, for inputs of the shapes of these. `output_names` may be inner
+    tensors. If it `is_widened`, it computes and gives float32 in place of 16-bit floats."""
+
+    def __init__(
+        self,
+        path: Path,
+        inputs: Mapping[str, np.ndarray],
+        output_names: Sequence[str],
+        constants: Mapping[str, Any],
+        is_widened: bool = False,
+    ) -> None:
+        model = read_model(path)
+        _check_names(model.graph, [*inputs, *constants], output_names, path)
+        _cut(model.graph, output_names)
+        _drop_unused_functions(model)
+        self._path, self._output_names, self._is_widened = path, list(output_names), is_widened
+        self.has_half = has_half(model)
+        self.restamps = lower_opsets(model, path, _newest_opset)
+        model.ir_version = min(model.ir_version, _newest_ir_version())
+        folder = resolve_data_files(model, path)
+        with self._explaining():
+            self._feed = _feed(model.graph, inputs, constants)
+            if is_widened:
+                widen(model)
+            self._session = _session(model, folder)
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        feed = {name: inputs.get(name, array) for name, array in self._feed.items()}
+        if self._is_widened:
+            halves = (name for name, array in feed.items() if "float16" in array.dtype.name)
+            feed |= {name: feed[name].astype(np.float32) for name in halves}
+        with self._explaining():
+            results = self._session.run(self._output_names, feed)
+        return dict(zip(self._output_names, results, strict=True))
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # onnxruntime's errors share no other base
+            reason = " ".join(str(error).split())
+            for restamp in self.restamps:
+                if blamed := [op for op in restamp.widened if op in reason]:
+                    raise restamp.refusal(self._path, blamed, f": {reason}") from error
+            raise PackagerError(
+                f"onnxruntime cannot run {self._path}: {reason}\n"
+                "  check that the bundle was built from this model, or upgrade onnxruntime"
+            ) from error
+
+
 def reference_outputs(
     path: Path,
     inputs: Mapping[str, np.ndarray],
     output_names: Sequence[str],
     constants: Mapping[str, Any],
+    is_widened: bool = False,
 ) -> dict[str, np.ndarray]:
-    """Run the model as it is written. `output_names` may be inner tensors."""
-    onnxruntime = import_onnxruntime()
-    model = read_model(path)
-    _check_names(model.graph, [*inputs, *constants], output_names, path)
-    _cut(model.graph, output_names)
+    """Of a single run."""
+    return Reference(path, inputs, output_names, constants, is_widened).run(inputs)
 
+
+def _session(model: onnx.ModelProto, data_folder: Path) -> Any:
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _LOG_ONLY_FATAL
-    options.add_session_config_entry(_DATA_FOLDER, os.fsencode(resolve_data_files(model, path)))
+    options.add_session_config_entry(_DATA_FOLDER, os.fsencode(data_folder))
+    # The bundle runs between two of its runs, and needs the cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+    )
+
+
+@functools.cache
+def _newest_ir_version() -> int:
+    versions = range(onnx.IR_VERSION, 0, -1)
+    return next((n for n in versions if _reads(n, {"": OLDEST_OPSET})), onnx.IR_VERSION)
+
+
+@functools.cache
+def _newest_opset(domain: str) -> int:
+    versions = range(onnx.defs.onnx_opset_version(), 0, -1)
+    readable = (n for n in versions if _reads(_newest_ir_version(), {"": OLDEST_OPSET, domain: n}))
+    return next(readable, versions[0])
+
+
+def _reads(ir_version: int, opsets: Mapping[str, int]) -> bool:
+    """onnxruntime does not tell its limits, so this tries a model of one node."""
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", "x", "y")], "probe", [x], [y])
+    imports = [onnx.helper.make_opsetid(*opset) for opset in opsets.items()]
     try:
-        feed = _feed(model.graph, inputs, constants)
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+        _session(
+            onnx.helper.make_model(graph, ir_version=ir_version, opset_imports=imports), Path()
         )
-        return dict(zip(output_names, session.run(list(output_names), feed), strict=True))
-    except Exception as error:  # onnxruntime's errors share no other base
-        raise PackagerError(
-            f"onnxruntime cannot run {path}: {' '.join(str(error).split())}\n"
-            "  check that the bundle was built from this model, or upgrade onnxruntime"
-        ) from error
+    except Exception:  # noqa: BLE001
+        return False
+    return True
+
+
+def _drop_unused_functions(model: onnx.ModelProto) -> None:
+    """They may hold operators that onnxruntime lacks."""
+    unused = {(f.domain, f.name, f.overload): n for n, f in enumerate(model.functions)}
+    pending = [model.graph.node]
+    while pending:
+        for node in nested_nodes(pending.pop()):
+            if (number := unused.pop((node.domain, node.op_type, node.overload), None)) is not None:
+                pending.append(model.functions[number].node)
+    for number in sorted(unused.values(), reverse=True):
+        del model.functions[number]
 
 
 def _check_names(

@@ -70,6 +70,13 @@ def seconds(text: str) -> float:
     raise ArgumentTypeError(f"{quote(text)} is not a number of seconds above 0, such as 600")
 
 
+def tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(text)) < 1:  # 1 would pass an output of zeros
+            return abs(number)
+    raise ArgumentTypeError(f"{quote(text)} is not a number from 0 to below 1, such as 1e-3")
+
+
 def names(text: str) -> list[str]:
     """Parse `a,b`. A name that holds a comma goes in quotes."""
     found = [quoted[1:-1] or bare.rstrip() for quoted, bare in _LISTED_NAME.findall(text)]

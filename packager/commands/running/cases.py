@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from packager import runtime
-from packager.commands.running.inputs import announce_random_inputs, random_inputs, read_inputs
+from packager.commands.running.inputs import announce_random_inputs, read_inputs, safe_inputs
 from packager.errors import PackagerError
 from packager.manifest import describe_dim, read_manifest, shapes_of, targets_of
 
@@ -54,7 +54,7 @@ def each_case(
         if model.inputs:
             announce_random_inputs()
         for number in chosen:
-            yield Case(shapes[number], random_inputs(model.signatures[number].inputs))
+            yield Case(shapes[number], safe_inputs(model.signatures[number].inputs, shapes[number]))
         return
     number, feed = read_inputs(model.signatures, inputs)
     if number not in chosen:

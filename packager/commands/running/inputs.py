@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,10 @@ from packager.errors import PackagerError, quote
 from packager.runtime import Signature, TensorInfo
 from packager.runtime.signature import check_names, check_shape, pick_signature
 
-_SEED = 0
+SEED = 0
+_IMAGE_RANK = 3  # or more
+# Operators for which a large integer may be out of range.
+_INDEXING = ("Gather", "Scatter", "MaxUnpool", "RoiAlign", "ReverseSequence", "RNN", "GRU", "LSTM")
 
 
 def read_inputs(signatures: Sequence[Signature], path: Path) -> tuple[int, dict[str, np.ndarray]]:
@@ -29,12 +33,12 @@ def read_inputs(signatures: Sequence[Signature], path: Path) -> tuple[int, dict[
 
 
 def announce_random_inputs() -> None:
-    report("note", f"using random inputs (seed {_SEED}); give your own with --inputs")
+    report("note", f"using random inputs (seed {SEED}); give your own with --inputs")
 
 
 def random_inputs(specs: Sequence[TensorInfo]) -> dict[str, np.ndarray]:
     """Floats are standard normal. Integers are 0 or 1, which serve as indices and as masks."""
-    generator = np.random.default_rng(_SEED)
+    generator = np.random.default_rng(SEED)
 
     def draw(spec: TensorInfo) -> np.ndarray:
         if spec.dtype.kind in "biu":
@@ -42,6 +46,37 @@ def random_inputs(specs: Sequence[TensorInfo]) -> dict[str, np.ndarray]:
         return np.asarray(generator.standard_normal(spec.shape), spec.dtype)
 
     return {spec.name: draw(spec) for spec in specs}
+
+
+def safe_inputs(specs: Sequence[TensorInfo], variant: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """`random_inputs`, fitted to what graph.json tells of their use."""
+    feed, generator = random_inputs(specs), np.random.default_rng(SEED)
+    ops = {op for node in variant["nodes"] for op in node["ops"]}
+    may_index = any(word in op for op in ops for word in _INDEXING)
+    for spec in (each for each in specs if each.dtype.kind in "iu"):
+        is_image = spec.dtype == np.uint8 and len(spec.shape) >= _IMAGE_RANK
+        if is_image and not may_index and not is_named_mask(spec):
+            feed[spec.name] = generator.integers(1, 256, spec.shape, np.uint8)
+        elif _may_be_divisor(spec.name, variant):
+            feed[spec.name] = np.ones(spec.shape, spec.dtype)
+    return feed
+
+
+def is_named_mask(spec: TensorInfo) -> bool:
+    return "mask" in spec.name.lower()
+
+
+def _may_be_divisor(name: str, variant: Mapping[str, Any]) -> bool:
+    """Whether it reaches a kernel that divides, through buffers that may hold integers."""
+    buffers = enumerate(variant.get("buffers") or ())
+    reached = {n for n, each in buffers if (each["region"], each["name"]) == ("input", name)}
+    floats = {each["buffer"] for each in variant.get("tensors") or () if "float" in each["dtype"]}
+    for node in variant["nodes"]:
+        if not reached.isdisjoint(node.get("reads") or ()):
+            if "Div" in node["ops"] or "Mod" in node["ops"]:
+                return True
+            reached |= set(node.get("writes") or ()) - floats
+    return False
 
 
 def _name_arrays(

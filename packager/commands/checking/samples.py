@@ -1,0 +1,237 @@
+"""Random inputs that reach all of a model, and that it accepts."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import onnx
+
+from packager.commands.checking.opsets import all_nodes
+from packager.commands.checking.ranges import FREE, Demand, input_demands
+from packager.commands.console.terminal import report
+from packager.commands.running.inputs import SEED, is_named_mask, random_inputs
+from packager.errors import PackagerError
+from packager.import_.importer import attempt_import
+from packager.import_.inputs import Bindings
+from packager.import_.model_file import read_model
+from packager.manifest import constant_numbers
+from packager.notices import logger
+from packager.passes.constants import fold_constants
+from packager.runtime import TensorInfo
+
+_FEWEST_SAMPLES, _MOST_SAMPLES = 5, 32
+_CHEAP = 1 << 22  # flops and bytes, of all samples together
+_ROUNDING = (
+    *("Round", "Floor", "Ceil", "QuantizeLinear", "DynamicQuantizeLinear"),
+    *("ArgMax", "ArgMin", "TopK"),
+)
+_PLAIN_INTEGER = 255  # the largest that is drawn where the graph does not say
+_LARGEST_INTEGER = 2**52  # bounds are floats
+
+
+@dataclass(frozen=True)
+class _Style:
+    gain: float
+    is_signed: bool
+
+
+_STYLES = (
+    _Style(1, is_signed=True),
+    _Style(1, is_signed=False),  # as pixels are, and Log and Sqrt need
+    _Style(4, is_signed=True),  # to reach the bounds of a Clip
+    _Style(1 / 4, is_signed=True),  # for a bias or an epsilon to tell
+)
+
+
+def find_demands(path: Path, variant: Mapping[str, Any]) -> Mapping[str, Demand] | None:
+    """On the inputs of a variant in graph.json. None if the model does not import with them."""
+    model = read_model(path)
+    ops = {node.op_type for node in all_nodes(model)}
+    has_integers = any("int" in port["dtype"] for port in variant["inputs"])
+    if not has_integers and ops.isdisjoint(("Cast", "CastLike", "OneHot", "Sub")):
+        return {}
+    try:
+        return _demands(model, path, variant)
+    except PackagerError as error:
+        if has_integers:
+            reason = str(error).partition("\n")[0]
+            report("warning", f"integers are only 0 or 1, as their range is unknown: {reason}")
+        return None
+
+
+def _demands(model: onnx.ModelProto, path: Path, variant: Mapping[str, Any]) -> dict[str, Demand]:
+    bindings = Bindings(
+        input_shapes={port["name"]: port["shape"] for port in variant["inputs"]},
+        const={name: constant_numbers(value) for name, value in variant["constants"].items()},
+        output_names=[port["name"] for port in variant["outputs"]],
+    )
+    was_disabled, logger.disabled = logger.disabled, True  # the build has given its warnings
+    try:
+        attempt = attempt_import(model, path, bindings)
+    finally:
+        logger.disabled = was_disabled
+    if attempt.causes:
+        raise PackagerError("the model is one that a build would refuse")
+    return input_demands(fold_constants(attempt.graph))
+
+
+def usual_count(variant: Mapping[str, Any]) -> int:
+    """A small model has few activations in a run, so a unit that is seldom on needs more runs."""
+    nodes = variant["nodes"]
+    if any(op in _ROUNDING for node in nodes for op in node["ops"]):
+        return _FEWEST_SAMPLES  # each is a chance of a tie that two right results break differently
+    work = sum(node["flops"] + (node.get("tensor_bytes") or 0) for node in nodes)
+    return int(np.clip(_CHEAP // max(work, 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
+
+
+def random_samples(
+    specs: Sequence[TensorInfo],
+    demands: Mapping[str, Demand] | None,
+    count: int | None = None,
+    usual: int = _FEWEST_SAMPLES,
+) -> Iterator[dict[str, np.ndarray]]:
+    """The first is `random_inputs`, made legal. Without a `count`, there are `usual` many, or
+    enough to reach every row of a table, up to a limit."""
+    sources = {}
+    for number, spec in enumerate(specs, 1):
+        demand = Demand(0, 1) if demands is None else demands.get(spec.name, FREE)
+        sources[spec.name] = _source(spec, demand, np.random.default_rng([SEED, number]))
+    usual = max([usual, *(1 + source.samples_to_cover for source in sources.values())])
+    plain = random_inputs(specs)
+    yield {s.name: np.asarray(sources[s.name].legal(plain[s.name]), s.dtype) for s in specs}
+    for number in range((count or usual) - 1 if specs else 0):
+        yield {s.name: np.asarray(sources[s.name].draw(number), s.dtype) for s in specs}
+
+
+class _Source(Protocol):
+    samples_to_cover: int
+
+    def legal(self, plain: np.ndarray) -> np.ndarray: ...
+
+    def draw(self, number: int) -> np.ndarray: ...
+
+
+def _source(spec: TensorInfo, demand: Demand, rng: np.random.Generator) -> _Source:
+    if spec.dtype.kind not in "biu":
+        return _Floats(spec, demand, rng)
+    is_mask = (demand.is_mask or is_named_mask(spec)) and not np.any(demand.first <= demand.last)
+    if spec.dtype.kind == "b" or is_mask:
+        return _Masks(spec, demand, rng)
+    return _Integers(spec, demand, rng)
+
+
+class _Masks:
+    """Zeros and ones. No row is all zeros, which would leave a softmax or a mean with nothing."""
+
+    samples_to_cover = 0
+
+    def __init__(self, spec: TensorInfo, demand: Demand, rng: np.random.Generator) -> None:
+        self._shape, self._rng = spec.shape, rng
+        self._low = np.clip(demand.low, 0, 1) if spec.dtype.kind in "iu" else 0
+        self._length = spec.shape[-1] if spec.shape else 1
+
+    def legal(self, plain: np.ndarray) -> np.ndarray:
+        mask = np.asarray(np.maximum(plain, self._low))
+        if self._length > 1:
+            mask[..., 0] = np.where(mask.any(axis=-1), mask[..., 0], 1)
+        return mask
+
+    def draw(self, number: int) -> np.ndarray:
+        """In turn: all ones, padded at the end, and scattered. A lone switch goes on and off."""
+        if number % 3 == 0:
+            return np.ones(self._shape)
+        if math.prod(self._shape) == 1:
+            return self.legal(np.zeros(self._shape))
+        if number % 3 == 2 or self._length <= 1:
+            return self.legal(self._rng.integers(2, size=self._shape))
+        lengths = self._rng.integers(self._length // 2, self._length, (*self._shape[:-1], 1))
+        return self.legal(np.arange(self._length) < lengths)
+
+
+class _Floats:
+    samples_to_cover = 0
+
+    def __init__(self, spec: TensorInfo, demand: Demand, rng: np.random.Generator) -> None:
+        self._shape, self._rng = spec.shape, rng
+        self._masks = _Masks(spec, demand, rng) if demand.is_mask else None
+        # Some exporters give indices as floats, and cast them.
+        is_bounded = np.isfinite(demand.low) & np.isfinite(demand.high)
+        self._is_index = is_bounded & np.less_equal(demand.first, demand.last)
+        self._low, self._high = (np.where(self._is_index, n, 0) for n in (demand.low, demand.high))
+
+    def legal(self, plain: np.ndarray) -> np.ndarray:
+        if not self._is_index.any():
+            return plain
+        return np.where(self._is_index, np.clip(plain, self._low, self._high), plain)
+
+    def draw(self, number: int) -> np.ndarray:
+        style, rng = _STYLES[number % len(_STYLES)], self._rng
+        if self._is_index.any():
+            indices = self._low + (self._high - self._low) * rng.random(self._shape)
+            return np.where(self._is_index, indices, rng.standard_normal(self._shape))
+        if self._masks and style.gain == 1:  # only some, as 1 - x does not prove a mask
+            return self._masks.draw(number % len(_STYLES) + 1)
+        draw = rng.standard_normal if style.is_signed else rng.random
+        return np.asarray(draw(self._shape) * style.gain)
+
+
+class _Integers:
+    """The elements that share a range and a table go through it without repeats."""
+
+    def __init__(self, spec: TensorInfo, demand: Demand, rng: np.random.Generator) -> None:
+        limits = np.iinfo(spec.dtype)
+        least, most = max(limits.min, -_LARGEST_INTEGER), min(limits.max, _LARGEST_INTEGER)
+        low = np.clip(demand.low, least, most)
+        high = np.clip(demand.high, low, most)
+        is_wanted = np.less_equal(demand.first, demand.last)
+        first, last = low, high
+        if is_wide := spec.dtype.itemsize > 1:
+            first = np.clip(np.where(is_wanted, demand.first, -_PLAIN_INTEGER), low, high)
+            last = np.clip(np.where(is_wanted, demand.last, _PLAIN_INTEGER), low, high)
+        self._shape, self._first, self._last = spec.shape, first, last
+        self._is_free = np.isinf(demand.low) & np.isinf(demand.high) & ~is_wanted & is_wide
+        keys = np.stack(np.broadcast_arrays(first, last, demand.table), axis=-1)
+        groups, members = np.unique(keys.reshape(-1, 3), axis=0, return_inverse=True)
+        members = np.broadcast_to(members.reshape(keys.shape[:-1]), spec.shape).ravel()
+        self._places = np.argsort(members, kind="stable")
+        sizes = np.bincount(members, minlength=len(groups))
+        self._hands = [
+            _deal(int(start), int(end), size, rng)
+            for (start, end, _), size in zip(groups, sizes, strict=True)
+        ]
+        rounds = np.ceil((groups[:, 1] - groups[:, 0] + 1) / np.maximum(sizes, 1))
+        is_coverable = (groups[:, 2] >= 0) & (rounds < _MOST_SAMPLES)
+        self.samples_to_cover = int(rounds.max(initial=0, where=is_coverable))
+
+    def legal(self, plain: np.ndarray) -> np.ndarray:
+        return np.asarray(np.clip(plain, self._first, self._last))
+
+    def draw(self, number: int) -> np.ndarray:
+        flat = np.empty(len(self._places), np.int64)
+        if flat.size:
+            flat[self._places] = np.concatenate([next(hands) for hands in self._hands])
+        drawn = flat.reshape(self._shape)
+        if _STYLES[number % len(_STYLES)].is_signed:
+            return drawn
+        return np.where(self._is_free, np.minimum(np.abs(drawn), self._last), drawn)
+
+
+def _deal(first: int, last: int, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Hands of `size` from the range. Both ends come first, as they are the likeliest to be wrong.
+
+    The rest follow at a stride that is coprime to their count, which needs no shuffled copy.
+    """
+    count = last - first + 1
+    inner = max(1, count - 2)
+    stride = next(n for n in itertools.count(round(inner * 0.618)) if math.gcd(n, inner) == 1)
+    offset = rng.integers(inner)
+    for start in itertools.count(0, size):
+        turns = np.arange(start, start + size) % count
+        between = first + 1 + (offset + turns * stride) % inner
+        yield rng.permutation(np.where(turns < 2, last - turns * (count - 1), between))
