@@ -31,9 +31,10 @@ def hostile_batch(net, channels, extents, markers, scales):
         for place in places():
             x[rng.integers(channels), *place] = value
     for factor in (0, 1e-4):
-        x = image()
+        factors = np.ones(extents, np.float32)
         for place in places():
-            x[:, *(slice(max(i - 4, 0), i + 5) for i in place)] *= factor
+            factors[*(slice(max(i - 4, 0), i + 5) for i in place)] = factor
+        image()[:] *= factors
     image()[:] = 0
     return np.stack(images) * np.float32(scales).reshape(-1, *[1] * len(extents))
 
