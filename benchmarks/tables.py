@@ -38,7 +38,7 @@ def method(rounds: int) -> str:
     return (
         f"Medians of {plural(rounds, 'interleaved round')}. The speed-up is over the fastest peer, "
         "and the range is the rounds' lowest and highest. The error is the largest difference "
-        "from onnxruntime, as a share of the largest output."
+        "from onnxruntime, as `packager verify` measures it."
     )
 
 

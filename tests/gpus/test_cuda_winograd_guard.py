@@ -14,8 +14,8 @@ KINDS = [("winograd_f2_cuda", "fp32"), ("winograd_f4_cuda", "fp32"), ("winograd_
 @pytest.mark.parametrize(("algorithm", "precision"), KINDS)
 @pytest.mark.parametrize("seed", [slow_unless(seed == 0, seed) for seed in range(3)])
 def test_each_output_is_right_for_its_own_window(driver, algorithm, precision, seed):
-    if precision == "fp16":  # the last marker fits half, and its transform does not
-        limits = {"markers": (math.nan, -9999, 6e4), "tolerance": 3e-2}
+    if precision == "fp16":  # these fit half, but the last marker's transform does not
+        limits = {"markers": (math.nan, -9999, 6e4), "faint": 1e-2, "tolerance": 2e-2}
         check_guard(
             algorithm, SMALL[: 4 if seed else 1], seed, target="cuda", precision="fp16", **limits
         )

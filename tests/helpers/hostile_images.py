@@ -12,7 +12,7 @@ from benchmarks.winograd_guard import marking_guarded_tiles
 MARKERS = (np.nan, np.inf, -np.inf, -9999, 1e9, -3e38)
 
 
-def hostile_batch(net, channels, extents, markers, scales):
+def hostile_batch(net, channels, extents, markers, faint, scales):
     """An ordinary image, then one for each way to spoil a tile. Each channel times its scale."""
     rng, images = net.rng, []
 
@@ -30,7 +30,7 @@ def hostile_batch(net, channels, extents, markers, scales):
         x = image()
         for place in places():
             x[rng.integers(channels), *place] = value
-    for factor in (0, 1e-4):
+    for factor in (0, faint):
         factors = np.ones(extents, np.float32)
         for place in places():
             factors[*(slice(max(i - 4, 0), i + 5) for i in place)] = factor
@@ -55,7 +55,7 @@ def assert_right_for_its_window(actual, x, w, attrs, tolerance):
     assert (errors <= allowed).all(), np.max(errors / np.maximum(allowed, 1e-300)) * tolerance
 
 
-def check_guard(algorithm, layers, seed, markers=MARKERS, tolerance=5e-4, **options):
+def check_guard(algorithm, layers, seed, markers=MARKERS, faint=1e-4, tolerance=5e-4, **options):
     """`layers` are kernel shapes, each with a stride."""
     net, rng, cases = Net(seed), random.Random(seed), []
     for kernel, stride in layers:
@@ -68,7 +68,7 @@ def check_guard(algorithm, layers, seed, markers=MARKERS, tolerance=5e-4, **opti
         attrs = {"strides": [stride] * len(kernel), "dilations": [1] * len(kernel), "pads": pads}
         # Channels in different units, as in sensor data.
         scales = net.rng.choice((1, 1, 1 / 64), channels)
-        x = hostile_batch(net, channels, extents, markers, scales)
+        x = hostile_batch(net, channels, extents, markers, faint, scales)
         w = net.randn(rng.choice((24, 33)), channels, *kernel, scale=0.002)
         w /= np.float32(scales).reshape(-1, *[1] * len(kernel))
         name = f"layer {len(cases)}"
