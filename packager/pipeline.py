@@ -117,13 +117,15 @@ def lower(
 ) -> Lowered:
     passes = chosen_passes(opt_level, as_list("disable_pass", disable_pass), device)
     report("importing", 0, 1)
-    graph, fixed = import_model(Source.of(model), bindings)
+    source = Source.of(model)
+    graph, fixed = import_model(source, bindings)
     dump.graph(0, "import", graph)
     for number, (stage, graph) in enumerate(run_passes(graph, passes, device), 1):  # noqa: B020
         report("optimising", number, len(passes))
         dump.graph(number, stage, graph)
     constants = {value.name: value.data.tolist() for value in fixed if value.data is not None}
-    return Lowered(graph, plan_calls(graph, share=opt_level > 0), constants, bindings.dim)
+    calls = plan_calls(graph, share=opt_level > 0)
+    return Lowered(graph, calls, constants, bindings.dim, source.metadata)
 
 
 def emit(

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from packager.import_.data_files import data_file
 from packager.import_.model_file import read_model
+from packager.notices import logger
 
 
 class Source:
@@ -19,6 +20,9 @@ class Source:
         self._held = [model if isinstance(model, onnx.ModelProto) else read_model(model)]
         entries = _locations(self._held[0]) if self.path else ()
         self.data_files = sorted({entry.value for entry in entries})
+        self.metadata = {
+            _as_text(entry.key): _as_text(entry.value) for entry in self._held[0].metadata_props
+        }
         self.warnings: set[str] = set()  # given so far: each shape imports the model again
 
     @staticmethod
@@ -40,6 +44,19 @@ def resolve_data_files(model: onnx.ModelProto, path: Path) -> Path:
     for entry in entries:
         entry.value = str(real[entry.value].relative_to(folder))
     return folder.absolute()
+
+
+def _as_text(field: str | bytes) -> str:
+    """Protobuf hands out a string that is not UTF-8 as bytes."""
+    if isinstance(field, str):
+        return field
+    text = field.decode(errors="replace")
+    logger.warning(
+        "the model's metadata %r is not UTF-8, so the bundle has U+FFFD for those bytes\n"
+        "  save it as UTF-8",
+        text[:40],
+    )
+    return text
 
 
 def _locations(message: Message) -> Iterator[onnx.StringStringEntryProto]:

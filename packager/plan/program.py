@@ -32,6 +32,7 @@ class Lowered:
     calls: Sequence[Call]
     constants: Mapping[str, object]  # the inputs that `const` fixed
     dim: Mapping[str, int]
+    metadata: Mapping[str, str]  # the model's `metadata_props`
 
 
 @dataclass(frozen=True)
