@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Sequence
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
 from packager.errors import PackagerError
-from packager.import_.bodies import graph_body, weights_of
+from packager.import_.bodies import graph_body
 from packager.import_.builder import GraphBuilder
+from packager.import_.cuts import check_tensor_names, cut_at_inputs
 from packager.import_.divergences import divergences
 from packager.import_.inputs import Bindings, bind_inputs
 from packager.import_.model_file import check_model
-from packager.import_.refusals import Cause, Refused, causes, listed, refusal_text
+from packager.import_.refusals import Cause, Refused, causes, refusal_text
 from packager.import_.source import Source
 from packager.import_.walker import Slot, Walker
 from packager.ir.graph import Graph, Value
@@ -49,7 +49,12 @@ def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings
     External weights lie beside `path`.
     """
     check_model(model)
-    _check_output_names(model.graph, bindings.output_names)
+    if not bindings.output_names and not model.graph.output:
+        raise PackagerError("the model has no outputs\n  choose some with --output-names")
+    check_tensor_names(model.graph, bindings.output_names, "--output-names")
+    if bindings.input_names:
+        model = copy.deepcopy(model)  # it may be the caller's, or be imported again
+        bindings = cut_at_inputs(model, bindings)
     body = graph_body(model.graph, bindings.output_names)
     inputs = bind_inputs(model.graph, bindings)
     walker = Walker(model, path)
@@ -95,25 +100,3 @@ def _output(name: str, item: Slot) -> tuple[str, Value | Refused]:
         f"output {name!r} is {'an empty optional' if item is None else 'a sequence'}, "
         "and a bundle gives only tensors\n  choose other outputs with --output-names"
     )
-
-
-def _check_output_names(graph: onnx.GraphProto, names: Sequence[str]) -> None:
-    if not names and not graph.output:
-        raise PackagerError("the model has no outputs\n  choose some with --output-names")
-    made = (name for node in graph.node for name in node.output if name)
-    known = {*made, *(info.name for info in graph.input), *weights_of(graph)}
-    for name in names:
-        if name in known:
-            continue
-        hint = f"its outputs are: {listed(info.name for info in graph.output)}"
-        if node := next((node for node in graph.node if name and node.name == name), None):
-            hint = f"that is a node, which gives: {listed(node.output)}"
-        elif close := difflib.get_close_matches(str(name), sorted(known)):
-            hint = f"the nearest names are: {listed(close)}"
-        raise PackagerError(
-            f"--output-names names {name!r}, but the model has no such tensor\n  {hint}"
-        )
-    if len(set(names)) < len(names):
-        raise PackagerError(
-            f"--output-names names {max(names, key=list(names).count)!r} twice\n  give it once"
-        )

@@ -8,7 +8,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import onnx
@@ -34,6 +34,7 @@ class Bindings:
     dim: Mapping[str, int] = field(default_factory=dict)
     const: Mapping[str, ArrayLike] = field(default_factory=dict)
     output_names: Sequence[str] = ()
+    input_names: Sequence[str] = ()
 
 
 def each_combination(dim: Mapping[str, int | Sequence[int]]) -> list[dict[str, int]]:
@@ -43,7 +44,7 @@ def each_combination(dim: Mapping[str, int | Sequence[int]]) -> list[dict[str, i
         is_list = isinstance(given, list | tuple | range) or np.ndim(given) > 0
         each: Any = given if is_list else [given]
         SHAPES.check(len(sizes := list(each[: SHAPES.most + 1])), "--dim gives {} sizes or more")
-        if not sizes or not all(map(_is_size, sizes)):
+        if not sizes or not all(map(is_size, sizes)):
             raise PackagerError(
                 f"--dim gives {name!r} the size {given!r}\n  give a whole number, or a list of them"
             )
@@ -143,7 +144,7 @@ def _is_fixed(shape: Shape | None) -> bool:
     return shape is not None and not any(isinstance(d, str) for d in shape)
 
 
-def _is_size(value: object) -> bool:
+def is_size(value: object) -> TypeGuard[int]:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) >= 0
 
 
@@ -180,7 +181,7 @@ def _fits(sizes: Sequence[int], shape: Shape | None) -> bool:
 
 
 def _given_shape(name: str, sizes: Sequence[int], shape: Shape | None) -> tuple[int, ...]:
-    if not isinstance(sizes, Collection) or not all(map(_is_size, sizes)):
+    if not isinstance(sizes, Collection) or not all(map(is_size, sizes)):
         raise PackagerError(
             f"--input-shapes gives {name!r} the shape {sizes!r}\n  give a list of whole numbers"
         )

@@ -11,8 +11,16 @@ from pathlib import Path
 import onnx
 
 from packager.errors import PackagerError
+from packager.import_.cuts import inferred_types
 from packager.import_.importer import attempt_import
-from packager.import_.inputs import Bindings, Shape, declared_shape, dimension_names, fed_inputs
+from packager.import_.inputs import (
+    UNNAMED,
+    Bindings,
+    Shape,
+    declared_shape,
+    dimension_names,
+    fed_inputs,
+)
 from packager.import_.model_file import domain_of, opsets_of, read_model
 from packager.import_.refusals import Cause, OpenShape, describe
 from packager.import_.tensors import type_name
@@ -28,6 +36,12 @@ class DeclaredTensor:
 
 
 @dataclass(frozen=True)
+class InnerTensor(DeclaredTensor):
+    operator: str  # that gives it
+    node: str
+
+
+@dataclass(frozen=True)
 class Survey:
     opset: int
     inputs: tuple[DeclaredTensor, ...]
@@ -35,6 +49,7 @@ class Survey:
     open_dimensions: tuple[str, ...]  # those with a name, which --dim fixes
     operators: Mapping[str, int]  # in subgraphs and functions too
     refusals: tuple[str, ...]  # all but for open dimensions
+    tensors: tuple[InnerTensor, ...] | None  # of the main graph, if they were asked for
 
 
 def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -82,7 +97,19 @@ def _trial(model: onnx.ModelProto, path: Path, size: int) -> list[Cause]:
         return [str(error)]
 
 
-def survey_model(path: str | os.PathLike[str], *, refusals: bool = True) -> Survey:
+def _inner_tensors(model: onnx.ModelProto) -> Iterator[InnerTensor]:
+    types = inferred_types(model)
+    for node in model.graph.node:
+        for name in filter(None, node.output):
+            info = types.get(name)
+            known = _declared(info) if info and info.HasField("type") else None
+            dtype, shape = (known.dtype, known.shape) if known else (UNNAMED, None)
+            yield InnerTensor(name, dtype, shape, _operator(node), node.name)
+
+
+def survey_model(
+    path: str | os.PathLike[str], *, refusals: bool = True, tensors: bool = False
+) -> Survey:
     """Finding the `refusals` takes an import, which reads the weights."""
     model = read_model(path)
     inputs = tuple(map(_declared, fed_inputs(model.graph)))
@@ -94,4 +121,5 @@ def survey_model(path: str | os.PathLike[str], *, refusals: bool = True) -> Surv
         open_dimensions=tuple(dimension_names([tensor.shape for tensor in inputs])),
         operators=dict(Counter(map(_operator, nested_nodes(nodes)))),
         refusals=tuple(_refusals(model, Path(path)) if refusals else ()),
+        tensors=tuple(_inner_tensors(model)) if tensors else None,
     )

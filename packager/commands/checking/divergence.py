@@ -47,7 +47,9 @@ def first_divergence(
         raise PackagerError("the bundle is too old to say where its tensors lie\n  build it again")
     graph = read_model(path).graph
     # A wrong tensor is to blame only if a wrong output depends on it.
-    upstream = {name for node in _nodes_before(graph, wrong_outputs, ()) for name in node.output}
+    upstream = {
+        name for node in _nodes_before(graph, wrong_outputs, case.feed) for name in node.output
+    }
     tensors = [tensor for tensor in tensors if tensor["name"] in upstream]
     names = [tensor["name"] for tensor in tensors]
     constants, feed = case.variant["constants"], case.feed
@@ -116,5 +118,5 @@ def _layers(
         if node.op_type not in ("Shape", "Size") and not data.isdisjoint(names_read(node)):
             data.update(node.output)
     constants = {made for node in graph.node for made in node.output} - data
-    nodes = _nodes_before(graph, [name], constants.union(right))
+    nodes = _nodes_before(graph, [name], constants.union(right, inputs))
     return [_Layer(node.name or node.output[0], node.op_type) for node in nodes]

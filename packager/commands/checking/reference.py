@@ -15,6 +15,7 @@ import onnx
 from packager.commands.checking.half_models import has_half, widen
 from packager.commands.checking.opsets import lower_opsets, nested_nodes
 from packager.errors import PackagerError, quote
+from packager.import_.cuts import inferred_types, make_inputs, tensor_names
 from packager.import_.model_file import read_model
 from packager.import_.schemas import OLDEST_OPSET
 from packager.import_.source import resolve_data_files
@@ -50,6 +51,7 @@ class Reference:
     ) -> None:
         model = read_model(path)
         _check_names(model.graph, [*inputs, *constants], output_names, path)
+        _start_at(model, inputs, constants)
         _cut(model.graph, output_names)
         _drop_unused_functions(model)
         self._path, self._output_names, self._is_widened = path, list(output_names), is_widened
@@ -153,17 +155,31 @@ def _drop_unused_functions(model: onnx.ModelProto) -> None:
 def _check_names(
     graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str], path: Path
 ) -> None:
-    declared = {value.name for value in graph.input}
-    tensors = declared.union(
-        (tensor.name for tensor in graph.initializer), *(node.output for node in graph.node)
-    )
-    missing = [f"input {quote(name)}" for name in inputs if name not in declared]
+    tensors = tensor_names(graph)
+    missing = [f"input {quote(name)}" for name in inputs if name not in tensors]
     missing += [f"tensor {quote(name)}" for name in outputs if name not in tensors]
     if missing:
         raise PackagerError(
             f"{path} lacks the bundle's {', '.join(missing)}\n"
             "  give the model that the bundle was built from"
         )
+
+
+def _start_at(
+    model: onnx.ModelProto, inputs: Mapping[str, np.ndarray], constants: Mapping[str, Any]
+) -> None:
+    """For a bundle that `--input-names` began inside the model."""
+    declared = {value.name for value in model.graph.input}
+    infos = {
+        name: onnx.helper.make_tensor_value_info(
+            name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+        )
+        for name, array in inputs.items()
+        if name not in declared
+    }
+    if fixed := constants.keys() - declared:
+        infos |= {name: info for name, info in inferred_types(model).items() if name in fixed}
+    make_inputs(model.graph, infos)
 
 
 def _cut(graph: onnx.GraphProto, output_names: Sequence[str]) -> None:

@@ -66,7 +66,10 @@ def find_demands(path: Path, variant: Mapping[str, Any]) -> Mapping[str, Demand]
 
 
 def _demands(model: onnx.ModelProto, path: Path, variant: Mapping[str, Any]) -> dict[str, Demand]:
+    typed = {port["name"]: f"{port['name']}:{port['dtype']}" for port in variant["inputs"]}
+    names, declared = [*typed, *variant["constants"]], {info.name for info in model.graph.input}
     bindings = Bindings(
+        input_names=[] if declared.issuperset(names) else [typed.get(n, n) for n in names],
         input_shapes={port["name"]: port["shape"] for port in variant["inputs"]},
         const={name: constant_numbers(value) for name, value in variant["constants"].items()},
         output_names=[port["name"] for port in variant["outputs"]],
