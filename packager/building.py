@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from packager.arguments import as_list, as_model, as_path, check_bindings, check_progress
+from packager.emit.destination import Destination
 from packager.emit.naming import check_name, default_name
 from packager.emit.provenance import Flags, Recipe, is_current
 from packager.errors import require_compiler
+from packager.manifest import read_manifest
+from packager.system import process_libc
 from packager.target import resolve_variants
 from packager.target.catalog import PORTABLE
+from packager.target.host import host_architecture
 
 if TYPE_CHECKING:
     import onnx
@@ -24,7 +29,7 @@ def build(
     model: PathLike | onnx.ModelProto,
     output: PathLike,
     *,
-    target: str = "host",
+    target: str | None = None,
     target_host: str | None = None,
     libc: str | None = None,
     precision: str = "fp32",
@@ -33,6 +38,7 @@ def build(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     dim: Mapping[str, int | Sequence[int]] | None = None,
     const: Mapping[str, ArrayLike] | None = None,
+    input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     disable_pass: Sequence[str] = (),
     tuning_log: PathLike | Sequence[PathLike] | None = None,
@@ -44,17 +50,25 @@ def build(
     wheel_version: str | None = None,
     force: bool = False,
     dump_ir: PathLike | None = None,
+    depfile: PathLike | None = None,
+    stamp: PathLike | None = None,
     progress: Progress | None = None,
 ) -> bool:
     """Compile an ONNX model into a bundle in the folder `output`.
 
     The keywords mirror the flags of `packager build`. `progress(stage, done, total)` is called
-    as the build goes. Returns False, with nothing touched, if the bundle was up to date.
+    as the build goes. Returns False, with the bundle untouched, if it was up to date.
     """
     require_compiler()
+    start_ns = time.time_ns()
+    if target is None and wheel:  # which is for other machines
+        target, libc = _portable_host_name(), libc or process_libc()
+    target = "host" if target is None else target
     targets = resolve_variants(target, libc, host=target_host, precision=precision)
     source, folder = as_model(model), as_path("output", output)
-    dump_folder = None if dump_ir is None else as_path("dump_ir", dump_ir)
+    others = {"dump_ir": dump_ir, "depfile": depfile, "stamp": stamp}
+    given = {key: as_path(key, path) for key, path in others.items() if path is not None}
+    destination = Destination(folder, bool(force), **given)
     check_bindings(input_shapes, dim, const)
     check_progress(progress)
     if name is None:
@@ -70,6 +84,7 @@ def build(
         input_shapes=input_shapes or {},
         dim=dim or {},
         const=const or {},
+        input_names=as_list("input_names", input_names or ()),
         output_names=as_list("output_names", output_names or ()),
         disable_pass=as_list("disable_pass", disable_pass),
         tuned_for_threads=tuned_for_threads,
@@ -82,9 +97,18 @@ def build(
     logs = as_list("tuning_log", tuning_log)
     paths = dict.fromkeys(as_path("tuning_log", log) for log in logs)
     recipe = Recipe(source, list(paths), flags, targets)
-    if not force and dump_ir is None and is_current(folder, recipe):
-        return False
-    from packager.pipeline import compile_model
+    is_needed = bool(force) or dump_ir is not None or not is_current(folder, recipe)
+    if is_needed:
+        from packager.pipeline import compile_model
 
-    compile_model(recipe, folder, dump_folder, progress or (lambda *_: None))
-    return True
+        compile_model(recipe, destination, progress or (lambda *_: None))
+    if depfile is not None or stamp is not None:
+        inputs = recipe.files(read_manifest(folder)["build"]["model"]["data_files"])
+        destination.check(name, inputs)
+        destination.mark_done(inputs, start_ns)
+    return is_needed
+
+
+def _portable_host_name() -> str:
+    architecture = host_architecture()
+    return PORTABLE if architecture == "x86_64" else architecture

@@ -52,6 +52,14 @@ def _parser() -> Parser:
     _verify_flags(command("verify", "compare a bundle with onnxruntime on its model"))
     _inspect_flags(command("inspect", "describe a bundle, a tuning log, or a model"))
     _json(command("targets", "list the CPUs, GPUs and boards that --target knows"))
+    command("example", "write a small model to try").add_argument(
+        "model",
+        nargs="?",
+        type=Path,
+        default=Path("digits.onnx"),
+        metavar="MODEL.onnx",
+        help="default: digits.onnx",
+    )
     return parser
 
 
@@ -60,6 +68,7 @@ def _build_flags(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL.onnx")
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="the bundle's folder")
     _kernel_flags(parser)
+    parser.set_defaults(target=None)  # which depends on --wheel
     add("--name", help="of the library and its C functions (default: the file's stem)")
     add(
         "--tuning-log",
@@ -77,10 +86,18 @@ def _build_flags(parser: argparse.ArgumentParser) -> None:
         help="use the records for this thread count (default: the count with the most)",
     )
     add("--strict-log", action="store_true", help="make a stale or unused log an error")
-    add("--force", action="store_true", help="build even if the bundle is up to date")
+    add(
+        "--force",
+        action="store_true",
+        help="build even if the bundle is up to date, or the folder holds one of another name",
+    )
     add("--embed-params", action="store_true", help="put the weights in the library too")
     add("--static", action="store_true", help="add libNAME.a")
-    add("--wheel", action="store_true", help="add a wheel, for `import NAME`")
+    add(
+        "--wheel",
+        action="store_true",
+        help="add a wheel, for `import NAME`; the default target is then every CPU of this kind",
+    )
     add("--wheel-version", metavar="VERSION", help="default: one made from the bundle's id")
     add(
         "--dump-ir",
@@ -88,6 +105,8 @@ def _build_flags(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="write the graph after each pass, the LLVM IR and the assembly or PTX here",
     )
+    add("--depfile", type=Path, metavar="FILE", help="list the files that it read, as a Make rule")
+    add("--stamp", type=Path, metavar="FILE", help="touch this on success: the depfile's target")
     _json(parser)
 
 
@@ -158,11 +177,18 @@ def _kernel_flags(parser: argparse.ArgumentParser) -> None:
         help="fix an input's value (repeatable)",
     )
     add(
+        "--input-names",
+        action="extend",
+        type=flags.names,
+        metavar="A,B",
+        help="start the model at these tensors; A:float32 gives a type that it does not say",
+    )
+    add(
         "--output-names",
         action="extend",
         type=flags.names,
         metavar="A,B",
-        help="cut the model at these tensors",
+        help="end the model at these tensors",
     )
     add(
         "--disable-pass",
@@ -219,6 +245,7 @@ def _verify_flags(parser: argparse.ArgumentParser) -> None:
 
 def _inspect_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="DIR|MODEL.onnx|LOG")
+    parser.add_argument("--tensors", action="store_true", help="list those to cut a model at")
     _json(parser)
     parser.add_argument(
         "--html",

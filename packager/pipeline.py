@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from packager.arguments import as_list
 from packager.emit.bundle import check_destination, write_bundle
+from packager.emit.destination import Destination
 from packager.emit.forms import PLAIN, Forms
 from packager.emit.provenance import Recipe
 from packager.errors import PackagerError
@@ -48,17 +49,22 @@ def _explain_lack_of_memory() -> Iterator[None]:
 
 
 @_explain_lack_of_memory()
-def compile_model(recipe: Recipe, output: Path, dump_ir: PathLike | None, report: Progress) -> None:
+def compile_model(recipe: Recipe, destination: Destination, report: Progress) -> None:
     flags, (best, *fallbacks) = recipe.flags, recipe.targets
     forms = Forms(flags.static, flags.embed_params, flags.wheel, flags.wheel_version)
-    check_destination(output, flags.name, forms)
-    dump = Dump(None if dump_ir is None else Path(dump_ir))
+    output, may_replace_other = destination.folder, destination.may_replace_other
+    check_destination(output, flags.name, forms, may_replace_other)
 
     before = recipe.record()
     advice = Advice(recipe.logs, flags.tuned_for_threads, flags.strict_log)
     source = Source.of(recipe.model)
+    inputs = recipe.files(source.data_files)
+    destination.check(flags.name, inputs)
+    dump = Dump(destination.dump_ir, inputs)
     record = recipe.with_data_files(before, source.data_files)
-    bindings = bindings_of(flags.input_shapes, None, flags.const, flags.output_names)
+    bindings = bindings_of(
+        flags.input_shapes, None, flags.const, flags.output_names, flags.input_names
+    )
     level, disabled, device = flags.opt_level, flags.disable_pass, device_of(best)
     shapes = lower_shapes(source, bindings, flags.dim, level, disabled, dump, report, device)
     record = recipe.rechecked(record)
@@ -69,7 +75,7 @@ def compile_model(recipe: Recipe, output: Path, dump_ir: PathLike | None, report
     else:
         choose = advice.chooser([call.workload for call in calls], best, default_choice)
     settings = Settings(flags.name, best, level, choose, dump, report, tuple(fallbacks))
-    emit(shapes, settings, output, forms, record)
+    emit(shapes, settings, output, forms, record, may_replace_other)
 
 
 @_explain_lack_of_memory()
@@ -134,10 +140,11 @@ def emit(
     output: Path,
     forms: Forms = PLAIN,
     record: Mapping[str, object] | None = None,
+    may_replace_other: bool = False,
 ) -> None:
     plan = plan_program(shapes, settings)
     settings.progress("linking", 0, 1)
-    write_bundle(plan, output, forms, record)
+    write_bundle(plan, output, forms, record, may_replace_other=may_replace_other)
 
 
 def device_of(target: Target) -> Device:
@@ -149,6 +156,8 @@ def bindings_of(
     dim: Mapping[str, int] | None,
     const: Mapping[str, ArrayLike] | None,
     output_names: Sequence[str] | None,
+    input_names: Sequence[str] | None = None,
 ) -> Bindings:
     outputs = as_list("output_names", output_names or ())
-    return Bindings(input_shapes or {}, dim or {}, const or {}, outputs)
+    inputs = as_list("input_names", input_names or ())
+    return Bindings(input_shapes or {}, dim or {}, const or {}, outputs, inputs)

@@ -20,6 +20,8 @@ from packager.arguments import (
     check_seconds,
 )
 from packager.errors import PackagerError
+from packager.files import Use, refuse_overwriting
+from packager.import_.source import Source
 from packager.notices import logger
 from packager.pipeline import PathLike, Progress, bindings_of, device_of, emit, lower_shapes
 from packager.plan.dump import Dump
@@ -63,6 +65,7 @@ def autotune(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     dim: Mapping[str, int | Sequence[int]] | None = None,
     const: Mapping[str, ArrayLike] | None = None,
+    input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     disable_pass: Sequence[str] = (),
     progress: Progress | None = None,
@@ -86,9 +89,11 @@ def autotune(
     make_model = cost_model_named(cost_model)
     if machine.gpu:
         threads = 1  # they do nothing there, so one count serves every build
-    bindings = bindings_of(input_shapes, None, const, output_names)
+    bindings = bindings_of(input_shapes, None, const, output_names, input_names)
+    source = Source(model)
+    refuse_overwriting([Use(log, "--output")], source.files())
     shapes = lower_shapes(
-        model, bindings, dim or {}, opt_level, disable_pass, Dump(None), report, device_of(machine)
+        source, bindings, dim or {}, opt_level, disable_pass, Dump(None), report, device_of(machine)
     )
 
     def build(choose: Chooser, folder: Path, deadline: Deadline) -> None:

@@ -21,16 +21,23 @@ from packager.commands.console.terminal import (
 from packager.commands.reports.bundle_page import Where, write_bundle_page
 from packager.commands.running.cases import shape_label, variant_label
 from packager.errors import PackagerError, escape
+from packager.files import Use, bundle_files, refuse_overwriting
 from packager.import_.foreign import refuse_if_foreign
 from packager.manifest import precision_of, read_manifest, shapes_of, targets_of, variants_of
 from packager.tune.log_file import looks_like_log
 
 
-def main(path: Path, as_json: bool, html: Path | None, **timing: Any) -> None:
+def main(path: Path, as_json: bool, html: Path | None, tensors: bool, **timing: Any) -> None:
     if any(timing.values()) and not (html and path.is_dir()):
         flag = next(name for name, value in timing.items() if value)
         raise PackagerError(f"--{flag} is for the times on a bundle's --html page\n  leave it out")
     refuse_if_foreign(path)
+    if tensors and (path.is_dir() or looks_like_log(path)):
+        raise PackagerError(f"--tensors is for a model, and {path} is none\n  give the .onnx file")
+    if html:
+        read = bundle_files(path) if path.is_dir() else [Use(path, "the file to inspect")]
+        read.append(Use(timing["inputs"], "the file of --inputs"))
+        refuse_overwriting([Use(html, "--html")], read)
     if path.is_dir():
         manifest = read_manifest(path)
         if html:
@@ -49,7 +56,7 @@ def main(path: Path, as_json: bool, html: Path | None, **timing: Any) -> None:
             "  build the model, and inspect the folder"
         )
     else:
-        _inspect_model(path, as_json)
+        _inspect_model(path, as_json, tensors)
 
 
 def _facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -107,20 +114,16 @@ def _print_kernels(nodes: Sequence[Mapping[str, Any]], level: str) -> None:
     _section(plural(len(kernels), "kernel") + level, kernels)
 
 
-def _inspect_model(path: Path, as_json: bool) -> None:
+def _inspect_model(path: Path, as_json: bool, lists_tensors: bool) -> None:
     from packager.import_.survey import survey_model  # a bundle is inspected without onnx
 
-    survey = survey_model(path)
+    survey = survey_model(path, tensors=lists_tensors)
     if as_json:
         print_json(asdict(survey))
         return
     print(f"opset {survey.opset}")
     for title, tensors in (("inputs", survey.inputs), ("outputs", survey.outputs)):
-        rows = [
-            (t.name, t.dtype, "unknown rank" if t.shape is None else format_shape(t.shape))
-            for t in tensors
-        ]
-        _section(title, rows)
+        _section(title, [(t.name, t.dtype, _declared_shape(t.shape)) for t in tensors])
     named = [(name, f"fix with --dim {shlex.quote(name)}=N") for name in survey.open_dimensions]
     unnamed = [
         (f"in {t.name}", "fix with --input-shapes")
@@ -130,10 +133,17 @@ def _inspect_model(path: Path, as_json: bool) -> None:
     _section("open dimensions", named + unnamed)
     by_count = sorted(survey.operators.items(), key=lambda item: (-item[1], item[0]))
     _section("operators", [(operator, str(count)) for operator, count in by_count])
+    inner = survey.tensors or ()
+    rows = [(t.name, t.dtype, _declared_shape(t.shape), t.operator, t.node) for t in inner]
+    _section("tensors, for --input-names and --output-names", rows)
     print("\na build would refuse" if survey.refusals else "\nevery operator is supported")
     for refusal in survey.refusals:
         for line in refusal.split("\n"):
             print(f"  {escape(line)}")
+
+
+def _declared_shape(shape: Sequence[int | str] | None) -> str:
+    return "unknown rank" if shape is None else format_shape(shape)
 
 
 def _section(title: str, rows: Sequence[Sequence[str]]) -> None:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from packager.commands.console.files import keep_bundle
 from packager.commands.console.terminal import format_shape, print_json, print_table, report
 from packager.commands.running.array_files import write_arrays
 from packager.commands.running.cases import Sizes, each_case
 from packager.commands.running.opening import open_bundle
 from packager.errors import quote
+from packager.files import Use, bundle_files, refuse_overwriting
 
 
 def main(
@@ -28,7 +28,8 @@ def main(
     ssh: str | None,
 ) -> None:
     if outputs is not None:
-        keep_bundle(bundle, outputs, "--outputs")
+        read = [*bundle_files(bundle), Use(inputs, "the file of --inputs")]
+        refuse_overwriting([Use(outputs, "--outputs")], read)
     with open_bundle(bundle, threads, runner, ssh) as model:
         case = next(each_case(model, bundle, inputs, dim))
         if case.label and inputs is None and not dim:

@@ -18,7 +18,7 @@ from packager.emit.forms import PLAIN, Forms, archive_file, check_embeddable, ch
 from packager.emit.graph_json import render_graph_json
 from packager.emit.link import link_libraries, toolchain_digest
 from packager.emit.naming import check_name
-from packager.emit.ownership import check_replaceable, foreign_companions
+from packager.emit.ownership import check_replaceable, foreign_companions, refuse_other_bundle
 from packager.emit.params import Payload, summarize_payload, write_params
 from packager.emit.provenance import checksum_of
 from packager.emit.staging import publish, staging_folder
@@ -30,14 +30,19 @@ from packager.plan.plan import Plan
 
 
 def write_bundle(
-    plan: Plan, directory: Path, forms: Forms = PLAIN, record: Mapping[str, object] | None = None
+    plan: Plan,
+    directory: Path,
+    forms: Forms = PLAIN,
+    record: Mapping[str, object] | None = None,
+    *,
+    may_replace_other: bool = False,
 ) -> None:
     """Write all of a bundle's files. A failure leaves what was there.
 
     `record` says what it was built from. It stays out of the id, which is of the result alone.
     """
     check_name(plan.name)
-    check_destination(directory, plan.name, forms)
+    check_destination(directory, plan.name, forms, may_replace_other)
     payload = summarize_payload(plan.params)
     if forms.embed_params:
         check_embeddable(payload.size)
@@ -47,6 +52,8 @@ def write_bundle(
     render_graph = partial(render_graph_json, plan, payload.size, bundle_id, forms)
 
     with _explained(directory), staging_folder(directory) as staging:
+        if not may_replace_other:  # another build may have had its turn meanwhile
+            refuse_other_bundle(directory, plan.name)
         with (staging / PARAMS_FILE).open("wb") as file:
             write_params(file, plan.params, payload, bundle_id)
         link_libraries(plan, sources, forms, staging)
@@ -65,7 +72,7 @@ def write_bundle(
         publish(staging, plan.name)
 
 
-def check_destination(directory: Path, name: str, forms: Forms = PLAIN) -> None:
+def check_destination(directory: Path, name: str, forms: Forms, may_replace_other: bool) -> None:
     """Refuse a folder that cannot take this bundle. Changes nothing, so it can come early."""
     check_forms(forms, name)
     with _explained(directory):
@@ -75,6 +82,8 @@ def check_destination(directory: Path, name: str, forms: Forms = PLAIN) -> None:
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, f"{nearest} is not writable")
         check_replaceable(directory, name, [archive_file(name)] if forms.static else [])
+        if not may_replace_other:
+            refuse_other_bundle(directory, name)
 
 
 def _bundle_id(plan: Plan, payload: Payload, forms: Forms) -> str:

@@ -14,7 +14,7 @@ from packager.emit.forms import archive_file, distribution_name
 from packager.errors import PackagerError
 from packager.manifest import GRAPH_FILE, LIBRARY_MARK, PARAMS_FILE, header_file, library_file
 from packager.resources import MARK
-from packager.runtime.params import MAGIC
+from packager.runtime.params import HEADER, MAGIC
 
 _READ_LIMIT = 64 << 20  # every mark comes well before this
 _MARK_LIMIT = 1024  # of a text or a wheel
@@ -56,6 +56,34 @@ def check_replaceable(directory: Path, name: str, packages: Collection[str] = ()
             )
 
 
+def refuse_other_bundle(directory: Path, name: str) -> None:
+    """Bundles share the names params.bin and graph.json, so a folder holds only one."""
+    if other := _other_name(directory, name):
+        raise PackagerError(
+            f'{directory} holds the bundle "{other}", and building "{name}" there would delete it\n'
+            "  choose another output folder, or give --force to replace it"
+        )
+
+
+def _other_name(directory: Path, name: str) -> str | None:
+    """Of the bundle that is there. A C app's copy may be only the library and its params."""
+    if found := _bundle_name(directory):
+        return None if found == name else found
+    header = _read(directory / PARAMS_FILE, HEADER.size)
+    if len(header) < HEADER.size or not header.startswith(MAGIC):
+        return None
+    mark = LIBRARY_MARK.encode() + HEADER.unpack(header)[-1]
+    owners = [p.stem.removeprefix("lib") for p in directory.glob("lib*.so") if mark in _read(p)]
+    return None if name in owners else min(owners, default=None)
+
+
+def touched_files(directory: Path, name: str) -> list[Path]:
+    """All that a build of this name may write or remove."""
+    core = (GRAPH_FILE, PARAMS_FILE, library_file(name), header_file(name), archive_file(name))
+    own = (directory / file for file in (*core, *companion_files(name, static=True)))
+    return [*own, *_wheels(name, directory), *stale_files(directory, name, kept=())]
+
+
 def foreign_companions(directory: Path, files: Collection[str]) -> list[str]:
     """Those that are someone's own, such as a C++ wrapper written around the C header."""
 
@@ -67,9 +95,22 @@ def foreign_companions(directory: Path, files: Collection[str]) -> list[str]:
 
 
 def stale_files(directory: Path, name: str, kept: Collection[str]) -> list[Path]:
-    """Return the files of a previous bundle, which had another name or more forms."""
-    names = {name, _bundle_name(directory) or name}
-    return list({p for each in names for p in _files_of(each, directory) if p.name not in kept})
+    """Return the files of a previous bundle, which had another name or more forms.
+
+    A wheel to which the user gave a version is a release of this bundle, and stays.
+    """
+    own = (p for p in _files_of(name, directory) if p.suffix != ".whl" or _is_unversioned(p))
+    other = _other_name(directory, name)
+    stale = {*own, *(_files_of(other, directory) if other else ())}
+    return [path for path in stale if path.name not in kept]
+
+
+def _is_unversioned(wheel: Path) -> bool:
+    return re.fullmatch(r"0\+b[0-9a-f]{12}", wheel.name.split("-")[1]) is not None
+
+
+def _wheels(name: str, directory: Path) -> list[Path]:
+    return list(directory.glob(f"{distribution_name(name)}-*.whl"))
 
 
 def orphans_of(staging: Path) -> list[Path]:
@@ -83,7 +124,7 @@ def orphans_of(staging: Path) -> list[Path]:
 def _files_of(name: str, directory: Path) -> list[Path]:
     """Those that are there, are called after the bundle, and bear our mark."""
     texts = (header_file(name), *companion_files(name, static=True))
-    packages = (directory / archive_file(name), *directory.glob(f"{distribution_name(name)}-*.whl"))
+    packages = (directory / archive_file(name), *_wheels(name, directory))
     return [
         *filter(_is_our_text, (directory / file for file in texts)),
         *filter(_is_our_package, packages),

@@ -21,9 +21,10 @@ from numpy.typing import ArrayLike
 
 from packager.emit.digests import file_digest
 from packager.errors import PackagerError
-from packager.import_.data_files import data_file
+from packager.files import Use
+from packager.import_.data_files import data_file, model_files
 from packager.manifest import GRAPH_FILE, spell_non_finite, staging_folders
-from packager.resources import PACKAGE, RUNTIME_C, TEMPLATES
+from packager.resources import EXAMPLES, PACKAGE, RUNTIME_C, TEMPLATES
 from packager.target import Target
 from packager.version import VERSION
 
@@ -43,6 +44,7 @@ class Flags:
     input_shapes: Mapping[str, Sequence[int]]
     dim: Mapping[str, int | Sequence[int]]
     const: Mapping[str, ArrayLike]
+    input_names: Sequence[str]
     output_names: Sequence[str]
     disable_pass: Sequence[str]
     tuned_for_threads: int | None
@@ -61,6 +63,11 @@ class Recipe:
     logs: Sequence[Path]
     flags: Flags
     targets: Sequence[Target]
+
+    def files(self, data_files: Iterable[str]) -> list[Use]:
+        """All that a build reads."""
+        model = model_files(self.model if isinstance(self.model, Path) else None, data_files)
+        return [*model, *(Use(log, "a tuning log") for log in self.logs)]
 
     def record(self) -> dict[str, Any]:
         """graph.json's "build", as yet without the data files. No path goes into it."""
@@ -185,7 +192,7 @@ def compiler_digest() -> str:
     resources = (RUNTIME_C, TEMPLATES)
     digest = hashlib.sha256()
     for root in (PACKAGE, *resources):
-        for name in sorted(_source_files(root, resources)):
+        for name in sorted(_source_files(root, (*resources, EXAMPLES))):
             digest.update(f"{name}\0{_sha256((root / name).read_bytes())}".encode())
     return digest.hexdigest()
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from packager.emit.ownership import check_replaceable, orphans_of, stale_files
+from packager.files import inherit_access, sync
 from packager.manifest import (
     GRAPH_FILE,
     PARAMS_FILE,
@@ -42,13 +43,19 @@ def publish(staging: Path, name: str) -> None:
     files = [*core, *extras]
     stale = stale_files(directory, name, kept=files)
 
+    for file in (*files, GRAPH_FILE):
+        inherit_access(staging / file, directory / file)
+        sync(staging / file)  # or a power cut could keep a rename, and lose the content
+
     def move(files: list[str]) -> None:
         for file in files:
             (staging / file).replace(directory / file)
         for path in stale:
             path.unlink(missing_ok=True)
+        sync(directory)
         # Last, since after a kill the old one and the new one tell the next build what is stale.
         (staging / GRAPH_FILE).replace(directory / GRAPH_FILE)
+        sync(directory)
 
     try:
         move(files)
@@ -70,6 +77,8 @@ def _locked(directory: Path) -> Iterator[None]:
             with suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
+            for path in made:
+                sync(path.parent)
         finally:
             with suppress(OSError):  # closing is not enough if another thread has forked
                 fcntl.flock(descriptor, fcntl.LOCK_UN)

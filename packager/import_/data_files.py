@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePath
 
 from packager.errors import PackagerError, escape
+from packager.files import Use
+from packager.runtime.params import MAGIC
 
 
 def data_file(model: Path, location: str) -> Path:
-    """The real path of a regular file that belongs to the model. Nothing is opened."""
+    """The real path of a regular file that belongs to the model. No other is opened."""
     if "\0" in location or PurePath(location).is_absolute() or ".." in PurePath(location).parts:
         raise PackagerError(
             f"the model's weights are in {location!r}, outside the model's folder\n"
@@ -31,7 +34,21 @@ def data_file(model: Path, location: str) -> Path:
             f"the model's weights are in {location!r}, which is not a regular file\n"
             "  save the model again with its data file beside it"
         )
+    with suppress(OSError), real.open("rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:  # it may well be long enough to pass for weights
+            raise PackagerError(
+                f"the model's weights should be in {location!r}, but that holds a bundle's params\n"
+                "  restore the file or export the model again, and build into another folder"
+            )
     return real
+
+
+def model_files(model: Path | None, locations: Iterable[str]) -> list[Use]:
+    """None for a model that is no file."""
+    if model is None:
+        return []
+    weights = (model.parent / name for name in locations if "\0" not in name)
+    return [Use(model, "the model"), *(Use(path, "the model's weights") for path in weights)]
 
 
 def unreadable(model: Path, location: str, error: OSError) -> PackagerError:

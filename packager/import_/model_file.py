@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import onnx
 from google.protobuf.empty_pb2 import Empty
@@ -17,6 +18,7 @@ from packager.import_.foreign import HEAD_BYTES, ONNX_START, refuse_foreign, ref
 from packager.ir.limits import SUBGRAPHS
 
 _LARGEST_PROTOBUF = (1 << 31) - 1
+_PIECE_BYTES = 1 << 20
 # Nothing reads these fields, so they may be in any encoding.
 _COMMENTS = ("doc_string", "metadata_props", "producer_name", "producer_version", "value_info")
 
@@ -53,11 +55,25 @@ def _read_bytes(path: Path) -> bytes:
                     f"{path} has {size:,} bytes, and an ONNX file holds less than 2 GiB\n"
                     "  export the model with its weights as external data"
                 )
-            return file.read(size or -1)
+            return file.read(size) if size else _read_stream(path, file)
     except OSError as error:
         raise PackagerError(
             f"cannot read the model {path}: {error.strerror}\n  give the path of an .onnx file"
         ) from None
+
+
+def _read_stream(path: Path, file: BinaryIO) -> bytes:
+    """A pipe or a device, which may never end. Its start is enough to refuse most."""
+    content = io.BytesIO()
+    content.write(head := file.read(HEAD_BYTES))
+    while head.startswith(ONNX_START) and (piece := file.read(_PIECE_BYTES)):
+        if content.tell() + len(piece) > _LARGEST_PROTOBUF:
+            raise PackagerError(
+                f"{path} goes on past 2 GiB, and an ONNX file holds less\n"
+                "  save the model to a file, with its weights as external data"
+            )
+        content.write(piece)
+    return content.getvalue()
 
 
 def _nests_too_deeply(content: bytes) -> bool:

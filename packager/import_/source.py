@@ -9,7 +9,8 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import Message
 
-from packager.import_.data_files import data_file
+from packager.files import Use
+from packager.import_.data_files import data_file, model_files
 from packager.import_.model_file import read_model
 from packager.notices import logger
 
@@ -28,6 +29,9 @@ class Source:
     @staticmethod
     def of(model: str | os.PathLike[str] | onnx.ModelProto | Source) -> Source:
         return model if isinstance(model, Source) else Source(model)
+
+    def files(self) -> list[Use]:
+        return model_files(self.path, self.data_files)
 
     def take(self) -> onnx.ModelProto:
         """The model. It holds a copy of every weight, so a file is read again rather than kept."""

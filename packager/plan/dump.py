@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from packager.errors import PackagerError
+from packager.files import Use, refuse_overwriting
 from packager.ir.graph import Graph
 from packager.ir.printer import format_graph
 
@@ -13,13 +15,14 @@ from packager.ir.printer import format_graph
 @dataclass(frozen=True)
 class Dump:
     folder: Path | None = None
+    inputs: Sequence[Use] = ()  # of the build
 
     @property
     def is_wanted(self) -> bool:
         return self.folder is not None
 
     def within(self, name: str) -> Dump:
-        return Dump(self.folder and self.folder / name)
+        return Dump(self.folder and self.folder / name, self.inputs)
 
     def graph(self, number: int, stage: str, graph: Graph) -> None:
         if self.is_wanted:
@@ -28,6 +31,7 @@ class Dump:
     def write(self, name: str, text: str) -> None:
         if self.folder is None:
             return
+        refuse_overwriting([Use(self.folder / name, "--dump-ir")], self.inputs)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_text(text, encoding="utf-8")

@@ -128,7 +128,7 @@ def test_the_id_depends_on_everything_in_the_plan(tmp_path):
     ]
     ids = set()
     for variant in variants:
-        write_bundle(variant, tmp_path)
+        write_bundle(variant, tmp_path, may_replace_other=True)
         ids.add(read_manifest(tmp_path)["bundle_id"])
     assert len(ids) == len(variants)
 
@@ -287,12 +287,12 @@ def test_a_new_name_replaces_the_old_bundle_and_nothing_else(tmp_path):
     write_bundle(adding_plan(name="old"), tmp_path)
     shutil.copy(tmp_path / "libold.so", tmp_path / "libbackup.so")
     (tmp_path / "notes.txt").write_text("mine")
-    write_bundle(adding_plan(2), tmp_path)
+    write_bundle(adding_plan(2), tmp_path, may_replace_other=True)
     assert set(contents(tmp_path)) == {*FILES, "libbackup.so", "notes.txt"}
     assert addend_of(tmp_path) == 2
 
     (tmp_path / "net.h").write_text("/* now mine */")
-    write_bundle(adding_plan(name="newer"), tmp_path)
+    write_bundle(adding_plan(name="newer"), tmp_path, may_replace_other=True)
     assert (tmp_path / "net.h").read_text() == "/* now mine */"
     assert not (tmp_path / "libnet.so").exists()
 
@@ -391,9 +391,13 @@ def test_an_unwritable_folder(tmp_path):
     tmp_path.chmod(0o700)
 
 
-def test_parallel_builds_into_one_folder_leave_one_whole_bundle(tmp_path):
+@pytest.mark.parametrize("force", [True, False])
+def test_parallel_builds_into_one_folder_leave_one_whole_bundle(tmp_path, force):
     plans = [adding_plan(index, name=f"net{index}") for index in range(6)]
     with ThreadPoolExecutor(6) as executor:
-        list(executor.map(write_bundle, plans, [tmp_path / "out"] * 6))
+        options = {"may_replace_other": force}
+        builds = [executor.submit(write_bundle, p, tmp_path / "out", **options) for p in plans]
+    refusals = [str(build.exception()) for build in builds if build.exception()]
+    assert len(refusals) == (0 if force else 5) and all("--force" in text for text in refusals)
     assert len(contents(tmp_path / "out")) == len(FILES)
     assert read_manifest(tmp_path / "out")["name"] == f"net{addend_of(tmp_path / 'out'):.0f}"

@@ -102,11 +102,13 @@ def states_during(build, folder):
     ],
 )
 def test_a_kill_among_the_renames_is_refused_and_repaired(tmp_path, before, after, stride):
+    is_renamed = before["name"] != after["name"]
+
     def build_old(folder):
-        packager.build(adding(1), folder, **before)
+        packager.build(adding(1), folder, force=is_renamed, **before)
 
     def build_new(folder):
-        packager.build(adding(2), folder, **after)
+        packager.build(adding(2), folder, force=is_renamed, **after)
 
     out = tmp_path / "out"
     build_old(out)
@@ -132,7 +134,7 @@ def test_a_first_build_that_is_killed_is_refused_and_repaired(tmp_path):
     states = states_during(lambda out: write_bundle(adding_plan(size=4), out), tmp_path / "out")
     assert list(map(result_in_python, states)) == [None] * (len(states) - 1) + [2]
     for state in states[1::3]:
-        write_bundle(adding_plan(3, "other", size=4), state)
+        write_bundle(adding_plan(3, "other", size=4), state, may_replace_other=True)
         assert result_in_python(state) == 6
         assert not list(state.glob("*net*")) + list(state.glob(".*"))
 
@@ -152,7 +154,7 @@ def test_ctrl_c_among_the_renames_leaves_the_new_bundle(tmp_path, monkeypatch, i
 
     monkeypatch.setattr(os, "replace", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
-        write_bundle(adding_plan(2, size=4), tmp_path)
+        write_bundle(adding_plan(2, size=4), tmp_path, may_replace_other=True)
     assert result_in_python(tmp_path) == 4
     assert not list(tmp_path.glob("*old*")) + list(tmp_path.glob(".*"))
 

@@ -101,7 +101,7 @@ def test_graph_json_records_what_went_in_and_what_came_out(original):
 
 def test_every_keyword_that_bears_on_the_bundle_is_recorded(original):
     recorded = read_manifest(original / "out")["build"]["flags"].keys()
-    others = {"tuning_log", "force", "dump_ir", "progress"}
+    others = {"tuning_log", "force", "dump_ir", "depfile", "stamp", "progress"}
     assert recorded == packager.build.__kwdefaults__.keys() - others
 
 
@@ -223,13 +223,14 @@ def test_a_file_that_changes_during_a_build_is_not_trusted_later(moved):
 
 
 def test_a_model_from_memory_or_from_a_pipe(moved):
+    shutil.rmtree(moved / "out")
     model = onnx.load(moved / "m.onnx")
     assert [packager.build(model, moved / "out", **FLAGS) for _ in range(2)] == [True, False]
     os.mkfifo(moved / "pipe")
     for weight in (2, 3):
         content = onnx.load(save(moved / "m.onnx", weight)).SerializeToString()
         threading.Thread(target=(moved / "pipe").write_bytes, args=[content], daemon=True).start()
-        packager.build(moved / "pipe", moved / "out", dim={"n": [1, 2]})
+        packager.build(moved / "pipe", moved / "out", name="model", dim={"n": [1, 2]})
         assert result(moved / "out") == weight + 1
 
 

@@ -116,7 +116,7 @@ def test_verify_still_finds_the_layer_that_diverges(tmp_path):
 def rebuilt(tmp_path_factory):
     """Today's build, over a copy of the released one and with its log."""
     folder = shutil.copytree(SECOND, tmp_path_factory.mktemp("releases") / "bundle")
-    succeeds("build", MODEL, "-o", folder, "--name=now", *FLAGS, "--tuning-log", LOG)
+    succeeds("build", MODEL, "-o", folder, "--name=now", "--force", *FLAGS, "--tuning-log", LOG)
     return folder
 
 

@@ -24,6 +24,7 @@ LAYERS = (
         "notices",
         "tolerance",
         "resources",
+        "files",
         "children",
         "target",
         "ir",

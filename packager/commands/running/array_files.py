@@ -20,9 +20,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from packager.commands.console.files import replacing
 from packager.commands.console.terminal import format_shape
 from packager.errors import PackagerError, escape, quote
+from packager.files import replacing
 
 _ZIP_MAGIC = b"PK"
 _MAX_MEMBER_NAME_BYTES = 0xFFFF

@@ -56,6 +56,15 @@ def _detector():
     return net.model(kept)
 
 
+def _decoding():
+    net = Net()
+    pixels = net.op("DecodeImage", net.input("file", np.uint8([0])), domain="vendor", out="pixels")
+    net.nodes[-1].name = "decode"
+    model = net.model(net.op("Relu", pixels))
+    model.opset_import.add(domain="vendor", version=1)
+    return model
+
+
 def _merged_decoder():
     """It has the dimensions of Whisper's, and its If."""
     shapes = {
@@ -109,6 +118,7 @@ def _files(page):
             "model.onnx": convolution("batch"),
             "minilm.onnx": _encoder(),
             "detector.onnx": _detector(),
+            "decoding.onnx": _decoding(),
             "decoder_model_merged.onnx": _merged_decoder(),
         },
         "docs/python.md": {"digits.onnx": digits},

@@ -1,0 +1,133 @@
+"""Writes the files that a command is asked for: whole, durably, and never over its own inputs."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from packager.errors import PackagerError
+from packager.manifest import GRAPH_FILE, PARAMS_FILE, library_file, read_manifest
+
+_MOST_LINKS = 40  # that Linux follows
+
+
+class Use(NamedTuple):
+    """A file that a command reads or writes."""
+
+    path: Path | None  # None if its flag was not given
+    role: str  # for a message: what an input is, or the flag that names an output
+
+
+def refuse_overwriting(outputs: Iterable[Use], inputs: Iterable[Use]) -> None:
+    """If an output is one of the inputs, under any name or link."""
+    read = {_identity(each.path): each for each in inputs if each.path}
+    for path, flag in outputs:
+        if path and (identity := _identity(path)) and identity in read:
+            raise PackagerError(
+                f"{flag} would overwrite {read[identity].role}, {read[identity].path}\n"
+                f"  give {flag} another path"
+            )
+
+
+def _identity(path: Path) -> object:
+    """None for a pipe or a device, in which a write destroys nothing."""
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return (status.st_dev, status.st_ino) if path.is_file() else None
+
+
+def bundle_files(bundle: Path) -> list[Use]:
+    manifest = read_manifest(bundle)
+    own = {GRAPH_FILE, PARAMS_FILE, library_file(manifest["name"]), *(manifest.get("files") or ())}
+    return [Use(bundle / name, f"the bundle's {name}") for name in sorted(own)]
+
+
+def sync(path: Path) -> None:
+    """Put a file's content, or a folder's entries, on the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some file systems cannot sync a folder, and a drop box cannot be opened.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
+
+
+def inherit_access(new: Path, old: Path) -> None:
+    """Give `new` the mode of the file that it will replace, and the owners as far as we may."""
+    if not old.is_file():
+        return
+    status = old.stat()
+    for owners in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(new, *owners)
+    with suppress(PermissionError):  # on a file system that has no modes
+        shutil.copymode(old, new)
+
+
+@contextmanager
+def replacing(path: Path, flag: str) -> Iterator[IO[bytes]]:
+    """Write the file that `flag` names: whole, or not at all."""
+    try:
+        descriptor = _descriptor_behind(path)
+        is_special = path.exists() and not path.is_file()  # a pipe or a device must stay one
+        in_place = path if descriptor is None else descriptor
+        with (
+            _buffered(in_place) if is_special or descriptor is not None else _renamed(path) as file
+        ):
+            yield file
+    except OSError as error:
+        raise PackagerError(
+            f"cannot write {path}: {error.strerror or error}\n"
+            f"  give {flag} a file in a folder that exists, is writable and has room"
+        ) from None
+
+
+def _descriptor_behind(path: Path) -> int | None:
+    """For /dev/stdout and the like. Opening that again would truncate a file that `>>` named."""
+    own = os.path.realpath("/dev/fd")
+    for _ in range(_MOST_LINKS):
+        if path.name.isdecimal() and os.path.realpath(path.parent) == own:
+            return int(path.name)
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
+@contextmanager
+def _buffered(destination: Path | int) -> Iterator[IO[bytes]]:
+    content = io.BytesIO()
+    yield content
+    if sys.stdout:  # which may be the destination
+        sys.stdout.flush()
+    with open(destination, "wb", closefd=isinstance(destination, Path)) as file:
+        file.write(content.getbuffer())
+
+
+@contextmanager
+def _renamed(path: Path) -> Iterator[IO[bytes]]:
+    destination = Path(os.path.realpath(path))
+    partial = destination.with_name(f".packager-{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            inherit_access(partial, destination)  # before it holds anything private
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(destination)
+        sync(destination.parent)
+    finally:
+        partial.unlink(missing_ok=True)
