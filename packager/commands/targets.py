@@ -8,6 +8,7 @@ from collections import defaultdict
 from packager.commands.console.terminal import print_json, print_table
 from packager.errors import PackagerError, explain_missing_compiler
 from packager.target import Target, resolve_target
+from packager.target.aliases import CPU_ALIASES, CPU_TAGS, GPU_ALIASES
 from packager.target.catalog import BOARDS, CPUS, LEVELS, PORTABLE, PORTABLE_LEVELS, family
 from packager.target.gpus import ARCHITECTURES, GPU_BOARDS, Board
 
@@ -39,6 +40,7 @@ def main(as_json: bool) -> None:
             print(f"  {line}")
     print('\nTVM\'s strings work too, such as "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72".')
     print('So do its CUDA strings and tags, such as "cuda -arch=sm_75" and nvidia/jetson-tx2.')
+    print("More CPUs and GPUs, such as rtx-2070, are aliases of those above: --json lists them.")
     print("Add --libc musl for a system such as Alpine.")
 
 
@@ -56,6 +58,11 @@ def _as_json() -> dict[str, object]:
                 "host": board.host,
             }
             for board in (*ARCHITECTURES.values(), *GPU_BOARDS.values())
+        },
+        "aliases": {
+            alias: target.name
+            for aliases in (CPU_ALIASES, CPU_TAGS, GPU_ALIASES)
+            for alias, target in aliases.items()
         },
     }
 

@@ -66,36 +66,36 @@ ANY_GPU = Board(
     ),
 )
 
-# Name, capability, size and TVM's tag. The size only steers default schedules, so it may be rough:
+# Name, capability and size. The size only steers default schedules, so it may be rough:
 # multiprocessors, bytes from memory in a cycle, and KiB of L2.
 # A Jetson's plain name is that of its CPU.
 _BOARDS = (
-    ("gtx-1060", 61, (10, 115, 1536), "geforce-gtx-1060"),
-    ("gtx-1070", 61, (15, 150, 2048), "geforce-gtx-1070"),
-    ("gtx-1080", 61, (20, 190, 2048), "geforce-gtx-1080"),
-    ("gtx-1080-ti", 61, (28, 300, 2816), "geforce-gtx-1080-ti"),
-    ("rtx-2060", 75, (30, 200, 3072), "geforce-rtx-2060"),
-    ("rtx-2080-ti", 75, (68, 400, 5632), "geforce-rtx-2080-ti"),
-    ("rtx-3060", 86, (28, 200, 3072), "geforce-rtx-3060"),
-    ("rtx-3070", 86, (46, 260, 4096), "geforce-rtx-3070"),
-    ("rtx-3080", 86, (68, 440, 5120), "geforce-rtx-3080"),
-    ("rtx-3090", 86, (82, 550, 6144), "geforce-rtx-3090"),
-    ("rtx-4070", 89, (46, 200, 36864), "geforce-rtx-4070"),
-    ("rtx-4090", 89, (128, 400, 73728), "geforce-rtx-4090"),
-    ("rtx-5090", 120, (170, 740, 98304), "geforce-rtx-5090"),
-    ("v100", 70, (80, 600, 6144), "nvidia-v100"),
-    ("t4", 75, (40, 200, 4096), "nvidia-t4"),
-    ("a10", 86, (72, 350, 6144), "nvidia-a10"),
-    ("a100", 80, (108, 1100, 40960), "nvidia-a100"),
-    ("l4", 89, (58, 150, 49152), "nvidia-l4"),
-    ("l40s", 89, (142, 340, 98304), "nvidia-l40s"),
-    ("h100", 90, (132, 1700, 51200), "nvidia-h100"),
-    ("h200", 90, (132, 2400, 51200), "nvidia-h200"),
-    ("b200", 100, (148, 4000, 129024), "nvidia-b200"),
-    ("jetson-tx2-gpu", 62, (2, 45, 512), "jetson-tx2"),
-    ("jetson-xavier-gpu", 72, (8, 100, 512), "jetson-agx-xavier"),
-    ("jetson-orin-gpu", 87, (16, 160, 4096), "jetson-agx-orin-64gb"),
-    ("jetson-orin-nano-gpu", 87, (8, 110, 2048), "jetson-orin-nano"),
+    ("gtx-1060", 61, (10, 115, 1536)),
+    ("gtx-1070", 61, (15, 150, 2048)),
+    ("gtx-1080", 61, (20, 190, 2048)),
+    ("gtx-1080-ti", 61, (28, 300, 2816)),
+    ("rtx-2060", 75, (30, 200, 3072)),
+    ("rtx-2080-ti", 75, (68, 400, 5632)),
+    ("rtx-3060", 86, (28, 200, 3072)),
+    ("rtx-3070", 86, (46, 260, 4096)),
+    ("rtx-3080", 86, (68, 440, 5120)),
+    ("rtx-3090", 86, (82, 550, 6144)),
+    ("rtx-4070", 89, (46, 200, 36864)),
+    ("rtx-4090", 89, (128, 400, 73728)),
+    ("rtx-5090", 120, (170, 740, 98304)),
+    ("v100", 70, (80, 600, 6144)),
+    ("t4", 75, (40, 200, 4096)),
+    ("a10", 86, (72, 350, 6144)),
+    ("a100", 80, (108, 1100, 40960)),
+    ("l4", 89, (58, 150, 49152)),
+    ("l40s", 89, (142, 340, 98304)),
+    ("h100", 90, (132, 1700, 51200)),
+    ("h200", 90, (132, 2400, 51200)),
+    ("b200", 100, (148, 4000, 129024)),
+    ("jetson-tx2-gpu", 62, (2, 45, 512)),
+    ("jetson-xavier-gpu", 72, (8, 100, 512)),
+    ("jetson-orin-gpu", 87, (16, 160, 4096)),
+    ("jetson-orin-nano-gpu", 87, (8, 110, 2048)),
 )
 
 
@@ -105,11 +105,10 @@ def _board(name: str, capability: int, size: tuple[int, int, int]) -> Board:
     return Board(name, gpu, plain.host)
 
 
-GPU_BOARDS: Mapping[str, Board] = {row[0]: _board(*row[:3]) for row in _BOARDS}
+GPU_BOARDS: Mapping[str, Board] = {row[0]: _board(*row) for row in _BOARDS}
 GPU_NAMES: Mapping[str, Board] = {
     **{board.name: board for board in (ANY_GPU, *ARCHITECTURES.values())},
     **GPU_BOARDS,
-    **{f"nvidia/{tag}": GPU_BOARDS[name] for name, _, _, tag in _BOARDS},
 }
 
 
@@ -119,14 +118,18 @@ def architecture_named(name: str) -> Board:
     if found and int(found[1]) in ARCHITECTURES:
         return ARCHITECTURES[int(found[1])]
     if found and int(found[1]) < min(ARCHITECTURES):
-        raise PackagerError(
-            f"{name} is too old: CUDA bundles need sm_{min(ARCHITECTURES)} or newer\n"
-            "  build for the machine's CPU"
-        )
+        raise too_old(name)
     raise PackagerError(
         f"unknown GPU architecture {name!r}\n"
         f"  use one of {', '.join(f'sm_{number}' for number in ARCHITECTURES)}; "
         "each runs on all later GPUs too"
+    )
+
+
+def too_old(gpu: str, cpu: str | None = None) -> PackagerError:
+    return PackagerError(
+        f"{gpu} is too old: CUDA bundles need sm_{min(ARCHITECTURES)} or newer\n"
+        f"  build for the machine's CPU{f', with --target {cpu}' if cpu else ''}"
     )
 
 

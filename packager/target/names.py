@@ -7,18 +7,30 @@ from dataclasses import replace
 
 from packager.errors import PackagerError
 from packager.system import process_architecture, process_libc
+from packager.target.aliases import (
+    CPU_ALIASES,
+    CPU_TAGS,
+    GPU_ALIASES,
+    gpu_by_alias,
+    refuse_if_unsupported,
+    without_brand,
+)
 from packager.target.catalog import BOARDS, CPUS, LEVELS, PORTABLE, PORTABLE_LEVELS, family
 from packager.target.description import Target
 from packager.target.features import with_features
 from packager.target.gpus import GPU_NAMES, Board, gpu_target
 from packager.target.host import host_target
-from packager.target.spelling import did_you_mean
-from packager.target.tvm import parse_tvm_cuda, parse_tvm_target
+from packager.target.spelling import did_you_mean, same_hardware
+from packager.target.tvm import cuda_board, llvm_variants
+from packager.target.tvm_syntax import read_tvm_target
 
 LIBCS = ("glibc", "musl")
 PRECISIONS = ("fp32", "fp16")
 
 _NAMED = {
+    **CPU_TAGS,
+    **CPU_ALIASES,
+    **{f"{family(cpu.architecture)}-{alias}": cpu for alias, cpu in CPU_ALIASES.items()},
     # A core that runs both kinds of ARM code means the 64-bit kind, which is listed first.
     **{n.removeprefix(f"{family(t.architecture)}-"): t for n, t in reversed(list(CPUS.items()))},
     **{board: CPUS[cpu] for board, cpu in BOARDS.items()},
@@ -47,8 +59,11 @@ def resolve_variants(
             f"unknown precision {precision!r}\n  use --precision fp32 or --precision fp16"
         )
     if board := _gpu_named(name):
-        return (gpu_target(board, _cpu_beside_gpu(host or board.host, libc), precision),)
+        cpu = _cpu_beside_gpu(host or _own_host(name) or board.host, libc)
+        _check_own_host(name, cpu, "--target-host")
+        return (gpu_target(board, cpu, precision),)
     targets = _cpu_variants(name, libc)
+    _check_own_host(name, targets[0], "the rest of it")
     if host is not None:
         raise PackagerError(
             f"--target-host names the CPU beside a GPU, and the target {name!r} is a CPU\n"
@@ -63,7 +78,27 @@ def resolve_variants(
 
 
 def _gpu_named(name: str) -> Board | None:
-    return parse_tvm_cuda(name) if name.split()[:1] == ["cuda"] else GPU_NAMES.get(name)
+    if tvm := read_tvm_target(name):
+        return cuda_board(tvm.options) if tvm.is_gpu else None
+    return GPU_NAMES.get(name) or gpu_by_alias(name)
+
+
+def _own_host(name: str) -> str | None:
+    """The `-host` of a TVM target."""
+    host = tvm.options.get("host") if (tvm := read_tvm_target(name)) else None
+    if host and _gpu_named(host):
+        raise PackagerError(f"-host must be a CPU, and {host!r} is a GPU\n  use x86-64 or aarch64")
+    return host
+
+
+def _check_own_host(name: str, cpu: Target, source: str) -> None:
+    if not (host := _own_host(name)):
+        return
+    if (named := _cpu_variants(host, None)[0].architecture) != cpu.architecture:
+        raise PackagerError(
+            f"the -host of the target {name!r} is {named}, but {source} says {cpu.architecture}\n"
+            "  leave out -host"
+        )
 
 
 def _cpu_beside_gpu(name: str | None, libc: str | None) -> Target:
@@ -84,8 +119,8 @@ def _cpu_beside_gpu(name: str | None, libc: str | None) -> Target:
 
 
 def _cpu_variants(name: str, libc: str | None) -> tuple[Target, ...]:
-    if name.split()[:1] == ["llvm"]:
-        targets, implied = parse_tvm_target(name)
+    if tvm := read_tvm_target(name):
+        targets, implied = llvm_variants(tvm.options)
         if libc and implied and libc != implied:
             raise PackagerError(
                 f"the target {name!r} is for {implied}, but --libc says {libc}\n  leave out --libc"
@@ -123,10 +158,18 @@ def _named(name: str) -> Target:
             f"{PORTABLE} picks its features at load, so none can be added to it\n"
             "  add them to a level, as in x86-64-v2+avx"
         )
-    if name not in _NAMED:
-        general = ["host", PORTABLE, *LEVELS, "cuda"]
+    if name in _NAMED:
+        return _NAMED[name]
+    refuse_if_unsupported(name)
+    general, model = ["host", PORTABLE, *LEVELS, "cuda"], without_brand(name.lower())
+    gpus = [*GPU_NAMES, *GPU_ALIASES]
+    if model != name.lower() or model.startswith(("nvidia/", "gtx", "rtx", "quadro")):
         raise PackagerError(
-            f"unknown target {name!r}{did_you_mean(name, [*general, *_NAMED, *GPU_NAMES])}\n"
-            f"  use {', '.join(general)}, or a board, CPU or GPU that `packager targets` lists"
+            f"unknown GPU {name!r}{did_you_mean(model, same_hardware(model, gpus))}\n"
+            "  use cuda for any GPU from sm_61 on, or its compute capability, as in cuda-sm_75"
         )
-    return _NAMED[name]
+    guess = did_you_mean(name, same_hardware(name, [*general, "llvm", *_NAMED, *gpus]))
+    raise PackagerError(
+        f"unknown target {name!r}{guess}\n"
+        f"  use {', '.join(general)}, or a board, CPU or GPU that `packager targets` lists"
+    )

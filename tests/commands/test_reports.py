@@ -155,6 +155,8 @@ def test_targets_as_json():
     assert "avx2" in listed["levels"]["x86-64-v3"]["features"]
     for name in (*listed["boards"], *listed["cpus"], *listed["gpus"]):
         assert resolve_target(name)
+    for alias, name in listed["aliases"].items():
+        assert resolve_target(alias) == resolve_target(name)
 
 
 @pytest.mark.parametrize(

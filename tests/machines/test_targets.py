@@ -28,6 +28,20 @@ TVM_STRINGS = {
     "cuda -model=unknown": "cuda",
     "cuda -model=tx2 -arch=sm_62": "jetson-tx2-gpu",
     "nvidia/geforce-gtx-1070": "gtx-1070",
+    "llvm -mcpu skylake --num-cores 16 -fast-math -jit=orcjit": "x86-64-skylake",
+    "llvm -fast-math-nnan 1 -cl-opt -vector-width=512 -mcpu='znver3'": "x86-64-znver3",
+    "llvm -mcpu=znver3 -cl-opt='-unroll-threshold:uint=100,-a b' -tag=x": "x86-64-znver3",
+    "llvm -mcpu=haswell -host='llvm -mcpu=haswell'": "x86-64-haswell",
+    "llvm -mtriple aarch64-linux-gnu -mabi=lp64 -mcpu=neoverse-512tvb": "aarch64-neoverse-v1",
+    "llvm -device=arm_cpu -model=thunderx -mattr=+neon,+crc,+lse -mcpu=thunderxt88": "aarch64",
+    "llvm -mcpu=knl": "x86-64-v3",
+    "cuda -arch sm_80 --host llvm -from_device=0": "cuda-sm_80",
+    "nvptx -mcpu=sm_75 -mtriple=nvptx64-nvidia-cuda": "cuda-sm_75",
+    '{"kind": "llvm", "tag": "", "mcpu": "core2", "mattr": ["+avx"]}': "x86-64-v2+avx",
+    # Tuning records match on these names, so an alias must not give them a board's.
+    "cuda -model=nvidia/nvidia-t4": "t4",
+    "cuda -model=2070": "cuda",
+    "cuda -model=a10g -arch=sm_86": "cuda-sm_86",
 }
 
 
@@ -92,6 +106,16 @@ def test_musl_comes_from_the_flag_or_the_triple():
         ("cuda -arc=sm_75", "did you mean -arch"),
         ("gtx1070", "did you mean gtx-1070"),
         ("", "unknown target"),
+        ("llvm -mcpu -num-cores 4", "gives no value"),
+        ("llvm -fast-math mcpu=haswell", "'mcpu=haswell' where an option should be"),
+        ("llvm -mcpu='haswell", "ends inside a quote"),
+        ("llvm -mtriple=aarch64-linux-gnu -mabi=ilp32", "the ABI 'ilp32'"),
+        ("llvm -mcpu=haswell -host=graviton2", "is aarch64, but the rest of it says x86_64"),
+        ("cuda -host=t4", "-host must be a CPU"),
+        ("cuda, llvm", "is a list"),
+        ("opencl -device=mali", "target kind 'opencl'"),
+        ('{"kind": "metal"}', "target kind 'metal'"),
+        ('{"mcpu": "skylake"}', 'JSON object with a "kind"'),
     ],
 )
 def test_a_bad_target_is_refused_before_anything_is_written(text, message, tmp_path):
@@ -112,6 +136,19 @@ def test_the_host_of_a_gpu_needs_no_feature():
     assert resolve_target("t4", host="llvm -mtriple=aarch64-linux-gnu").cpu == LEVELS["aarch64"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cuda -host='llvm -mtriple=aarch64-linux-gnu'",
+        "cuda --host raspberry-pi/4b-aarch64",
+        '{"kind": "cuda", "host": {"kind": "llvm", "mcpu": "carmel", "num-cores": 8}}',
+    ],
+)
+def test_a_tvm_target_can_name_its_host(text):
+    assert resolve_target(text) == resolve_target("cuda", host="aarch64")
+    assert resolve_target(text, host="jetson-orin").cpu == LEVELS["aarch64"]
+
+
 def test_gpus_after_sm_90_get_its_ptx():
     assert resolve_target("cuda -arch=sm_120").llvm_cpu == "sm_90"
 
@@ -124,6 +161,7 @@ def test_gpus_after_sm_90_get_its_ptx():
         ({"target": "aarch64", "target_host": "aarch64"}, "the target 'aarch64' is a CPU"),
         ({"target": "cuda", "target_host": "t4"}, "must be a CPU"),
         ({"target": "cuda", "target_host": "armv7"}, "no driver for 32-bit ARM"),
+        ({"target": "cuda -host=aarch64", "target_host": "x86-64"}, "--target-host says x86_64"),
         ({"target": "cuda", "libc": "musl"}, "no driver for musl"),
     ],
 )
