@@ -3,6 +3,7 @@
 import contextlib
 import json
 from argparse import ArgumentTypeError
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -42,6 +43,7 @@ NOISE = st.lists(st.sampled_from(PIECES), max_size=10).map("".join)
         ("build m.onnx -o out --input-shapes x:[-1,3]", "give every size"),
         ("build m.onnx -o out --input-shapes x:[1,,3]", "give every size"),
         ("build m.onnx -o out --input-shapes x:[1,3", "cannot read"),
+        (r"build m.onnx -o out --input-shapes {'\xg':[1]}", "cannot read the escapes"),
         ("build m.onnx -o out --const k=yes", "cannot read"),
         ("build m.onnx -o out --const k=", "cannot read"),
         ("build m.onnx -o out --const k=[[1],[2,3]]", "cannot read"),
@@ -75,6 +77,9 @@ def test_wrong_usage(line, message):
         ("ids:1x128,mask:1x128,t:scalar", {"ids": (1, 128), "mask": (1, 128), "t": ()}),  # trtexec
         ("'in:0':1x3,'a:1 b':2", {"in:0": (1, 3), "a:1 b": (2,)}),  # trtexec too
         ("{\"x\": [1, 3], 'y': (2,)}", {"x": (1, 3), "y": (2,)}),  # a shape dict of Relay's
+        ("{'x': torch.Size([1, 3]), 't': torch.Size([])}", {"x": (1, 3), "t": ()}),
+        (r"""{"a\/b": [1], 'c\d': [2], e: 3x4}""", {"a/b": (1,), "c\\d": (2,), "e": (3, 4)}),
+        (r"'a\n':[1]", {"a\\n": (1,)}),  # only a dict has escapes
         ("my input:[2] x[0]:[]", {"my input": (2,), "x[0]": ()}),
     ],
 )
@@ -113,6 +118,20 @@ def test_any_spelling_of_shapes_is_read_back(entries, colon, brackets, comma, ga
     assert flags.input_shapes(text) == [(name, tuple(sizes)) for (name, _), sizes in entries]
 
 
+@given(
+    st.dictionaries(
+        st.text("a0 :=,[]{}\\'\"\n\t\x01é名😀", min_size=1) | st.text(min_size=1),
+        SIZES | SIZES.map(tuple) | st.just(()),
+        max_size=3,
+    ),
+    st.sampled_from(
+        [repr, json.dumps, partial(json.dumps, ensure_ascii=False, indent=2)],
+    ),
+)
+def test_any_dict_of_shapes_is_read_back_as_a_program_writes_it(shapes, spell):
+    assert flags.input_shapes(spell(shapes)) == [(name, tuple(s)) for name, s in shapes.items()]
+
+
 @given(st.lists(st.tuples(SPELLED_NAMES, SIZES), min_size=1, max_size=3), st.sampled_from(" ,"))
 def test_any_dimensions_and_names_are_read_back(entries, gap):
     text = gap.join(f"{spelled}={','.join(map(str, sizes))}" for (_, spelled), sizes in entries)
@@ -137,7 +156,7 @@ def test_any_constant_is_read_back(name, value, spell):
 def test_noise_is_read_or_refused(text):
     for read in (flags.input_shapes, flags.dimension, flags.constant, flags.names):
         try:
-            assert read(text)
+            assert read(text) or "".join(text.split()) == "{}"
         except ArgumentTypeError as error:
             assert str(error).replace("\n  ", "").isprintable()
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import json
 import math
 import re
+import warnings
 from argparse import ArgumentTypeError
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +25,11 @@ _QUOTED = "'[^']+'|\"[^\"]+\""
 _NAME = rf"({_QUOTED}|.*?\S)\s*"
 _END = r"(?:[\s,;]++(?![:=]\s*[\[(0-9])|\Z)"  # not within "x:0 = [1]"
 _NAMED_SHAPE = re.compile(rf"{_NAME}[:=]\s*({_SHAPE}){_END}", re.DOTALL)
+# A dict's names are string literals, with escapes.
+_LITERAL = r"""'(?:[^'\\]|\\.)+'|"(?:[^"\\]|\\.)+\""""
+_DICT_ITEM = re.compile(
+    rf"({_LITERAL}|.*?\S)\s*[:=]\s*(?:torch\.Size\()?({_SHAPE})(?:(?<=\])\))?{_END}", re.DOTALL
+)
 _NAMED_SIZES = re.compile(rf"{_NAME}=\s*([0-9]+(?:\s*,\s*[0-9]+)*){_END}", re.DOTALL)
 _LISTED_NAME = re.compile(rf"({_QUOTED})\s*(?=,|\Z)|([^,\s][^,]*)")
 
@@ -90,9 +98,11 @@ def input_shapes(text: str) -> list[tuple[str, tuple[int, ...]]]:
     text = text.strip()
     if re.fullmatch(_SHAPE, text):
         return [(_UNNAMED, _shape(text))]
-    is_dict = text.startswith("{") and text.endswith("}")
-    entries, rest = _entries(_NAMED_SHAPE, text[1:-1] if is_dict else text)
-    if rest or not entries:
+    if is_dict := text.startswith("{") and text.endswith("}"):
+        entries, rest = _entries(_DICT_ITEM, text[1:-1], _unescaped)
+    else:
+        entries, rest = _entries(_NAMED_SHAPE, text, _unquoted)
+    if rest or not (entries or is_dict):
         raise ArgumentTypeError(
             f"cannot read {quote(rest or text)} as a name and a shape\n"
             '  write shapes like "x:[1,3,224,224] mask:[1,128]", in quotes and with every size'
@@ -102,7 +112,7 @@ def input_shapes(text: str) -> list[tuple[str, tuple[int, ...]]]:
 
 def dimension(text: str) -> list[tuple[str, tuple[int, ...]]]:
     """Parse `batch=1`, `batch=1,4,8` or `batch=1 tokens=128`."""
-    entries, rest = _entries(_NAMED_SIZES, text)
+    entries, rest = _entries(_NAMED_SIZES, text, _unquoted)
     if rest or not entries:
         entries = [_assignment(text, example="batch=1")]  # which says what is wrong, if anything
     return [(name, tuple(map(whole_number, sizes.split(",")))) for name, sizes in entries]
@@ -151,17 +161,32 @@ def _shape(text: str) -> tuple[int, ...]:
         ) from None
 
 
-def _entries(pattern: re.Pattern[str], text: str) -> tuple[list[tuple[str, str]], str]:
+def _entries(
+    pattern: re.Pattern[str], text: str, read_name: Callable[[str], str]
+) -> tuple[list[tuple[str, str]], str]:
     """The names and values that the text starts with, and the rest of it."""
     entries, text = [], text.strip()
     while entry := pattern.match(text):
-        entries.append((_unquoted(entry[1]), entry[2]))
+        entries.append((read_name(entry[1]), entry[2]))
         text = text[entry.end() :]
     return entries, text
 
 
 def _unquoted(name: str) -> str:
     return name[1:-1] if re.fullmatch(_QUOTED, name) else name
+
+
+def _unescaped(name: str) -> str:
+    """A string as `json.dumps` or `repr` writes it."""
+    if "\\" not in name or not re.fullmatch(_LITERAL, name, re.DOTALL):
+        return _unquoted(name)
+    with suppress(ValueError):
+        return str(json.loads(name))  # first, since only JSON joins surrogate pairs
+    with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+        return str(ast.literal_eval(name))
+    raise ArgumentTypeError(
+        f"cannot read the escapes in the name {escape(name)}\n  write a backslash as \\\\"
+    )
 
 
 def _assignment(text: str, example: str) -> tuple[str, str]:
