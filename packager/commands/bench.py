@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from packager.commands.console.terminal import (
 from packager.commands.running.cases import Case, Sizes, each_case
 from packager.commands.running.clocks import Clock, clock_of
 from packager.commands.running.opening import open_bundle
-from packager.commands.running.roofline import Roofline, measure_roofline
+from packager.commands.running.roofline import NOTES, Roofline, measure_roofline, note_on
 from packager.errors import escape
 
 _EMULATED = "this runs under an emulator, so its times say nothing of a real CPU"
@@ -29,6 +30,7 @@ WARM_UP_SECONDS = 0.2
 SECONDS = 1.0
 _MIN_RUNS = 5
 PROBE_SECONDS = 0.3
+_MARKS: Mapping[str | None, str] = {name: f"[{name[0]}]" for name in NOTES}
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class _KernelTiming:
     gflop_per_s: float
     roofline_ms: float | None
     bound: str | None
+    note: str | None  # a key of NOTES
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,9 @@ def main(
         _print_timing(result.timing, result.case.label)
         if result.kernels and result.roofline:
             _print_roofline(result.roofline, result.kernels)
+    noted = {kernel.note for result in results for kernel in result.kernels or ()}
+    if notes := [f"{_MARKS[name]} {note}" for name, note in NOTES.items() if name in noted]:
+        print("", *(textwrap.fill(note, 100, subsequent_indent="    ") for note in notes), sep="\n")
 
 
 def _as_json(result: _Result) -> dict[str, object]:
@@ -157,6 +163,7 @@ def _kernel_timings(
             gflop_per_s=_ratio(node["flops"] / 1e9, seconds),
             roofline_ms=least,
             bound=bound,
+            note=note_on(node, seconds * 1e3, least, bound),
         )
         for node, seconds, (least, bound) in zip(manifest["nodes"], medians, limits, strict=True)
     ]
@@ -174,6 +181,7 @@ def _print_kernels(kernels: Sequence[_KernelTiming]) -> None:
             f"{kernel.share:.1%}",
             f"{kernel.gflop_per_s:.1f}",
             *_beside_roofline(kernel),
+            _MARKS.get(kernel.note, ""),
             kernel.algorithm,
             format_shape(kernel.output_shape),
             format_ops(kernel.ops),
@@ -182,8 +190,8 @@ def _print_kernels(kernels: Sequence[_KernelTiming]) -> None:
         for position, kernel in enumerate(kernels)
     ]
     limits = ("roofline", "reached", "bound") if kernels and kernels[0].bound else ()
-    header = ("#", "ms", "share", "GFLOP/s", *limits, "algorithm", "output", "ops", "name")
-    print_table([header, *rows], ">>>>" + ">><"[: len(limits)] + "<<<<")
+    header = ("#", "ms", "share", "GFLOP/s", *limits, "", "algorithm", "output", "ops", "name")
+    print_table([header, *rows], ">>>>" + ">><"[: len(limits)] + "<<<<<")
     print()
 
 
@@ -191,12 +199,16 @@ def _beside_roofline(kernel: _KernelTiming) -> tuple[str, ...]:
     if kernel.roofline_ms is None or kernel.bound is None:
         return ()
     reached = _ratio(kernel.roofline_ms, kernel.median_ms)
-    return f"{kernel.roofline_ms:.3f}", f"{reached:.0%}", kernel.bound
+    # Only a limit has shares. Against anything else, the kernel has a speedup.
+    is_limit = reached <= 1 and (kernel.note, kernel.bound) != ("winograd", "arithmetic")
+    cell = f"{reached:.0%}" if is_limit else f"{reached:.2f}x"
+    return f"{kernel.roofline_ms:.3f}", cell, kernel.bound
 
 
 def _print_roofline(roofline: Roofline, kernels: Sequence[_KernelTiming]) -> None:
+    mark = f" {_MARKS['winograd']}" * any(kernel.note == "winograd" for kernel in kernels)
     print(
-        f"roofline {sum(kernel.roofline_ms or 0 for kernel in kernels):.3f} ms, at "
+        f"roofline {sum(kernel.roofline_ms or 0 for kernel in kernels):.3f} ms{mark}, at "
         f"{roofline.peak_gflop_per_s:.1f} GFLOP/s, {roofline.weights_gb_per_s:.1f} GB/s for "
         f"weights and {roofline.tensors_gb_per_s:.1f} GB/s for other tensors"
     )

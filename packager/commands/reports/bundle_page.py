@@ -66,7 +66,10 @@ def write_bundle_page(
         if where.inputs or where.runner or where.ssh:
             raise
         report("warning", f"the page has no times, as the bundle does not run here: {error}")
-        origin = "The bundle could not be run, so a share is of the arithmetic, not of the time."
+        origin = (
+            "The bundle could not be run, so a share is of the arithmetic, not of the time. "
+            "A Winograd kernel counts as the direct convolution that it replaces."
+        )
         profiles = [_Profile(shape, None, origin) for shape in chosen]
     write_page(
         path,

@@ -17,6 +17,16 @@ from packager.errors import PackagerError
 
 _MOST_PROBED_BYTES = 1 << 28  # beyond any cache
 
+# Why a kernel can outrun its roofline.
+NOTES = {
+    "winograd": "Winograd does fewer multiplications than the direct convolution that GFLOP/s and "
+    "an arithmetic roofline count. 2.00x is twice the speed of a direct convolution at the peak.",
+    "cache": "Faster than its roofline: its bytes came from a nearer cache than the rates were "
+    "measured in.",
+    "skipped": "Faster than its roofline: it skips some of the arithmetic that is counted, such as "
+    "taps on padding, or the machine was busier when the peak was measured.",
+}
+
 
 @dataclass(frozen=True)
 class Roofline:
@@ -32,6 +42,16 @@ class Roofline:
         memory = _count(node, "weight_bytes") / self.weights_gb_per_s
         memory += _count(node, "tensor_bytes") / self.tensors_gb_per_s
         return max((arithmetic / 1e6, "arithmetic"), (memory / 1e6, "memory"))
+
+
+def note_on(
+    node: Mapping[str, Any], ms: float, least_ms: float | None, bound: str | None
+) -> str | None:
+    if node["algorithm"].startswith("winograd"):
+        return "winograd"
+    if least_ms is None or ms >= least_ms:
+        return None
+    return "cache" if bound == "memory" else "skipped"
 
 
 def measure_roofline(
