@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import errno
 import json
 import os
 import re
@@ -19,6 +20,10 @@ from packager.tune.records import FORMAT_KEY, FORMAT_VERSION, Record, from_field
 _OPENING = f'{{"{FORMAT_KEY}"'
 _BEFORE_OPENING = re.compile(f"(?={re.escape(_OPENING)})")
 _TVM_KEYS = ({"i", "r", "v"}, {"input", "config", "result"})
+# MetaSchedule's two files: [workload's index, [trace, ...]], and [hash, module in base64].
+_META_SCHEDULE = re.compile(
+    r'\[\s*([0-9]+\s*,\s*\[\s*\[\s*\[|"(0x)?[0-9a-f]+"\s*,\s*"[0-9A-Za-z+/\\]{16})'
+)
 _WIDE_ENCODINGS = {  # UTF-32's little-endian mark starts with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -26,6 +31,7 @@ _WIDE_ENCODINGS = {  # UTF-32's little-endian mark starts with UTF-16's
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _PEEK_BYTES = 1 << 16
+_STREAM_LIMIT_MB = 128  # about 200,000 records
 
 
 @dataclass
@@ -39,7 +45,7 @@ class Log:
 
 def read_log(path: Path) -> Log:
     try:
-        lines = _lines(path.read_bytes())
+        lines = _lines(_read(path))
     except OSError as error:
         raise PackagerError(
             f"cannot read the tuning log {path}: {error.strerror}\n"
@@ -48,7 +54,7 @@ def read_log(path: Path) -> Log:
     log, has_torn_record = Log(path), False
     for number, line in enumerate(lines, 1):
         for text, fields in _entries(line.strip()):
-            if not _add(log, fields):
+            if not _add(log, text, fields):
                 log.damaged_lines.append(number)
                 has_torn_record |= FORMAT_KEY in fields or _starts_a_record(text, len(lines))
     is_log = log.records or log.newer_records or log.tvm_records or has_torn_record
@@ -68,7 +74,21 @@ def looks_like_log(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         text = "\n".join(_lines(file.read(_PEEK_BYTES))).lstrip()
-    return text[:1] in ("", "{", "#") or _OPENING in text
+    return text[:1] in ("", "{", "#") or _OPENING in text or bool(_META_SCHEDULE.match(text))
+
+
+def _read(path: Path) -> bytes:
+    if path.is_file():
+        return path.read_bytes()
+    limit = _STREAM_LIMIT_MB * 10**6  # since a pipe or a device, or one line of it, may never end
+    with path.open("rb") as stream:
+        data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise PackagerError(
+            f"the tuning log {path} is over {_STREAM_LIMIT_MB} MB, the limit for a pipe or a "
+            "device\n  save the log to a file, and name that"
+        )
+    return data
 
 
 def _lines(data: bytes) -> list[str]:
@@ -99,7 +119,7 @@ def _starts_a_record(text: str, lines_in_file: int) -> bool:
     return text.startswith(_OPENING) or _OPENING.startswith(text)
 
 
-def _add(log: Log, fields: dict[str, Any]) -> bool:
+def _add(log: Log, text: str, fields: dict[str, Any]) -> bool:
     version = fields.get(FORMAT_KEY)
     if version == FORMAT_VERSION:
         try:
@@ -108,7 +128,7 @@ def _add(log: Log, fields: dict[str, Any]) -> bool:
             return False
     elif isinstance(version, int) and version > FORMAT_VERSION:
         log.newer_records += 1
-    elif any(keys <= fields.keys() for keys in _TVM_KEYS):
+    elif any(keys <= fields.keys() for keys in _TVM_KEYS) or _META_SCHEDULE.match(text):
         log.tvm_records += 1
     else:
         return False
@@ -116,7 +136,7 @@ def _add(log: Log, fields: dict[str, Any]) -> bool:
 
 
 class LogWriter:
-    """Appends each record with one unbuffered write, so that a killed process loses none."""
+    """Appends each record with one write, and syncs it: a kill or a power cut loses none."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -124,8 +144,12 @@ class LogWriter:
         if self.earlier.tvm_records and not self.earlier.records:
             raise PackagerError(f"{path} is a TVM log\n  leave it as it is, and name a new file")
         try:
+            real = Path(os.path.realpath(path))
+            created = [each for each in (real, *real.parents) if not each.exists()]
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
+            for each in created:
+                _sync_folder(each.parent)
             self._encoding = self._find_encoding()
             self._end_torn_line()
         except OSError as error:
@@ -142,6 +166,7 @@ class LogWriter:
         try:
             while written < len(data):  # a full disk takes a part before it fails
                 written += self._file.write(data[written:])
+            _sync(self._file.fileno())
         except OSError as error:
             with suppress(OSError):
                 if written and self._file.tell() == os.fstat(self._file.fileno()).st_size:
@@ -165,3 +190,21 @@ class LogWriter:
             f"cannot write the tuning log {self._path}: {error.strerror}\n"
             "  name a writable file on a disk with room"
         )
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a device, or a file system that cannot sync a folder
+            raise
+
+
+def _sync_folder(folder: Path) -> None:
+    """A new file's name is on disk only once its folder is."""
+    with suppress(PermissionError):  # a folder may be writable and not readable
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
