@@ -7,12 +7,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from packager.tune.evidence import Evidence
+from packager.tune.evidence import WINS_BELOW, Evidence
 from packager.tune.measure.runner import Race
 from packager.tune.records import Candidate, Stage
 from packager.tune.tasks import Task
 
 GAIN_COLUMNS = ("trials", "failed", "default ms", "tuned ms", "gain", "schedule")
+_REPEATED = {
+    Stage.MODEL: "in the whole model",
+    Stage.CONFIRM: "when measured again",
+    Stage.SEARCH: "over all its trials",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Gain:
     default_seconds: float | None
     best_seconds: float | None
     remark: str  # why the default stays, if it does
+    stage: Stage | None = None  # of the records that `best` rests on
 
 
 def gain_of(evidence: Evidence) -> Gain:
@@ -41,7 +47,9 @@ def gain_of(evidence: Evidence) -> Gain:
     }
     default = statistics.median(next(filter(None, defaults.values())))
     remark = _why_default(evidence) if winner.candidate == evidence.default else ""
-    return Gain(trials, failures, winner.candidate, default, default * winner.ratio, remark)
+    return Gain(
+        trials, failures, winner.candidate, default, default * winner.ratio, remark, winner.stage
+    )
 
 
 def _why_default(evidence: Evidence) -> str:
@@ -53,7 +61,35 @@ def _why_default(evidence: Evidence) -> str:
         return "nothing else was tried"
     if not any(record.ratio for record in others):
         return f"every other candidate failed ({others[-1].status}: {others[-1].error})"
-    return "nothing was faster"
+    if not (trial := best_trial(evidence)) or trial[1] <= 1:
+        return "nothing was faster"
+    candidate, speedup = trial
+    if 1 / speedup >= WINS_BELOW[Stage.SEARCH]:
+        return f"the best trial, {speedup:.2f}x, is within the noise"
+    return f"the best trial, {speedup:.2f}x, {_fate(evidence, candidate)}"
+
+
+def best_trial(evidence: Evidence) -> tuple[Candidate, float] | None:
+    """The search's fastest single measurement of another schedule, and its speedup."""
+    trials = [
+        (record.candidate, 1 / ratio)
+        for record in evidence.records
+        if record.stage is Stage.SEARCH and record.candidate != evidence.default
+        if (ratio := evidence.ratio(record))
+    ]
+    return max(trials, key=lambda trial: trial[1], default=None)
+
+
+def _fate(evidence: Evidence, candidate: Candidate) -> str:
+    """Why a build does not take a schedule that won a trial."""
+    for record in evidence.records:
+        if record.candidate == candidate and not record.ratio:
+            return f"failed later ({record.status}: {record.error})"
+    for stage, how in _REPEATED.items():
+        for each in evidence.ranking(stage):
+            if each.candidate == candidate and each.ratio >= WINS_BELOW[stage]:
+                return f"was {1 / each.ratio:.2f}x {how}"
+    return "has not passed the later checks"
 
 
 def gain_cells(gain: Gain) -> list[str]:

@@ -2,15 +2,17 @@
 
 import codecs
 import json
+import os
 import random
 import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import onnx
 import pytest
-from command_line import cli
+from command_line import cli, refusal
 from paths import DATA
 from support import LEVELS, Net, check
 from tuning_support import (
@@ -126,6 +128,11 @@ def schedule():
 AUTOTVM_1 = '{"i": ["llvm", "topi_nn_conv2d", [], {}, [], {"i": 7}], "r": [[0.1], 0], "v": 0.1}\n'
 AUTOTVM_2 = '{"input": ["llvm", "conv2d.x86", [], {}], "config": {"index": 3}, "result": [[1]]}\n'
 ANSOR = '{"i": [["[\\"3f\\"]", "llvm"], [[], [["SP", 2, 0]]]], "r": [[0.1], 0], "v": "v0.6"}\n'
+META_SCHEDULE = (
+    '[0,[[[["GetBlock",[],["conv","main"],["b0"]]],[[3,[2,4]]]],[1e+10],{"kind":"llvm"},'
+    '[["TENSOR","float32",[1,16]]]]]\n'
+)
+META_WORKLOAD = '["10293847561029384756","ugEAAAAAAAB7CiAgInJvb3QiOiAxLCAK"]\n'
 
 # What the file holds, and what the build says of it.
 USELESS = {
@@ -168,6 +175,8 @@ USELESS = {
     "AutoTVM 0.1": (lambda: AUTOTVM_1 * 3, "TVM records"),
     "AutoTVM 0.2": (lambda: "# tuned\n" + AUTOTVM_2 * 3, "TVM records"),
     "auto-scheduler": (lambda: ANSOR * 3, "TVM records"),
+    "MetaSchedule": (lambda: META_SCHEDULE * 3, "TVM records"),
+    "MetaSchedule's workloads": (lambda: META_WORKLOAD * 3, "TVM records"),
 }
 UNTIDY = {
     "torn last line": lambda: (good() + good()[:70]).encode(),
@@ -180,6 +189,7 @@ UNTIDY = {
     "joined after a torn line": lambda: (good()[:70] + to_line(winner())).encode(),
     "joined in two encodings": lambda: b"# a\n" + to_line(winner()).encode("utf-16"),
     "joined with a TVM log": lambda: (ANSOR + good()).encode(),
+    "joined with MetaSchedule's": lambda: (META_SCHEDULE.strip() + good()).encode(),
     "rewritten by a JSON tool": lambda: json.dumps(
         json.loads(edited(note=[1]), parse_int=float), sort_keys=True, separators=(",", ":")
     ).encode(),
@@ -340,6 +350,76 @@ def test_a_log_cut_anywhere_can_be_appended_to(encoding, tmp_path):
         assert log.read_text(encoding if size else "utf-8").endswith(to_line(winner()))
 
 
+@pytest.mark.parametrize("content", [META_SCHEDULE, META_WORKLOAD])
+def test_metaschedules_files_are_inspected_and_never_appended_to(content, tmp_path):
+    (log := tmp_path / "database.json").write_text(content * 2)
+    assert "2 TVM records" in cli("inspect", log).out
+    with pytest.raises(packager.PackagerError, match="is a TVM log"):
+        LogWriter(log)
+
+
+@pytest.mark.parametrize("writer", [None, ["yes"], ["tr", "\\0", "x"]], ids=["device", "y", "x"])
+def test_an_endless_log_or_line_is_refused(writer, model_file, tmp_path):
+    with (
+        Path("/dev/zero").open("rb") as zeros,
+        subprocess.Popen(writer or ["true"], stdin=zeros, stdout=subprocess.PIPE) as source,
+    ):
+        log = tmp_path / "endless.log"
+        log.symlink_to(f"/dev/fd/{source.stdout.fileno()}" if writer else "/dev/zero")
+        for command in (["build", model_file, "-o", tmp_path / "o", "--tuning-log"], ["inspect"]):
+            assert "over 128 MB, the limit for a pipe or a device" in refusal(*command, log)
+
+
+def test_a_log_can_come_through_a_pipe():
+    with subprocess.Popen(["cat", VERSION_1], stdout=subprocess.PIPE) as source:
+        piped = read_log(Path(f"/dev/fd/{source.stdout.fileno()}"))
+    assert piped.records == read_log(VERSION_1).records
+
+
+def test_each_record_and_each_new_name_is_synced(tmp_path, monkeypatch):
+    log, line, synced = tmp_path / "a" / "b" / "c.log", to_line(winner()), []
+
+    def note(descriptor):
+        path = Path(f"/proc/self/fd/{descriptor}").resolve()
+        synced.append(path if path.is_dir() else path.read_text())
+
+    monkeypatch.setattr(os, "fsync", note)
+    for _ in range(2):
+        with LogWriter(log) as writer:
+            writer.append(winner())
+    assert synced == [*log.parents[:3], line, line * 2]
+
+
+def test_a_log_that_cannot_be_synced_can_be_written():
+    with LogWriter(Path(os.devnull)) as writer:
+        writer.append(winner())
+
+
+@pytest.mark.parametrize(
+    ("trial", "later", "why"),
+    [
+        (1.5, {}, "nothing was faster"),
+        (0.98, {}, "the best trial, 1.02x, is within the noise"),
+        (0.25, {Stage.CONFIRM: 1.25}, "the best trial, 4.00x, was 0.80x when measured again"),
+        (0.25, {Stage.CONFIRM: 0.5, Stage.MODEL: 1}, "4.00x, was 1.00x in the whole model"),
+        (0.25, {Stage.CONFIRM: 0.5, Stage.MODEL: None}, "4.00x, failed later (rejected: slower)"),
+    ],
+)
+def test_inspect_says_why_the_best_trial_is_not_taken(trial, later, why, tmp_path):
+    point, page = other_points(task())[0], tmp_path / "plot.html"
+    records = [timed(task(), task().default, 0.2), timed(task(), point, trial)]  # noise, a trial
+    for stage, ratio in later.items():
+        record = timed(task(), point, ratio or 1, stage)
+        records.append(record if ratio else replace(record, status="rejected", error="slower"))
+    log = write_log(tmp_path / "a.log", records)
+    [summary] = json.loads(cli("inspect", log, "--json", "--html", page).out)["tasks"]
+    assert summary["best_trial_speedup"] == pytest.approx(1 / trial)
+    for shown in (summary["why_default"], cli("inspect", log).out, html := page.read_text()):
+        assert why in shown
+    assert f"best trial {max(1, 1 / trial):.2f} times" in html
+    assert html.count('class="link"') == len(later)
+
+
 def test_a_build_with_a_log_does_not_need_the_tune_extra(model_file, tmp_path):
     (log := tmp_path / "a.log").write_text(good())
     script = (
@@ -396,6 +476,9 @@ def test_a_version_1_log_keeps_its_meaning():
             "tuned_ms": pytest.approx(0.016),
             "algorithm": "winograd_f2",
             "schedule": {"groups": 1, "rows": 4, "tiles": 8, "vectors": 3},
+            "stage": "model",
+            "best_trial_speedup": pytest.approx(1.33, abs=0.01),
+            "why_default": None,
         }
     ]
     check(MODEL, FEEDS, target="x86-64-v2", tuning_log=VERSION_1)
@@ -411,8 +494,9 @@ def test_inspect_summarises_and_plots_a_log(tmp_path):
     assert row in " ".join(ending.out.split())
     assert "\x1b" not in ending.out
     html = page.read_text()
-    assert [html.count(part) for part in ("<svg", '"trial"', '"failed"', "<script")] == [2, 4, 1, 0]
-    assert "best speed 1.33 times" in html
+    parts = ("<svg", '"own"', '"trial"', '"failed"', "<script")
+    assert [html.count(part) for part in parts] == [2, 1, 3, 1, 0]
+    assert "best trial 1.33 times the default's speed; a build gets 1.25" in html
     for arguments in ([log, "--html", log], [tmp_path, "--html", page]):
         assert cli("inspect", *arguments).status == 1
     assert len(read_log(log).records) == 7

@@ -1,4 +1,4 @@
-"""`packager inspect LOG --html`: one page with no scripts, which plots best against trials."""
+"""`packager inspect LOG --html`: one page with no scripts, which plots each task's search."""
 
 from __future__ import annotations
 
@@ -12,10 +12,13 @@ from packager.errors import PackagerError
 from packager.tune.evidence import Evidence
 from packager.tune.gains import gain_cells, gain_of
 from packager.tune.keys import label_of
-from packager.tune.records import Stage
+from packager.tune.records import Candidate, Stage
 
 _WIDTH, _HEIGHT = 360, 200
 _LEFT, _RIGHT, _TOP, _BOTTOM = 42, 348, 12, 168
+_LAST_TRIAL = 244
+_CHECKS = {Stage.CONFIRM: 280, Stage.MODEL: 326}  # a column each, to the right of the trials
+_LABEL_HEIGHT = 12
 _LOWEST = 0.5  # slower trials and failures sit on the lower edge
 
 
@@ -27,43 +30,70 @@ def write_plots(path: Path, log: Path, tasks: Sequence[Evidence]) -> None:
 
 
 def _figure(task: Evidence) -> str:
-    record = task.records[0]
+    record, winner = task.records[0], task.winner()
     *_, gain, schedule = gain_cells(gain_of(task))
-    ratios = [task.ratio(each) for each in task.records if each.stage is Stage.SEARCH]
+    outcome = f"a build gets {gain}" if winner else "nothing was timed"
     return (
         f"<figure><figcaption><b>{text(label_of(record.workload))}</b><br>"
-        f"{text(record.target)}, {plural(record.threads, 'thread')}: {gain}<br>{text(schedule)}"
-        f"</figcaption>\n{_plot([1 / ratio if ratio else 0 for ratio in ratios])}</figure>"
+        f"{text(record.target)}, {plural(record.threads, 'thread')}: {outcome}<br>{text(schedule)}"
+        f"</figcaption>\n{_plot(task, 1 / winner.ratio if winner else 1.0)}</figure>"
     )
 
 
-def _plot(speeds: Sequence[float]) -> str:
-    """Each trial's speed over the default's. A failure's is 0."""
-    highest = max([1.1, *speeds])
+def _speedups(task: Evidence, stage: Stage) -> list[tuple[Candidate, float]]:
+    """Of each record over the default. A failure's is 0."""
+    ratios = ((each.candidate, task.ratio(each)) for each in task.records if each.stage is stage)
+    return [(candidate, 1 / ratio if ratio else 0) for candidate, ratio in ratios]
 
-    def x(trial: int) -> str:
-        return f"{_LEFT + (_RIGHT - _LEFT) * trial / max(1, len(speeds)):.1f}"
 
-    def y(speed: float) -> str:
-        share = max(0, speed - _LOWEST) / (highest - _LOWEST)
-        return f"{_BOTTOM - (_BOTTOM - _TOP) * share:.1f}"
+def _plot(task: Evidence, taken: float) -> str:
+    stages = {stage: _speedups(task, stage) for stage in Stage}
+    trials = stages[Stage.SEARCH]
+    highest = max([1.1, *(speedup for each in stages.values() for _, speedup in each)])
 
-    best = list(itertools.accumulate(speeds, max, initial=1.0))
-    steps = "".join(f"H{x(trial)}V{y(speed)}" for trial, speed in enumerate(best))
+    def x(trial: int) -> float:
+        return round(_LEFT + (_LAST_TRIAL - _LEFT) * trial / max(1, len(trials)), 1)
+
+    def y(speedup: float) -> float:
+        share = max(0, speedup - _LOWEST) / (highest - _LOWEST)
+        return round(_BOTTOM - (_BOTTOM - _TOP) * share, 1)
+
+    def dot(kind: str, across: float, speedup: float) -> str:
+        kind = kind if speedup else "failed"
+        return f'<circle class="{kind}" cx="{across}" cy="{y(speedup)}" r="2.5"/>'
+
+    # The default's own trial differs from 1 only by noise.
+    others = (speedup * (candidate != task.default) for candidate, speedup in trials)
+    best = list(itertools.accumulate(others, max, initial=1.0))
+    steps = "".join(f"H{x(trial)}V{y(speedup)}" for trial, speedup in enumerate(best))
+    ticks = [1.0, *(tick for tick in (_LOWEST, highest) if abs(y(tick) - y(1)) >= _LABEL_HEIGHT)]
+    titles = [(plural(len(trials), "trial"), (_LEFT + _LAST_TRIAL) // 2)]
     parts = [
         *(
-            f'<path class="grid" d="M{_LEFT} {y(speed)}H{_RIGHT}"/>'
-            f'<text x="{_LEFT - 5}" y="{y(speed)}" dy="4">{speed:.2f}</text>'
-            for speed in (_LOWEST, 1, highest)
+            f'<path class="grid" d="M{_LEFT} {y(tick)}H{_RIGHT}"/>'
+            f'<text class="tick" x="{_LEFT - 5}" y="{y(tick)}" dy="4">{tick:.2f}x</text>'
+            for tick in ticks
         ),
-        f'<text x="{_RIGHT}" y="{_BOTTOM + 20}">{plural(len(speeds), "trial")}</text>',
         *(
-            f'<circle class="{"trial" if speed else "failed"}" cx="{x(n)}" cy="{y(speed)}" r="2"/>'
-            for n, speed in enumerate(speeds, 1)
+            f'<text x="{across}" y="{_BOTTOM + 20}">{title}</text>'
+            for title, across in (*titles, *_CHECKS.items())
         ),
+        f'<path class="taken" d="M{_LEFT} {y(taken)}H{_RIGHT}"/>',
         f'<path class="best" d="M{_LEFT} {y(1)}{steps}"/>',
+        *(
+            dot("own" if candidate == task.default else "trial", x(number), speedup)
+            for number, (candidate, speedup) in enumerate(trials, 1)
+        ),
     ]
-    label = f"best speed {best[-1]:.2f} times the default's"
+    latest = {candidate: (x(n), y(speedup)) for n, (candidate, speedup) in enumerate(trials, 1)}
+    for stage, across in _CHECKS.items():
+        for candidate, speedup in stages[stage]:
+            here = across, y(speedup)
+            start, height = latest.get(candidate, here)
+            parts.append(f'<path class="link" d="M{start} {height}L{across} {y(speedup)}"/>')
+            parts.append(dot("check", across, speedup))
+            latest[candidate] = here
+    label = f"best trial {best[-1]:.2f} times the default's speed; a build gets {taken:.2f}"
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">'
         f"{''.join(parts)}</svg>"

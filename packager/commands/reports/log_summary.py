@@ -9,7 +9,7 @@ from pathlib import Path
 from packager.commands.console.terminal import plural, print_json, print_table
 from packager.commands.reports.log_plot import write_plots
 from packager.tune.evidence import Evidence
-from packager.tune.gains import GAIN_COLUMNS, gain_cells, gain_of
+from packager.tune.gains import GAIN_COLUMNS, best_trial, gain_cells, gain_of
 from packager.tune.keys import label_of
 from packager.tune.log_file import Log, read_log
 from packager.tune.records import Record
@@ -59,7 +59,7 @@ def _as_json(log: Log, tasks: Sequence[Evidence]) -> dict[str, object]:
 
 
 def _task_as_json(task: Evidence) -> dict[str, object]:
-    record, gain = task.records[0], gain_of(task)
+    record, gain, trial = task.records[0], gain_of(task), best_trial(task)
     return {
         "workload": record.workload,
         "target": record.target,
@@ -70,4 +70,7 @@ def _task_as_json(task: Evidence) -> dict[str, object]:
         "tuned_ms": gain.best_seconds and gain.best_seconds * 1e3,
         "algorithm": gain.best and gain.best.algorithm,
         "schedule": gain.best and dict(gain.best.knobs),
+        "stage": gain.stage,
+        "best_trial_speedup": trial and trial[1],
+        "why_default": gain.remark or None,
     }
