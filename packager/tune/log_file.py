@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import errno
 import json
 import os
 import re
@@ -15,6 +14,7 @@ from typing import Any, Self
 
 from packager.emit.ascii_text import as_ascii
 from packager.errors import PackagerError
+from packager.files import sync
 from packager.tune.records import FORMAT_KEY, FORMAT_VERSION, Record, from_fields, to_line
 
 _OPENING = f'{{"{FORMAT_KEY}"'
@@ -148,8 +148,8 @@ class LogWriter:
             created = [each for each in (real, *real.parents) if not each.exists()]
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
-            for each in created:
-                _sync_folder(each.parent)
+            for each in created:  # a new name is on disk only once its folder is
+                sync(each.parent)
             self._encoding = self._find_encoding()
             self._end_torn_line()
         except OSError as error:
@@ -166,7 +166,7 @@ class LogWriter:
         try:
             while written < len(data):  # a full disk takes a part before it fails
                 written += self._file.write(data[written:])
-            _sync(self._file.fileno())
+            sync(self._path)
         except OSError as error:
             with suppress(OSError):
                 if written and self._file.tell() == os.fstat(self._file.fileno()).st_size:
@@ -190,21 +190,3 @@ class LogWriter:
             f"cannot write the tuning log {self._path}: {error.strerror}\n"
             "  name a writable file on a disk with room"
         )
-
-
-def _sync(descriptor: int) -> None:
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # a device, or a file system that cannot sync a folder
-            raise
-
-
-def _sync_folder(folder: Path) -> None:
-    """A new file's name is on disk only once its folder is."""
-    with suppress(PermissionError):  # a folder may be writable and not readable
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            _sync(descriptor)
-        finally:
-            os.close(descriptor)
