@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from packager.ir.graph import Graph, Node
+from packager.ir.graph import Graph, Node, Value
 from packager.passes.device import Device
 from packager.passes.phases import split_phases
 from packager.topi import cpu, cuda
@@ -32,7 +32,7 @@ def winograd(graph: Graph, device: Device) -> Graph:
     if device.stores_half:
         templates = cuda.HALF_WINOGRAD_TEMPLATES
     room = _room_for_packing(graph)
-    nodes = []
+    nodes, producers = [], graph.producers()
     for node in graph.nodes:
         if node.op == "Conv" and _WINOGRAD_GROWTH * _padded_bytes(node, CHANNELS) > room:
             nodes.append(node)
@@ -41,9 +41,15 @@ def winograd(graph: Graph, device: Device) -> Graph:
         else:
             marked = _as_phases(node, templates) or [_with_winograd(node, templates)]
             is_marked = marked[-1].algorithms != node.algorithms
-            weights = node.operands[1].data if is_marked else None
-            nodes += marked if weights is not None and suits_winograd(weights) else [node]
+            nodes += marked if is_marked and _is_safe(node, producers) else [node]
     return graph.rewritten(nodes)
+
+
+def _is_safe(conv: Node, producers: Mapping[Value, Node]) -> bool:
+    weights, source = conv.operands[1].data, producers.get(conv.operands[0])
+    assert weights is not None
+    codes = source.operands[0] if source and source.op == "DequantizeLinear" else None
+    return suits_winograd(weights, has_quantised_input=codes is not None and codes.dtype.size == 1)
 
 
 def _room_for_packing(graph: Graph) -> int:

@@ -7,7 +7,7 @@ from hostile_images import (
     check_guard,
     check_that_only_spoiled_tiles_are_guarded,
 )
-from support import RUNNABLE_TARGETS, Net, run, slow_unless
+from support import RUNNABLE_TARGETS, Net, check, run, slow_unless
 
 LINES = [([1, 7], 1), ([7, 1], 1), ([3], 1), ([5, 1], 1), ([2, 3], 1)]
 LAYERS = {
@@ -81,6 +81,8 @@ DESIGNED = {
     "eighths": lambda w: np.rint(4 * w) / 8,
     "constant along the taps": lambda w: w[:, :1, :1],
     "of few channels": lambda w: w * (np.arange(32) < 4)[:, None, None],
+    "blind to one channel": lambda w: w * (np.arange(32) != 4)[:, None, None],
+    "pruned": lambda w: w * (np.abs(w) > 0.1),
     "huge": lambda w: w * 1e30,
     "not finite": lambda w: np.where(w > 2, np.inf, w),
 }
@@ -94,8 +96,17 @@ def test_one_designed_filter_keeps_a_layer_direct(kind):
     assert convolved(x, w)[1] == "direct"
 
 
+def test_the_zeros_of_a_quantised_layer_do_not():
+    net = Net()
+    x = net.input("x", net.rng.integers(0, 256, (1, 32, 28, 28), np.uint8))
+    w = net.const(np.rint(net.randn(32, 32, 3, 3, scale=20)), np.int8)
+    x, w = (net.op("DequantizeLinear", codes, net.const(0.013)) for codes in (x, w))
+    result = check(net.model(net.op("Conv", x, w, **SAME)), net.feeds)
+    assert [name.partition("_")[0] for name in result.algorithms_with("Conv")] == ["winograd"]
+
+
 def test_dead_filters_and_channels_do_not():
     net = Net()
     x, w = net.randn(1, 32, 28, 28), net.randn(32, 32, 3, 3)
-    w[3], w[4], w[:, 10:] = 0, 5e-9, 0
+    w[3], w[4], w[:, 10:], w[7, 2, 1, 1] = 0, 5e-9, 0, 0
     assert convolved(x, w)[1].startswith("winograd")

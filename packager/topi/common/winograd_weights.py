@@ -18,21 +18,25 @@ LARGEST_SCALE, SMALLEST_INNER_SCALE, FIRST_TAP_SCALE = range(3)
 _FILTERS_AT_ONCE = 128  # a multiple of what any packing pads them to
 _MAGNITUDES = (1e-9, 1e9)  # of the largest weight, for which the guard's range of inputs holds
 _NEGLIGIBLE = 1e-6  # of the largest weight: training leaves dead filters and channels below this
+_CHANCE_ZEROS = 2  # in a filter: weights that were rounded to half have one now and then
 _WHOLE_STEP = 2.0**-8  # multiples of this give exact sums of whole inputs
 
 
-def suits_winograd(weights: np.ndarray) -> bool:
+def suits_winograd(weights: np.ndarray, *, has_quantised_input: bool) -> bool:
     """Whether every filter looks learned.
 
     One that counts, averages or selects has results that are exact, or of one sign, or free of
     some of the window's cells. Models rely on that, and Winograd's rounding would spoil it.
+    Zeros that all filters share are known to the guard, and no marker fits in 8-bit input.
     """
     largest = np.maximum(weights.max(), -weights.min())
     if not _MAGNITUDES[0] <= float(largest) <= _MAGNITUDES[1]:
         return False
-    is_read = weights.any(axis=0).reshape(weights.shape[1], -1).any(axis=1)
+    is_read = np.maximum(weights.max(0), -weights.min(0)) > _NEGLIGIBLE * float(largest)
+    is_read = is_read.reshape(weights.shape[1], -1)
+    most_zeros = is_read.sum() // 2 if has_quantised_input else _CHANCE_ZEROS
     for part in _by_filters(weights):
-        filters = part.reshape(*part.shape[:2], -1).compress(is_read, 1).astype(np.float32)
+        filters = part.reshape(*part.shape[:2], -1).astype(np.float32)
         low, high = filters.min((1, 2)), filters.max((1, 2))
         steps = filters / _WHOLE_STEP
         is_designed = (
@@ -40,7 +44,7 @@ def suits_winograd(weights: np.ndarray) -> bool:
             | (high <= 0)
             | (steps == np.rint(steps)).all((1, 2))
             | (filters == filters[..., :1]).all((1, 2))
-            | ((filters == 0).mean((1, 2)) >= 0.5)
+            | (((filters == 0) & is_read).sum((1, 2)) > most_zeros)
         )
         if (is_designed & (np.maximum(high, -low) > _NEGLIGIBLE * float(largest))).any():
             return False
