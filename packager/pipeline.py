@@ -21,10 +21,13 @@ from packager.errors import PackagerError
 from packager.import_.importer import import_model
 from packager.import_.inputs import Bindings, each_combination
 from packager.import_.source import Source
-from packager.manifest import describe_dim
+from packager.manifest import describe_dim, read_manifest
+from packager.notices import logger
 from packager.passes import chosen_passes, run_passes
 from packager.passes.device import CPU, Device
 from packager.plan.dump import Dump
+from packager.plan.growth import constant_bytes, growth_note
+from packager.plan.plan import Plan
 from packager.plan.program import Lowered, Settings, plan_program
 from packager.plan.sharing import WeightPool, groups_sharing_weights
 from packager.plan.storage import plan_calls
@@ -75,7 +78,11 @@ def compile_model(recipe: Recipe, destination: Destination, report: Progress) ->
     else:
         choose = advice.chooser([call.workload for call in calls], best, default_choice)
     settings = Settings(flags.name, best, level, choose, dump, report, tuple(fallbacks))
-    emit(shapes, settings, output, forms, record, may_replace_other)
+    plan = emit(shapes, settings, output, forms, record, may_replace_other)
+    folded = constant_bytes(shape.graph for shape in shapes)
+    packed = read_manifest(output)["params_bytes"]
+    if note := growth_note(source.weight_bytes, folded, packed, plan):
+        logger.info("%s", note)
 
 
 @_explain_lack_of_memory()
@@ -125,6 +132,7 @@ def lower(
     report("importing", 0, 1)
     source = Source.of(model)
     graph, fixed = import_model(source, bindings)
+    source.weight_bytes = constant_bytes([graph])
     dump.graph(0, "import", graph)
     for number, (stage, graph) in enumerate(run_passes(graph, passes, device), 1):  # noqa: B020
         report("optimising", number, len(passes))
@@ -141,10 +149,11 @@ def emit(
     forms: Forms = PLAIN,
     record: Mapping[str, object] | None = None,
     may_replace_other: bool = False,
-) -> None:
+) -> Plan:
     plan = plan_program(shapes, settings)
     settings.progress("linking", 0, 1)
     write_bundle(plan, output, forms, record, may_replace_other=may_replace_other)
+    return plan
 
 
 def device_of(target: Target) -> Device:

@@ -24,6 +24,7 @@ class Source:
         self.metadata = {
             _as_text(entry.key): _as_text(entry.value) for entry in self._held[0].metadata_props
         }
+        self.weight_bytes = 0  # of those that the outputs need, once it has been imported
         self.warnings: set[str] = set()  # given so far: each shape imports the model again
 
     @staticmethod

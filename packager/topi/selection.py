@@ -81,7 +81,7 @@ def default_choice(workload: Workload, target: Target) -> Choice:
     options = [(t, schedule) for t in candidates(workload, target) for schedule in t.space()]
     if not options:
         return Choice(workload)
-    return Choice(workload, *min(options, key=lambda option: option[0].cycles(option[1])))
+    return Choice(workload, *min(options, key=lambda option: option[0].price(option[1])))
 
 
 def needs_of(anchor: Node) -> Needs:

@@ -27,7 +27,7 @@ def shared_choices(
         return dict.fromkeys(tasks, Choice(workloads[0]))
 
     def slowdowns(name: str) -> list[float]:
-        ratios = (each[name][0] / min(cycles for cycles, _ in each.values()) for each in options)
+        ratios = (each[name][0] / min(price for price, _ in each.values()) for each in options)
         return sorted(ratios, reverse=True)
 
     algorithm = min([name for name in common if name in preferred] or common, key=slowdowns)
@@ -35,11 +35,11 @@ def shared_choices(
 
 
 def _best_by_algorithm(workload: Workload, target: Target) -> dict[str, tuple[float, Choice]]:
-    """The estimated cycles of each algorithm's default schedule, with that schedule."""
+    """The price of each algorithm's default schedule, with that schedule."""
     best = {}
     for template in candidates(workload, target):
         if schedules := list(template.space()):
             schedule = min(schedules, key=template.cycles)
-            cycles = max(template.cycles(schedule), 1.0)
-            best[template.algorithm] = cycles, Choice(workload, template, schedule)
+            price = max(template.price(schedule), 1.0)
+            best[template.algorithm] = price, Choice(workload, template, schedule)
     return best

@@ -17,6 +17,9 @@ from packager.topi.tensor import Tensor
 from packager.topi.workload import Workload
 
 Schedule = TypeVar("Schedule")  # a frozen dataclass of integers
+# Larger weights cost disk, memory and start-up time. So beyond what it takes to read its added
+# bytes in each run, an algorithm must save the time of this many more reads.
+_READS_TO_SAVE = 1.25
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,18 @@ class Template(ABC, Generic[Schedule]):
 
     @abstractmethod
     def cycles(self, schedule: Schedule) -> float:
-        """An estimate from the target's description. The default schedule has the least."""
+        """An estimate from the target's description."""
+
+    @property
+    def added_bytes(self) -> int:
+        """By which its algorithm enlarges the weights."""
+        return 0
+
+    def price(self, schedule: Schedule) -> float:
+        """Its cycles, and a charge for the bytes that it adds. The default has the least."""
+        gpu = self.target.gpu
+        rate = gpu.memory_bytes_per_cycle if gpu else self.target.stream_bytes_per_cycle
+        return self.cycles(schedule) + _READS_TO_SAVE * self.added_bytes / rate
 
     @abstractmethod
     def write(self, k: Kernel, schedule: Schedule) -> None: ...

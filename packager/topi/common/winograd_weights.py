@@ -10,6 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from packager.kernel.memory import View
 from packager.topi.common.cook_toom import Transform, weight_recovery
 
 # The rows of the table of channel scales. A row for each tap follows them.
@@ -49,6 +50,11 @@ def suits_winograd(weights: np.ndarray, *, has_quantised_input: bool) -> bool:
         if (is_designed & (np.maximum(high, -low) > _NEGLIGIBLE * float(largest))).any():
             return False
     return True
+
+
+def added_bytes(weights: View, points: int) -> int:
+    filters, channels, *taps = weights.shape
+    return filters * channels * (points - math.prod(taps)) * weights.buffer.dtype.size
 
 
 def inner_taps(taps: int) -> range:

@@ -35,7 +35,7 @@ from packager.topi.common.cook_toom import (
     weighted_planes,
 )
 from packager.topi.common.winograd_guard import ChannelReader, Sums, TileScreen, convolve_directly
-from packager.topi.common.winograd_weights import pack_with_scales
+from packager.topi.common.winograd_weights import added_bytes, pack_with_scales
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import (
@@ -108,6 +108,10 @@ class Winograd(Template[WinogradSchedule]):
     @property
     def flops(self) -> int:
         return conv_flops(self)
+
+    @property
+    def added_bytes(self) -> int:
+        return added_bytes(self.view(1), self._points)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         return pack_with_scales(weights, [t for _, t in self._axes], self._transformed, axis=1)

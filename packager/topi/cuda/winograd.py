@@ -34,7 +34,7 @@ from packager.topi.common.cook_toom import (
     weighted_planes,
 )
 from packager.topi.common.winograd_guard import ChannelReader, Sums, TileScreen, convolve_directly
-from packager.topi.common.winograd_weights import pack_with_scales
+from packager.topi.common.winograd_weights import added_bytes, pack_with_scales
 from packager.topi.cuda import cost
 from packager.topi.cuda.epilogue import Epilogue
 from packager.topi.cuda.image import conv_epilogue, conv_window, is_packable_conv, load_or_zero
@@ -91,6 +91,10 @@ class Winograd(ProductTemplate):
     @property
     def flops(self) -> int:
         return conv_flops(self)
+
+    @property
+    def added_bytes(self) -> int:
+        return added_bytes(self.view(1), math.prod(self._sizes))
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         return pack_with_scales(weights, [t for _, t in self._axes], self._transformed, axis=-1)
