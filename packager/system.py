@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import platform
 import sys
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from packager.errors import PackagerError
@@ -29,6 +29,37 @@ def process_libc() -> str:
         return "glibc" if os.confstr("CS_GNU_LIBC_VERSION") else "musl"
     except (ValueError, OSError):
         return "musl"
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, up to its cgroup's CPU quota, as runtime_c counts."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    quotas = cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    return min([len(os.sched_getaffinity(0)), *quotas])
+
+
+def cgroup_quotas(membership: Path, mount: Path) -> Iterator[int]:
+    """In cores, rounded up, of the groups that `membership` names and of those above them."""
+    for line in _text_of(membership).split("\n"):  # ID:CONTROLLERS:PATH; v2 names no controller
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not path or (controllers and "cpu" not in controllers.split(",")):
+            continue
+        top, group = mount / "cpu" if controllers else mount, PurePosixPath(path.lstrip("/"))
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        # A container may be told the host's path and see only the top, so try every level.
+        for level in (group, *group.parents):
+            words = [word for name in files for word in _text_of(top / level / name).split()]
+            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+                quota, period = map(int, words)
+                yield -(-quota // period)
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
 
 
 def check_system(bundle: Path, manifest: Mapping[str, Any]) -> None:

@@ -20,6 +20,7 @@ from typing import Self
 
 from packager.children import Children, describe_ending
 from packager.errors import PackagerError
+from packager.system import usable_cores
 from packager.target import Target
 
 _MOST_WORKERS = 8  # one process writes the IR, and cannot keep more than these busy
@@ -75,8 +76,7 @@ class Compiler:
 
     def __init__(self, target: Target, *, listings: bool = False) -> None:
         self._target, self._listings = target, listings
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        self._threads = ThreadPoolExecutor(min(cores or 1, _MOST_WORKERS))
+        self._threads = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS))
         self._children = Children()
         self._workers: list[_Worker] = []
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
