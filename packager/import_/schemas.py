@@ -28,6 +28,8 @@ _CHOICES = {
     **dict.fromkeys(("noop_with_empty_axes", "periodic"), 2),
     "qk_matmul_output_mode": 4,
 }
+# Their schemas allow unchecked attributes, which onnx's Python API does not show.
+_TAKE_ANY_ATTRIBUTE = ("LayerNormalization",)
 
 
 @functools.cache
@@ -86,6 +88,20 @@ def schema_body(
     function = onnx.FunctionProto.FromString(content)
     require(function.node, "ONNX does not define it for these inputs and attributes")
     return function
+
+
+def meaningful_attributes(
+    schema: OpSchema, attributes: Mapping[str, AttributeProto]
+) -> dict[str, AttributeProto]:
+    """Without those that onnx's checker allows and runtimes ignore."""
+
+    def is_ignored(name: str, attribute: AttributeProto) -> bool:
+        if name == "auto_pad" and attribute.type == AttributeProto.STRING and not attribute.s:
+            return name in schema.attributes
+        is_free = name.startswith("__") or schema.name in _TAKE_ANY_ATTRIBUTE
+        return is_free and name not in schema.attributes
+
+    return {name: each for name, each in attributes.items() if not is_ignored(name, each)}
 
 
 def check_node(

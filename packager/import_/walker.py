@@ -25,6 +25,7 @@ from packager.import_.schemas import (
     default_attributes,
     find_schema,
     has_body,
+    meaningful_attributes,
     schema_body,
 )
 from packager.import_.tensors import read_tensor
@@ -185,6 +186,7 @@ class Walker:
         items = [item for item in inputs if not isinstance(item, Refused)]
         if len(items) < len(inputs):
             return self._blocked(step, inputs, scope)
+        attributes = meaningful_attributes(schema, attributes)
         check_node(schema, items, len(node.output), attributes)
         if not _is_native(schema):
             function = schema_body(schema, opset, node, attributes, items)
