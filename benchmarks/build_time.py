@@ -5,26 +5,40 @@ from __future__ import annotations
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
 import packager
+from benchmarks import graphs
 from benchmarks.models import fixed_dimensions
 from benchmarks.tables import ABSENT, markdown
 from packager.commands.running.timing import seconds_of
 
 GROWTH = 10
-# Each graph's blocks at its smaller size, and whether they differ. Equal blocks share their
-# kernels, so that their time is the passes' and the planner's.
-GRAPHS = {"equal blocks": (100, False), "blocks that all differ": (4, True)}
-_BLOCK_NODES = 5
-_CHANNELS, _SIDE = 32, 14
+
+
+@dataclass(frozen=True)
+class Growth:
+    make: Callable[[int], onnx.ModelProto]
+    size: int  # the smaller of the two
+    label: str
+
+
+GRAPHS = {
+    "equal blocks": Growth(graphs.residual_network, 100, "500 nodes in equal blocks"),
+    "blocks that all differ": Growth(
+        partial(graphs.residual_network, differ=True), 4, "20 nodes in blocks that all differ"
+    ),
+    "transposes": Growth(graphs.transposed_epilogue, 40, "a MatMul, and 40 of Transpose and Add"),
+    "ports": Growth(graphs.many_ports, 500, "500 inputs and outputs"),
+    "live tensors": Growth(graphs.live_tensors, 500, "500 tensors that are alive together"),
+    "audio": Growth(graphs.resampled_audio, 441_000, "a linear Resize of 441,000 samples"),
+    "rank": Growth(lambda n: graphs.resized_axes(n + 2), 1, "a linear Resize of rank 3, then 12"),
+}
 
 
 def command_seconds(model: Path, target: str) -> float:
@@ -36,48 +50,24 @@ def command_seconds(model: Path, target: str) -> float:
         return seconds_of(partial(subprocess.run, command, check=True, capture_output=True))
 
 
-def growth_seconds(blocks: int, differ: bool, target: str) -> list[float]:
-    """For a graph and one of `GROWTH` times the nodes. Imports are over by then."""
+def growth_seconds(growth: Growth, target: str) -> list[float]:
+    """For a graph and one of `GROWTH` times the size. Imports are over by then."""
 
-    def seconds(count: int) -> float:
-        model = _residual_network(count, differ)
+    def seconds(size: int) -> float:
+        model = growth.make(size)
         with tempfile.TemporaryDirectory() as folder:
             return seconds_of(lambda: packager.build(model, folder, target=target))
 
     seconds(1)
-    return [seconds(blocks), seconds(GROWTH * blocks)]
-
-
-def _residual_network(blocks: int, differ: bool) -> onnx.ModelProto:
-    rng = np.random.default_rng(0)
-    nodes: list[onnx.NodeProto] = []
-    weights: list[onnx.TensorProto] = []
-
-    def op(kind: str, *inputs: str, **attrs: Any) -> str:
-        nodes.append(helper.make_node(kind, inputs, [f"t{len(nodes)}"], **attrs))
-        return f"t{len(nodes) - 1}"
-
-    def weight(*shape: int) -> str:
-        weights.append(numpy_helper.from_array(rng.random(shape, np.float32), f"w{len(weights)}"))
-        return weights[-1].name
-
-    x = "x"
-    for block in range(blocks):
-        inner = _CHANNELS + differ * 16 * block
-        y = op("Relu", op("Conv", x, weight(inner, _CHANNELS, 3, 3), pads=[1] * 4))
-        x = op("Relu", op("Add", x, op("Conv", y, weight(_CHANNELS, inner, 1, 1))))
-    image = partial(
-        helper.make_tensor_value_info,
-        elem_type=onnx.TensorProto.FLOAT,
-        shape=(1, _CHANNELS, _SIDE, _SIDE),
-    )
-    graph = helper.make_graph(nodes, "blocks", [image("x")], [image(x)], weights)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+    return [seconds(growth.size), seconds(GROWTH * growth.size)]
 
 
 def build_table(commands: Mapping[str, float], growths: Mapping[str, Sequence[float]]) -> str:
     rows = [(name, f"{seconds:.1f}", ABSENT, ABSENT) for name, seconds in commands.items()]
     for name, (small, large) in growths.items():
-        label = f"{GRAPHS[name][0] * _BLOCK_NODES} nodes in {name}"
-        rows.append((label, f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}"))
-    return markdown(("graph", "build (s)", f"with {GROWTH} times the nodes (s)", "ratio"), rows)
+        rows.append((GRAPHS[name].label, f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}"))
+    return markdown(("graph", "build (s)", f"at {GROWTH} times the size (s)", "ratio"), rows)
+
+
+if __name__ == "__main__":
+    print(build_table({}, {name: growth_seconds(each, "host") for name, each in GRAPHS.items()}))

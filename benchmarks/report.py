@@ -6,7 +6,6 @@ python -m benchmarks.report MODELS_DIR [NAME ...] [--legacy DIR] [--logs DIR]
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,6 +36,7 @@ from packager.commands.console.exits import exit_status
 from packager.commands.console.terminal import plural, report
 from packager.emit.provenance import compiler_digest
 from packager.manifest import read_manifest
+from packager.system import usable_cores
 
 _PARTS = ("speed", "footprint", "builds")
 _TIMED_BUILDS = ("resnet50",)
@@ -117,7 +117,7 @@ def _footprint_text(groups: Sequence[_Group], results: Results) -> str:
 
 
 def _builds_text(groups: Sequence[_Group], results: Results, target: str) -> str:
-    cores = len(os.sched_getaffinity(0))
+    cores = usable_cores()
     recipe = (compiler_digest(), cores)
     models = {m.stem: m for group in groups for m in group.models if m.stem in _TIMED_BUILDS}
     commands = {
@@ -125,7 +125,7 @@ def _builds_text(groups: Sequence[_Group], results: Results, target: str) -> str
         for name, m in models.items()
     }
     growths = {
-        name: results.get(f"builds/{name}", recipe, partial(build_time.growth_seconds, *g, target))
+        name: results.get(f"builds/{name}", recipe, partial(build_time.growth_seconds, g, target))
         for name, g in build_time.GRAPHS.items()
     }
     return f"On {plural(cores, 'core')}:\n\n{build_time.build_table(commands, growths)}"

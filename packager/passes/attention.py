@@ -112,7 +112,7 @@ class _Finder:
         ends: set[Node] = set()
         values = [start]
         for value in values:
-            if value in self._uses.outputs or len(steps) > _MOST_STEPS:
+            if value in self._uses.outputs:
                 return None
             for reader in self._uses.readers[value]:
                 if not _is_step(reader, start):
@@ -120,6 +120,8 @@ class _Finder:
                 elif reader not in steps:
                     steps.append(reader)
                     values.append(reader.output)
+                if len(steps) > _MOST_STEPS:
+                    return None
         if len(ends) != 1:
             return None
         steps.sort(key=self._order.__getitem__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ import numpy as np
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, Value
 from packager.passes.queries import Uses
+
+_MOST_FOLDS = 8  # into one Conv, since each goes through all its weights
 
 
 @dataclass(frozen=True)
@@ -25,20 +28,23 @@ class _Affine:
 def fold_batch_norm(graph: Graph) -> Graph:
     uses = Uses(graph)
     producers: dict[Value, Node] = {}  # as rewritten
-    nodes = []
+    folds: Counter[Value] = Counter()
     for original in graph.nodes:
         node = original
         if affine := _as_affine(original):
-            before = producers.get(affine.source) if uses.only_reader(affine.source) else None
+            source = affine.source
+            may_fold = uses.only_reader(source) and folds[source] < _MOST_FOLDS
+            before = producers.get(source) if may_fold else None
             # What would not fit float32 stays as it is.
             with np.errstate(over="raise", invalid="ignore"), suppress(FloatingPointError):
                 if before and (absorbed := _absorbed(before, affine, node)):
                     node = absorbed
+                    folds[node.output] = folds[source] + (before.op == "Conv")
+                    del producers[source]  # and with it, its copy of the weights
                 elif node.op == "BatchNormalization":
                     node = _scale_and_shift(node, affine)
         producers[node.output] = node
-        nodes.append(node)
-    return graph.rewritten(nodes)
+    return graph.rewritten(producers.values())
 
 
 def _as_affine(node: Node) -> _Affine | None:

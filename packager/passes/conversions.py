@@ -63,7 +63,7 @@ class _Converter:
         if anchor is None:
             self.nodes.append(node)
             return
-        needs, output = needs_of(anchor), node.output
+        needs, output, outer = needs_of(anchor), node.output, set(node.inputs)
         members = []
         for member in node.members:
             inputs = list(member.inputs)
@@ -71,7 +71,7 @@ class _Converter:
                 if member is anchor:
                     axis = needs.input_axes.get(slot)
                 else:  # a residual
-                    is_whole = value in node.inputs and value and value.shape == output.shape
+                    is_whole = value in outer and value and value.shape == output.shape
                     axis = needs.output_axis if is_whole else None
                 if value and axis is not None:
                     inputs[slot] = self._with_innermost(value, axis)

@@ -14,6 +14,9 @@ import numpy as np
 from packager.ir.graph import Graph, Node, TensorType, Value
 from packager.passes.queries import Uses, ignores_axes, permutation
 
+# Each operator that advances repeats all the moves, so without a bound a chain takes square time.
+_MOST_MOVES = 8
+
 
 @dataclass(frozen=True)
 class _Moved:
@@ -33,7 +36,8 @@ def advance_epilogues(graph: Graph) -> Graph:
         if node.op in ("MatMul", "Gemm"):
             result = _Moved(node.output)
         elif value and _only_reorders_axes(node):
-            result = replace(results[value], moves=(*results[value].moves, node))
+            if len(results[value].moves) < _MOST_MOVES:
+                result = replace(results[value], moves=(*results[value].moves, node))
         elif value and ignores_axes(node) and [v.type for v in node.outputs] == [value.type]:
             if not results[value].moves:
                 result = _Moved(node.output)

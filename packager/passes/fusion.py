@@ -91,8 +91,8 @@ def _can_join(node: Node, readers: Sequence[Node], group: _Group, epilogues: set
     (reader, *others), size = readers, node.output.type.size
     return (
         not others
-        and reader.inputs.count(node.output) == 1
         and not has_trait(reader, Trait.BLEND)
         and kind_of(reader) in (Kind.ELEMENTWISE, Kind.MOVEMENT)
         and (kind is Kind.MOVEMENT or reader.output.type.size <= size)
+        and reader.inputs.count(node.output) == 1
     )

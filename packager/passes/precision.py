@@ -103,7 +103,8 @@ def _converted(node: Node, halves: dict[Value, Value]) -> Node:
         return Node("Cast", node.name, (source,), (result,), {"to": result.dtype.value})
 
     members = [_with_half_weights(member, halves) for member in node.members]
-    read = dict.fromkeys(v for member in members for v in member.operands if v in node.inputs)
+    outer = set(node.inputs)
+    read = dict.fromkeys(v for member in members for v in member.operands if v in outer)
     wide = {value: replace(value, data=None) for value in read if value in halves}
     widening = [cast(halves[value], result) for value, result in wide.items()]
     members = [member.substitute(wide) for member in members]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from packager.ir.limits import ARENA
 from packager.plan.plan import ALIGNMENT, Region
@@ -18,29 +19,71 @@ def aligned(size: int) -> int:
 def plan_arena(calls: Sequence[Call]) -> tuple[dict[Block, int], int]:
     """Each block's offset, and the arena's size, in bytes."""
     last_use = {place.block: n for n, call in enumerate(calls) for place in call.places}
+    lengths = {b: aligned(b.value.type.nbytes) for b in last_use if b.region is Region.ARENA}
     offsets: dict[Block, int] = {}
-    endings: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
-    live: list[tuple[int, int]] = []  # start and end, sorted
-    size = 0
+    endings: defaultdict[int, list[Block]] = defaultdict(list)
+    free = _FreeList(lengths.values())
     for number, call in enumerate(calls):
         for block in (place.block for place in call.places):
-            if block.region is Region.ARENA and block not in offsets:
-                length = aligned(block.value.type.nbytes)
-                offsets[block] = start = _first_gap(live, length)
-                bisect.insort(live, (start, start + length))
-                endings[last_use[block]].append((start, start + length))
-                size = max(size, start + length)
-        for span in endings.pop(number, ()):
-            live.remove(span)
+            if block in lengths and block not in offsets:
+                offsets[block] = free.take(lengths[block])
+                endings[last_use[block]].append(block)
+        for block in endings.pop(number, ()):
+            free.release(offsets[block], lengths[block])
+    size = max((offsets[block] + length for block, length in lengths.items()), default=0)
     ARENA.check(size, "the tensors between the model's kernels take {}")
     return offsets, size
 
 
-def _first_gap(live: Sequence[tuple[int, int]], length: int) -> int:
-    """The lowest that fits, which keeps reusing the memory that is in cache."""
-    start = 0
-    for taken, end in live:
-        if taken - start >= length:
-            break
-        start = max(start, end)
-    return start
+class _FreeList:
+    """First fit, which keeps reusing the memory that is in cache.
+
+    The gaps are segregated by the longest request that they fit, so no search goes through them.
+    """
+
+    def __init__(self, requests: Iterable[int]) -> None:
+        lengths = [0, *requests]
+        self._classes = sorted(set(lengths))
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+        # By class. A gap that has been taken or merged stays until it comes to the top.
+        self._heaps: dict[int, list[tuple[int, int]]] = {}
+        self._add(0, sum(lengths))
+
+    def take(self, length: int) -> int:
+        if not length:
+            return 0
+        fitting = [self._lowest(longest) for longest in list(self._heaps) if longest >= length]
+        start, end = min(filter(None, fitting))
+        self._remove(start, end)
+        self._add(start + length, end)
+        return start
+
+    def release(self, start: int, length: int) -> None:
+        if not length:
+            return
+        end = start + length
+        low, high = self._start_of.get(start, start), self._end_of.get(end, end)
+        self._remove(low, start)
+        self._remove(end, high)
+        self._add(low, high)
+
+    def _lowest(self, longest: int) -> tuple[int, int] | None:
+        heap = self._heaps[longest]
+        while heap:
+            start, end = heap[0]
+            if self._end_of.get(start) == end:
+                return start, end
+            heapq.heappop(heap)
+        del self._heaps[longest]
+        return None
+
+    def _add(self, start: int, end: int) -> None:
+        if start < end:
+            self._end_of[start], self._start_of[end] = end, start
+            longest = self._classes[bisect.bisect(self._classes, end - start) - 1]
+            heapq.heappush(self._heaps.setdefault(longest, []), (start, end))
+
+    def _remove(self, start: int, end: int) -> None:
+        if start < end:
+            del self._end_of[start], self._start_of[end]

@@ -47,14 +47,15 @@ def trace_dataflow(graph: Graph, calls: Sequence[Call], arena: Mapping[Block, in
     for block in numbers:
         if block.region is Region.OUTPUT:  # no call need read or write all of it
             show(block.value, whole_of(block))
+    output_names = list(graph.outputs)
     return Dataflow(
-        [_buffer(block, graph, arena) for block in numbers],
+        [_buffer(block, output_names, arena) for block in numbers],
         steps,
         sorted(visible.values(), key=lambda tensor: tensor.node),
     )
 
 
-def _buffer(block: Block, graph: Graph, arena: Mapping[Block, int]) -> Buffer:
+def _buffer(block: Block, output_names: Sequence[str], arena: Mapping[Block, int]) -> Buffer:
     value = block.value
-    name = list(graph.outputs)[block.index] if block.region is Region.OUTPUT else value.name
+    name = output_names[block.index] if block.region is Region.OUTPUT else value.name
     return Buffer(name, block.region.name.lower(), arena.get(block, 0), value.type.nbytes)

@@ -44,7 +44,7 @@ def groups_sharing_weights(calls: Iterable[Call]) -> list[tuple[Workload, ...]]:
             if own is not group:
                 group += own
                 group_of.update(dict.fromkeys(own, group))
-    return list(dict.fromkeys(map(tuple, group_of.values())))
+    return list(map(tuple, {id(group): group for group in group_of.values()}.values()))
 
 
 def _packed_weights(call: Call) -> list[_WeightKey]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from packager.ir.graph import Node, Value
 from packager.plan.plan import Address, Region
 from packager.plan.weights import Weights
@@ -11,19 +14,22 @@ from packager.topi.workload import distinct_inputs
 
 def traffic(node: Node, addresses: tuple[Address, ...], weights: Weights) -> tuple[int, int]:
     """Of weights, as they are packed, and of other tensors."""
+    readers: defaultdict[Value, list[Node]] = defaultdict(list)
+    for member in node.members:
+        for value in distinct_inputs(member):
+            readers[value].append(member)
     of_weights = of_tensors = 0
     for value, address in zip((*distinct_inputs(node), *node.outputs), addresses, strict=False):
         size = value.type.nbytes
         if address.region is Region.PARAMS:
-            of_weights += _used(node, value, weights.bytes_at.get(address.offset, size))
+            of_weights += _used(readers[value], value, weights.bytes_at.get(address.offset, size))
         else:
-            of_tensors += _used(node, value, size)
+            of_tensors += _used(readers[value], value, size)
     return of_weights, of_tensors
 
 
-def _used(node: Node, value: Value, size: int) -> int:
+def _used(readers: Sequence[Node], value: Value, size: int) -> int:
     """All of an argument, unless the kernel only picks from it, as Gather does."""
-    readers = [member for member in node.members if value in member.operands]
     if readers and all(kind_of(reader) is Kind.MOVEMENT for reader in readers):
         return min(size, sum(reader.output.type.size for reader in readers) * value.dtype.size)
     return size
