@@ -36,6 +36,8 @@ _OFFSETS = {
     "tf_half_pixel_for_nn": (0.5, 0),
 }
 _HALFWAY_TOLERANCE = 1e-6  # within which onnxruntime sees a tie
+_FLOAT32_INTEGERS = 1 << 24  # beyond this, it cannot tell neighbouring positions apart
+_LONG_AXIS = 1 << 15  # beyond this, float32 coordinates are 1/256 of a sample apart or more
 
 
 def divergences(graph: Graph) -> list[str]:
@@ -91,27 +93,52 @@ def _of_same_padding(node: Node) -> Iterator[str]:
 
 
 def _of_resize(node: Node) -> Iterator[str]:
-    x = node.operands[0]
-    changes = stretches(x.shape, **_among(node, Scaling.__annotations__))
+    if node.attrs.get("original_shape") and not node.attrs["to"]:
+        return  # the last of its passes speaks for all
+    shape = node.attrs.get("original_shape") or node.operands[0].shape
+    changes = stretches(shape, **_among(node, Scaling.__annotations__))
     if node.attrs.get("mode", "nearest") == "nearest":
         if any(map(_float32_misses_a_tie, changes)):
-            yield "a sample lies exactly on a tie, which onnxruntime's float32 coordinates miss"
-    elif changes and x.dtype.is_integer and not node.attrs.get("antialias"):
+            yield (
+                "a sample lies exactly on a tie, or next to one, "
+                "which onnxruntime's float32 coordinates miss"
+            )
+    elif changes and node.output.dtype.is_integer and not node.attrs.get("antialias"):
         yield "interpolated integers are rounded, as in PyTorch, and onnxruntime truncates them"
+    elif any(map(_float32_drifts, changes)):
+        yield "an axis is so long that onnxruntime's float32 coordinates shift its samples"
 
 
-def _float32_misses_a_tie(stretch: Stretch) -> bool:
-    if stretch.transformation not in _OFFSETS or stretch.new == 1:
-        return False
+def _float32_sources(stretch: Stretch, positions: np.ndarray) -> np.ndarray:
     before, after = _OFFSETS[stretch.transformation]
-    positions, scale = np.arange(stretch.new, dtype=np.float32), np.float32(stretch.scale)
+    positions, scale = positions.astype(np.float32), np.float32(stretch.scale)
     at = (positions + before) / scale - after
     if stretch.transformation == "half_pixel_symmetric":  # partly in float64
         shift = stretch.old / 2 * (1 - stretch.new / (scale * stretch.old))
         at = (shift + (positions.astype(float) + before) / scale - after).astype(np.float32)
-    at = at.astype(float)
-    if stretch.rounding.startswith("round"):
-        halfway = np.floor(at) + 0.5
-        at = np.where(abs(at - halfway) <= _HALFWAY_TOLERANCE, halfway, at)
-    theirs = np.clip(ROUNDINGS[stretch.rounding](at, 1), 0, stretch.old - 1)
-    return bool((theirs != stretch.nearest()).any())
+    return np.asarray(at, float)
+
+
+def _float32_misses_a_tie(stretch: Stretch) -> bool:
+    if stretch.transformation not in _OFFSETS or 1 in (stretch.old, stretch.new):
+        return False
+
+    def differs(positions: np.ndarray) -> bool:
+        at = _float32_sources(stretch, positions)
+        if stretch.rounding.startswith("round"):
+            halfway = np.floor(at) + 0.5
+            at = np.where(abs(at - halfway) <= _HALFWAY_TOLERANCE, halfway, at)
+        picks = ROUNDINGS[stretch.rounding](at, 1), stretch.nearest(positions)
+        theirs, ours = (np.clip(each, 0, stretch.old - 1) for each in picks)
+        return bool((theirs != ours).any())
+
+    return stretch.new > _FLOAT32_INTEGERS or any(map(differs, stretch.chunks()))
+
+
+def _float32_drifts(stretch: Stretch) -> bool:
+    """Float32 is exact where the step is a power of two, while it has digits for the fractions."""
+    if stretch.old <= _LONG_AXIS or stretch.new == 1:
+        return False
+    is_dyadic = (stretch.scale.numerator * stretch.scale.denominator).bit_count() == 1
+    is_plain = stretch.transformation in _OFFSETS
+    return not (is_dyadic and is_plain and 2 * max(stretch.old, stretch.new) <= _FLOAT32_INTEGERS)

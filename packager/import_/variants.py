@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from packager.import_.call import Call, Item, handles
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
 from packager.topi.operators.normalization import TRAINING_BATCH_NORM
+from packager.topi.operators.resize import Scaling, passes_of, stretches
 from packager.topi.tensor import require
 from packager.topi.widening import is_half
 
@@ -58,3 +60,20 @@ def batch_normalization(call: Call, *inputs: Value) -> Sequence[Item]:
         return call.builder.add(TRAINING_BATCH_NORM, call.name, inputs, attrs, call.outputs)
     require(not gives_statistics, "it gives running statistics only with training_mode=1")
     return [call.emit(call.op, *inputs, **attrs)]
+
+
+@handles("Resize", "Upsample")
+def resize(call: Call, x: Value, *lists: Value | None) -> Sequence[Item]:
+    """Interpolation is separable, and one kernel's reads are exponential in its axes."""
+    names = ("roi", "scales", "sizes") if call.opset >= 11 else ("scales",)
+    attrs: dict[str, Any] = {**call.attrs, "opset": call.opset}
+    attrs |= {name: call.numbers(v, name) for name, v in zip(names, lists, strict=False) if v}
+    scaling = {name: value for name, value in attrs.items() if name in Scaling.__annotations__}
+    count = len(passes_of(stretches(x.shape, **scaling), attrs.get("mode", "nearest")))
+    if count == 1:
+        return [call.emit(call.op, x, **attrs)]
+    result = x
+    for step in range(count):
+        to = x.dtype.arithmetic.value if step == count - 1 else 0
+        result = call.emit(call.op, result, **attrs, original_shape=x.shape, step=step, to=to)
+    return [call.emit("Cast", result, to=x.dtype.value) if is_half(x) else result]

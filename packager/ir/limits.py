@@ -60,6 +60,7 @@ PORT = Limit("an input or output", 32 * _GIB, _CHECK_SHAPES, is_bytes=True)
 ARENA = Limit("the arena", 128 * _GIB, "build for smaller inputs, or at -O3", is_bytes=True)
 WINDOW = Limit("a window", 1 << 24, "check the node's kernel, strides, dilations and pads")
 TABLE = Limit("a table", 1 << 24, _CHECK_SHAPES)
+TRANSFORM = Limit("a Fourier transform", 1 << 24, _CHECK_SHAPES)
 SHAPES = Limit("shapes in a bundle", 1024, "give --dim fewer sizes, or build several bundles")
 
 _STORE_IT = "check the shapes, or store the constant in the model"

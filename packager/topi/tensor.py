@@ -23,6 +23,9 @@ Position: TypeAlias = tuple[Expr, ...]
 # check(condition, reason) is the condition, and fails the run where that is false.
 Check: TypeAlias = Callable[[Expr, str], Expr]
 
+# Entries. A table costs the build 200 bytes for each, so a kernel computes a longer one's itself.
+LONGEST_TABLE = 1 << 18
+
 
 class OperatorError(PackagerError):
     """A definition refuses its inputs or attributes. The importer adds the node's name."""

@@ -8,6 +8,7 @@ from onnx_text import parse
 from packager.ir import limits
 
 M = 10**6
+CROP = 'coordinate_transformation_mode = "tf_crop_and_resize"'
 
 
 def graph(nodes, x="float[1]", constants="", opset=21):
@@ -130,19 +131,31 @@ PAST_A_LIMIT = {
     "EyeLike": (summed("t = EyeLike(x)", x="float[50000, 50000]"), limits.CONSTANT),
     "thin EyeLike": (summed("t = EyeLike(x)", x=f"float[{2**30}, 1]"), limits.FOLDED),
     "Pad": (summed("t = Pad(x, s)", ints("s", 2**62, 2**62)), limits.TENSOR),
-    "Resize": (summed("t = Resize(x, , , s)", ints("s", 2**30)), limits.TABLE),
+    "Resize": (summed("t = Resize(x, , , s)", ints("s", 2**40)), limits.TENSOR),
+    "cropped Resize": (
+        summed(
+            f"t = Resize<{CROP}>(x, c, , s)",
+            "float[2] c = {1e-20, 0.7}",
+            ints("s", 2**30),
+            x="float[9]",
+        ),
+        limits.TABLE,
+    ),
     "Resize by a scale": (
         summed("t = Resize(x, , s)", "float[1] s = {3e38}", x="float[9]"),
-        limits.TABLE,
+        limits.TENSOR,
     ),
     "smoothed Resize": (
         summed(
             't = Resize<mode = "cubic", antialias = 1>(x, , , s)', ints("s", 1), x=f"float[{2**30}]"
         ),
-        limits.TABLE,
+        limits.WINDOW,
     ),
     "HannWindow": (summed("t = HannWindow(n)", f"int64 n = {{{2**31}}}"), limits.FOLDED),
-    "DFT": (summed("t = DFT(x, n)", f"int64 n = {{{2**31}}}", x="float[1, 4, 1]"), limits.TABLE),
+    "DFT": (
+        summed("t = DFT(x, n)", f"int64 n = {{{2**31}}}", x="float[1, 4, 1]"),
+        limits.TRANSFORM,
+    ),
     "n-grams": (summed(f"t = TfIdfVectorizer<{NGRAMS}>(x)", x="int64[4]"), limits.TABLE),
     "kernel": (
         summed(
@@ -215,6 +228,7 @@ PAST_A_LIMIT = {
 # These are within every limit, and must cost the build as little.
 WITHIN_THE_LIMITS = {
     "fill": summed("t = ConstantOfShape(s)", ints("s", 30000, 30000)),
+    "Resize": summed("t = Resize(x, , , s)", ints("s", 2**30)),
     "constant that doubles": doubled(29),
     "product": summed("a = ConstantOfShape(s)  t = MatMul(a, a)", ints("s", 4000, 4000)),
     "determinant": summed("a = ConstantOfShape(s)  t = Det(a)", ints("s", 4000, 4000)),

@@ -1,22 +1,30 @@
-"""Resizing, one axis after the other, from tables of positions and weights."""
+"""Resizing, one axis after the other.
+
+An axis's positions and weights come from a table, or for a long axis from the kernel itself.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Required, TypedDict, Unpack
+from typing import Any, Required, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
 from packager.ir.dtype import DType
+from packager.ir.limits import TENSOR, WINDOW
 from packager.kernel import expr as e
 from packager.kernel.access import reduce
+from packager.kernel.evaluate import evaluate
 from packager.kernel.expr import Expr
+from packager.topi.arguments import numbered_type
+from packager.topi.operators.sampling import clamped_index
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import (
+    LONGEST_TABLE,
     OperatorError,
     Tensor,
     compute,
@@ -29,10 +37,12 @@ from packager.topi.tensor import (
 )
 
 _MOST_UNROLLED_TAPS = 4
+_MOST_BLENDED_AXES = 3  # in one kernel, whose reads multiply with each axis
+_CHUNK = 1 << 16  # positions that numpy works on at once
 _HALF = Fraction(1, 2)
 _WHOLE = (Fraction(0), Fraction(1))
 # Of numerators over a denominator. Integers make a tie exactly a tie.
-ROUNDINGS: Mapping[str, Callable[[np.ndarray, int], np.ndarray]] = {
+ROUNDINGS: Mapping[str, Callable[[Any, int], Any]] = {
     "round_prefer_floor": lambda n, d: -((d - 2 * n) // (2 * d)),
     "round_prefer_ceil": lambda n, d: (2 * n + d) // (2 * d),
     "floor": lambda n, d: n // d,
@@ -69,16 +79,49 @@ class Stretch:
     def is_identity(self) -> bool:
         return self.old == self.new and self.scale == 1 and self.region == _WHOLE
 
-    def sources(self) -> tuple[np.ndarray, int]:
-        """The exact input coordinate of each output position: numerators, and their denominator."""
+    @functools.cached_property
+    def _line(self) -> tuple[int, int, int]:
+        """The exact input coordinate of position `i` is `(start + i * stride) / denominator`."""
         first, step = map(Fraction, self._first_and_step())
         denominator = math.lcm(first.denominator, step.denominator)
-        start, stride = int(first * denominator), int(step * denominator)
-        fits = abs(start) + abs(stride) * self.new + denominator < 2**61
-        return start + np.arange(self.new, dtype=np.int64 if fits else object) * stride, denominator
+        return int(first * denominator), int(step * denominator), denominator
 
-    def nearest(self) -> np.ndarray:
-        return np.asarray(np.clip(ROUNDINGS[self.rounding](*self.sources()), 0, self.old - 1))
+    @property
+    def fits_int64(self) -> bool:
+        """Whether the coordinates' numerators do, with room for rounding them."""
+        start, stride, denominator = self._line
+        return abs(start) + abs(stride) * self.new + denominator < 2**61
+
+    @property
+    def hits_samples(self) -> bool:
+        """Whether every coordinate is a whole number."""
+        return self._line[2] == 1
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The output positions."""
+        return (np.arange(n, min(n + _CHUNK, self.new)) for n in range(0, self.new, _CHUNK))
+
+    def source(self, position: Expr) -> Expr:
+        """An output position's input coordinate, in float64."""
+        line = self._line if self.fits_int64 else (*self._first_and_step(), 1)
+        start, stride, denominator = map(float, line)
+        return (_as_real(position, self.new) * stride + start) / denominator
+
+    def nearest(self, position: Any) -> Any:
+        """Of an array of output positions or, if `fits_int64`, of an expression. Not clamped."""
+        start, stride, denominator = self._line
+        exact = position if self.fits_int64 else position.astype(object)
+        return ROUNDINGS[self.rounding](exact * stride + start, denominator)
+
+    def covers(self, position: Expr) -> Expr:
+        """Whether an output position's coordinate lies within the input."""
+        start, stride, denominator = self._line
+        last = (self.old - 1) * denominator
+        if not stride:
+            return e.const(0 <= start <= last, DType.BOOL)
+        low, high = sorted(Fraction(edge - start, stride) for edge in (0, last))
+        first, stop = (min(max(n, 0), self.new) for n in (math.ceil(low), math.floor(high) + 1))
+        return e.within(position - first, stop - first)
 
     def _first_and_step(self) -> tuple[Fraction | int, Fraction | int]:
         step, last, (start, end) = 1 / self.scale, self.old - 1, self.region
@@ -102,6 +145,11 @@ class Stretch:
         raise OperatorError(
             f"its coordinate_transformation_mode {self.transformation!r} is unknown"
         )
+
+
+def _as_real(index: Expr, stop: int) -> Expr:
+    """By way of 32 bits where they do, as few CPUs convert vectors of longer integers."""
+    return e.cast(e.cast(index, DType.INT32 if stop < 1 << 31 else DType.INT64), DType.FLOAT64)
 
 
 def _meant(number: float, *guesses: Fraction) -> Fraction:
@@ -147,7 +195,7 @@ def stretches(
             sizes = [int(ratios[0] * extent + _HALF) for extent in old]
     else:
         for scale, extent in zip(scales, old, strict=True):
-            require_tabled(int(scale * extent) if scale > 1 else 0)
+            TENSOR.check(int(Fraction(scale) * max(extent, 1)), "it scales an axis to {} or more")
         # In single precision, where 10 times 0.7 is 7 as the model's author meant.
         sizes = [int(np.float32(scale) * extent) for scale, extent in zip(scales, old, strict=True)]
         ratios = [
@@ -162,66 +210,122 @@ def stretches(
     return [stretch for stretch in result if not stretch.is_identity]
 
 
-def _triangle(distance: np.ndarray) -> np.ndarray:
-    return np.asarray(np.maximum(1 - distance, 0))
+def passes_of(changes: Sequence[Stretch], mode: str) -> list[Sequence[Stretch]]:
+    """The axes of each kernel. Those that shrink go first, so no result outgrows both ends."""
+    if mode == "nearest" or len(changes) <= _MOST_BLENDED_AXES:
+        return [changes]
+    ordered = sorted(changes, key=lambda stretch: Fraction(stretch.new, stretch.old or 1))
+    return [ordered[n : n + _MOST_BLENDED_AXES] for n in range(0, len(ordered), _MOST_BLENDED_AXES)]
 
 
-def _cubic(a: float, distance: np.ndarray) -> np.ndarray:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = a * (distance - 1) * (distance - 2) ** 2
-    return np.asarray(np.select([distance <= 1, distance < 2], [near, far]))
+def _triangle(distance: Expr) -> Expr:
+    return e.maximum(1 - distance, 0)
+
+
+def _cubic(a: float, distance: Expr) -> Expr:
+    near = ((a + 2) * distance - (a + 3)) * (distance * distance) + 1
+    far = a * (distance - 1) * ((distance - 2) * (distance - 2))
+    return e.select(distance <= 1, near, e.select(distance < 2, far, 0))
+
+
+_ByTap: TypeAlias = Callable[[Expr, Expr], Expr]  # of a tap and an output position
+
+
+@dataclass(frozen=True)
+class _Taps:
+    count: int
+    position: _ByTap  # in the input
+    weight: _ByTap | None = None  # None for a copy
+
+
+def _tabled_positions(stretch: Stretch, positions: np.ndarray) -> _ByTap:
+    picks = table(positions.astype(np.int32 if stretch.old <= 1 << 31 else np.int64))
+    return lambda tap, i: e.cast(picks[tap, i], DType.INDEX)
+
+
+def _nearest_tap(stretch: Stretch) -> _Taps:
+    last = stretch.old - 1
+    if stretch.new > LONGEST_TABLE and stretch.fits_int64:
+        return _Taps(1, lambda _, i: e.clamp(stretch.nearest(i), 0, last))
+    require_tabled(stretch.new)
+    picks = [np.clip(stretch.nearest(i), 0, last).astype(np.int64) for i in stretch.chunks()]
+    return _Taps(1, _tabled_positions(stretch, np.concatenate(picks)[None]))
 
 
 @dataclass(frozen=True)
 class _Filter:
-    weight: Callable[[np.ndarray], np.ndarray]  # of the distance
+    curve: Callable[[Expr], Expr]  # the weight at a distance
     radius: int
     antialias: bool
     exclude_outside: bool
+    real: DType
 
-    def taps(self, stretch: Stretch) -> tuple[np.ndarray, np.ndarray]:
-        """Input positions and their weights, each as [tap, output position]."""
-        sources = np.divide(*stretch.sources()).astype(np.float64)
+    def taps(self, stretch: Stretch) -> _Taps:
         squeeze = min(float(stretch.scale), 1) if self.antialias else 1
         reach = math.ceil(self.radius / squeeze)
-        require_tabled(reach // self.radius * stretch.new)
-        positions = np.floor(sources) + np.arange(1 - reach, 1 + reach)[:, None]
-        weights = self.weight(np.abs(positions - sources) * squeeze)
-        if self.exclude_outside:
-            weights = weights * ((positions >= 0) & (positions < stretch.old))
-        total = weights.sum(axis=0)
-        used = weights.any(axis=1)
-        return positions[used], weights[used] / np.where(total == 0, 1, total)
+        WINDOW.check(2 * reach, "its filter has {} taps")
+        first, count = (0, 1) if stretch.hits_samples and squeeze == 1 else (1 - reach, 2 * reach)
+
+        def place(tap: Expr, i: Expr) -> Expr:
+            return e.unary("floor", stretch.source(i)) + _as_real(tap + first, count)
+
+        def position(tap: Expr, i: Expr) -> Expr:
+            return clamped_index(place(tap, i), 0, stretch.old - 1)
+
+        def weight(tap: Expr, i: Expr) -> Expr:
+            at = place(tap, i)
+            value = self.curve(abs(at - stretch.source(i)) * squeeze)
+            is_inside = (at >= 0) & (at < stretch.old)
+            return e.select(is_inside, value, 0) if self.exclude_outside else value
+
+        def share(tap: Expr, i: Expr) -> Expr:
+            if squeeze == 1 and not self.exclude_outside:  # they add up to 1 as they are
+                return e.cast(weight(tap, i), self.real)
+            return e.cast(weight(tap, i) * inverse_total(i), self.real)
+
+        @functools.cache
+        def inverse_total(i: Expr) -> Expr:
+            total = reduce("sum", [count], lambda tap: weight(tap, i))
+            return 1 / e.select(e.equal(total, 0), 1, total)
+
+        if count * stretch.new > LONGEST_TABLE:
+            return _Taps(count, position, share)
+        shape = (count, stretch.new)
+        positions = evaluate(shape, DType.INDEX, lambda at: position(*at), {})
+        weights = evaluate(shape, DType.FLOAT64, lambda at: weight(*at), {})
+        total, used = weights.sum(axis=0), weights.any(axis=1)
+        shares = table((weights[used] / np.where(total == 0, 1, total)).astype(self.real.numpy))
+        picks = _tabled_positions(stretch, positions[used])
+        return _Taps(int(used.sum()), picks, lambda tap, i: shares[tap, i])
 
 
 def _resampled(
-    x: Tensor, stretch: Stretch, positions: np.ndarray, weights: np.ndarray | None = None
+    x: Tensor, stretch: Stretch, taps_of: Callable[[Stretch], _Taps], dtype: DType
 ) -> Tensor:
-    """Weighted sums of `x` along one axis, or without `weights` copies of its elements."""
+    """Weighted sums of `x` along one axis, or copies of its elements."""
     axis = stretch.axis
-    shape = (*x.shape[:axis], stretch.new, *x.shape[axis + 1 :])
-    picks = table(np.clip(positions, 0, stretch.old - 1).astype(np.int32))
-
-    def picked(i: Sequence[Expr], tap: e.Index) -> Expr:
-        return x[placed(i, [axis], [e.cast(picks[tap, i[axis]], DType.INDEX)])]
-
-    if weights is None:
-        return compute(shape, x.dtype, lambda *i: picked(i, 0))
-    real = DType.FLOAT64 if x.dtype.size == 8 or x.dtype is DType.INT32 else DType.FLOAT32
-    factors, taps = table(weights.astype(real.numpy)), len(weights)
+    lazy_taps = functools.cache(lambda: taps_of(stretch))  # most callers want only the type
 
     def element(*i: Expr) -> Expr:
-        def term(tap: e.Index) -> tuple[Expr, Expr]:
-            return e.cast(picked(i, tap), real), factors[tap, i[axis]]
+        taps, first = lazy_taps(), e.index(0)
 
-        if not 0 < taps <= _MOST_UNROLLED_TAPS:
-            return reduce("sum", [taps], lambda tap: e.binary("mul", *term(tap)))
-        total = e.binary("mul", *term(0))
-        for tap in range(1, taps):
-            total = e.fma(*term(tap), total)
+        def picked(tap: Expr) -> Expr:
+            return x[placed(i, [axis], [taps.position(tap, i[axis])])]
+
+        if (weight := taps.weight) is None:
+            return picked(first)
+
+        def term(tap: Expr) -> tuple[Expr, Expr]:
+            return e.cast(picked(tap), dtype), weight(tap, i[axis])
+
+        if not 0 < taps.count <= _MOST_UNROLLED_TAPS:
+            return reduce("sum", [taps.count], lambda tap: e.binary("mul", *term(tap)))
+        total = e.binary("mul", *term(first))
+        for tap in range(1, taps.count):
+            total = e.fma(*term(e.index(tap)), total)
         return total
 
-    return compute(shape, real, element)
+    return compute((*x.shape[:axis], stretch.new, *x.shape[axis + 1 :]), dtype, element)
 
 
 def _traits(attrs: Mapping[str, Any]) -> Trait:
@@ -237,30 +341,36 @@ def resize(
     antialias: int = 0,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
+    original_shape: Sequence[int] = (),
+    step: int = 0,
+    to: int = 0,
     **scaling: Unpack[Scaling],
 ) -> Tensor:
+    """The last three are not ONNX's. The importer makes a node for each of `passes_of`, and tells
+    it the shape that the first reads, its place among them, and the type that the last gives."""
     require_one_of("mode", mode, ("nearest", "linear", "bilinear", "cubic"))
-    weight = functools.partial(_cubic, cubic_coeff_a) if mode == "cubic" else _triangle
-    blend = _Filter(weight, 2 if mode == "cubic" else 1, bool(antialias), bool(exclude_outside))
-    result, covered = x, {}
-    for stretch in reversed(stretches(x.shape, **scaling)):
-        require_tabled(stretch.new)
-        if not stretch.new:
-            result = _resampled(result, stretch, np.zeros((1, 0)))
-            continue
-        if mode == "nearest":
-            result = _resampled(result, stretch, stretch.nearest()[None])
-        else:
-            result = _resampled(result, stretch, *blend.taps(stretch))
-        if stretch.transformation == "tf_crop_and_resize":
-            at, denominator = stretch.sources()
-            covered[stretch.axis] = table((at >= 0) & (at <= (stretch.old - 1) * denominator))
+    changes = stretches(original_shape or x.shape, **scaling)
+    passes = passes_of(changes, mode)
+    taps_of: Callable[[Stretch], _Taps] = _nearest_tap
+    real = x.dtype
+    if mode != "nearest":
+        real = DType.FLOAT64 if x.dtype.size == 8 or x.dtype is DType.INT32 else DType.FLOAT32
+        curve = functools.partial(_cubic, cubic_coeff_a) if mode == "cubic" else _triangle
+        radius = 2 if mode == "cubic" else 1
+        taps_of = _Filter(curve, radius, bool(antialias), bool(exclude_outside), real).taps
+    result = x
+    for stretch in reversed(passes[step]):
+        result = _resampled(result, stretch, taps_of, real)
+    if step < len(passes) - 1:
+        return result
+    dtype = numbered_type(to) if to else x.dtype
+    cropped = [s for s in reversed(changes) if s.transformation == "tf_crop_and_resize"]
 
     def element(*i: Expr) -> Expr:
         value = result[i]
-        if value.dtype.is_float and not x.dtype.is_float:  # halves go up, as in PyTorch
-            value = e.clamp(e.unary("floor", value + 0.5), x.dtype.lowest, x.dtype.highest)
+        if value.dtype.is_float and not dtype.is_float:  # halves go up, as in PyTorch
+            value = e.clamp(e.unary("floor", value + 0.5), dtype.lowest, dtype.highest)
         outside = e.cast(e.const(extrapolation_value, DType.FLOAT32), value.dtype)
-        return e.select(e.all_of(mask[i[axis]] for axis, mask in covered.items()), value, outside)
+        return e.select(e.all_of(s.covers(i[s.axis]) for s in cropped), value, outside)
 
-    return compute(result.shape, x.dtype, element)
+    return compute(result.shape, dtype, element)

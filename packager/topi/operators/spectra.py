@@ -10,6 +10,7 @@ import numpy as np
 
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
+from packager.ir.limits import TRANSFORM
 from packager.kernel import expr as e
 from packager.kernel.access import guard, reduce
 from packager.kernel.builder import Kernel
@@ -20,18 +21,19 @@ from packager.topi.arguments import numbered_type, sole_element, sole_number
 from packager.topi.registry import Kind, operator
 from packager.topi.routine import Box, Write, assign, fill, tasks
 from packager.topi.tensor import (
+    LONGEST_TABLE,
     Position,
     Routine,
     Tensor,
     compute,
     from_view,
     require,
-    require_tabled,
     table,
 )
 
 _RUN = 16  # lines that are transformed side by side, as the lanes of vectors
 _MOST_SIDE_BY_SIDE = 1 << 16  # samples
+_FINE_ROOTS = 1 << 11
 
 
 def _radices(length: int) -> list[int]:
@@ -44,12 +46,32 @@ def _radices(length: int) -> list[int]:
     return factors + [length] * (length > 1)
 
 
-def _roots(length: int, inverse: bool) -> Tensor:
-    """The real and imaginary parts of the roots of unity, exact on the axes."""
-    turns = np.arange(length) / length
+def _tabled_roots(steps: np.ndarray, length: int, inverse: bool) -> Tensor:
+    turns = steps / length
     roots = np.stack([np.cos(2 * np.pi * turns), np.sin(2 * np.pi * turns)])
     roots = np.where(turns * 4 % 1 == 0, np.rint(roots), roots)
     return table(roots * [[1], [1 if inverse else -1]])
+
+
+def _roots(length: int, inverse: bool) -> Tensor:
+    """The real and imaginary parts of the roots of unity, exact on the axes."""
+    if length <= LONGEST_TABLE:
+        return _tabled_roots(np.arange(length), length, inverse)
+    # Each is the product of two from short tables. Those on the axes are in the coarse one.
+    span = length // math.gcd(length, 4)
+    firsts = np.arange(0, length, span)[:, None] + np.arange(0, span, _FINE_ROOTS)
+    coarse = _tabled_roots(firsts.ravel(), length, inverse)
+    fine = _tabled_roots(np.arange(_FINE_ROOTS), length, inverse)
+
+    def element(part: Expr, turn: Expr) -> Expr:
+        c, f = (
+            turn // span * firsts.shape[1] + turn % span // _FINE_ROOTS,
+            turn % span % _FINE_ROOTS,
+        )
+        crossed = coarse[1 - part, c] * fine[1, f]
+        return e.fma(coarse[part, c], fine[0, f], e.select(part > 0, crossed, -crossed))
+
+    return compute((2, length), DType.FLOAT64, element)
 
 
 @dataclass(frozen=True)
@@ -71,7 +93,7 @@ class _Transform:
         return (*shape[: self.along], *shape[self.along + 1 : -1])
 
     def routine(self) -> Routine:
-        require_tabled(self.length)
+        TRANSFORM.check(self.length, "its length is {}")
         return Routine((self.result,), self._write)
 
     def _write(self, k: Kernel, outputs: Sequence[View]) -> None:
