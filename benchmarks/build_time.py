@@ -35,6 +35,7 @@ GRAPHS = {
     ),
     "transposes": Growth(graphs.transposed_epilogue, 40, "a MatMul, and 40 of Transpose and Add"),
     "ports": Growth(graphs.many_ports, 500, "500 inputs and outputs"),
+    "sum": Growth(graphs.wide_sum, 500, "a Sum of 500 inputs"),
     "live tensors": Growth(graphs.live_tensors, 500, "500 tensors that are alive together"),
     "audio": Growth(graphs.resampled_audio, 441_000, "a linear Resize of 441,000 samples"),
     "rank": Growth(lambda n: graphs.resized_axes(n + 2), 1, "a linear Resize of rank 3, then 12"),

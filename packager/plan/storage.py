@@ -16,6 +16,8 @@ from packager.topi.registry import Kind, kind_of
 from packager.topi.views import even_readings
 from packager.topi.workload import Workload, distinct_inputs
 
+_MOST_PARTS = 128  # of a Concat in one kernel, since LLVM takes square time in its branches
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
@@ -51,9 +53,8 @@ def plan_calls(graph: Graph, *, share: bool) -> list[Call]:
             written = Value(name, value.type)
             nodes.append(Node("Identity", name, (value,), (written,)))
         places[written] = whole_of(Block(Region.OUTPUT, written, number))
-    if share:
-        # Backwards, so that a Concat has its own place before it hands out parts of it.
-        nodes = [part for node in nodes[::-1] for part in _concat_in_place(node, places)][::-1]
+    # Backwards, so that a Concat has its own place before it hands out parts of it.
+    nodes = [part for node in nodes[::-1] for part in _concat_in_place(node, places, share)][::-1]
     calls = []
     for node in nodes:
         if share and (view := _as_view(node, places)):
@@ -77,9 +78,9 @@ def _place(value: Value, places: dict[Value, Place]) -> Place:
     return places[value]
 
 
-def _concat_in_place(node: Node, places: dict[Value, Place]) -> list[Node]:
+def _concat_in_place(node: Node, places: dict[Value, Place], share: bool) -> list[Node]:
     """Give a Concat's inputs their places in its output. Returns the copies still needed."""
-    if node.op != "Concat":
+    if node.op != "Concat" or (not share and len(node.inputs) <= _MOST_PARTS):
         return [node]
     whole, axis = _place(node.output, places), node.attrs["axis"]
     copies, start = [], 0
@@ -87,7 +88,8 @@ def _concat_in_place(node: Node, places: dict[Value, Place]) -> list[Node]:
         strides = tuple(s if n > 1 else 0 for s, n in zip(whole.strides, part.shape, strict=True))
         place = Place(whole.block, whole.offset + start * whole.strides[axis], strides)
         start += part.shape[axis]
-        if part in places or part.data is not None or not honours(strides, part.layout, part.shape):
+        has_own_memory = not share or part in places or part.data is not None
+        if has_own_memory or not honours(strides, part.layout, part.shape):
             copy = Value(node.output.name, part.type, layout=node.output.layout)
             copies.append(replace(node, inputs=(part,), outputs=(copy,), op="Identity", attrs={}))
             places[copy] = place

@@ -23,7 +23,7 @@ def half_pixel(old, new):
 @pytest.mark.parametrize(
     ("mode", "antialias"),
     [
-        slow_unless(mode != "cubic", mode, mode == "cubic")
+        slow_unless(mode == "linear", mode, mode == "cubic")
         for mode in ("linear", "nearest", "cubic")
     ],
 )
@@ -99,7 +99,7 @@ def test_a_resize_of_rank_12_goes_a_few_axes_at_a_time(opt_level):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16])
-@pytest.mark.parametrize("folded", [False, True])
+@pytest.mark.parametrize("folded", [False, slow_unless(False, True)])
 def test_a_resize_in_several_passes_rounds_and_extrapolates_once(dtype, folded):
     net = Net()
     data = net.rng.integers(0, 256, (2, 3, 2, 3)).astype(dtype)
@@ -112,7 +112,7 @@ def test_a_resize_in_several_passes_rounds_and_extrapolates_once(dtype, folded):
     np.testing.assert_array_equal(ours.outputs[y], expected.astype(dtype), strict=True)
 
 
-@pytest.mark.parametrize("length", [15, 30, 60])
+@pytest.mark.parametrize("length", [slow_unless(n == 60, n) for n in (15, 30, 60)])
 def test_a_dft_with_computed_roots(length, monkeypatch):
     monkeypatch.setattr(spectra, "LONGEST_TABLE", 0)
     monkeypatch.setattr(spectra, "_FINE_ROOTS", 4)
@@ -134,3 +134,9 @@ def test_a_long_dft_has_no_long_table(tmp_path):
     with packager.load(tmp_path) as bundle:
         expected = np.fft.fft(signal[..., 0].astype(np.float64))
         assert_close(bundle.run(net.feeds)[y], np.stack([expected.real, expected.imag], -1), 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["armv7", "aarch64"])
+def test_computed_taps_on_arm(target, monkeypatch):
+    test_computed_taps_agree_with_onnxruntime({"target": target}, monkeypatch)

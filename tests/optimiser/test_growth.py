@@ -101,6 +101,15 @@ def test_chains_beyond_what_the_passes_follow_give_the_same_results():
     check(net.model(y, z), net.feeds, 1e-5)
 
 
+def test_kernels_stay_narrow_for_llvm(tmp_path):
+    net = Net()
+    parts = [net.input(f"x{n}", net.randn(2, 3)) for n in range(140)]
+    model = net.model(net.op("Sum", *parts), net.op("Concat", *parts, axis=1))
+    result = check(model, net.feeds, 1e-6, opt_level=0, dump_ir=tmp_path)
+    assert ["Concat"] not in result.kernels
+    assert 0 < max(path.read_text().count("noalias") for path in tmp_path.rglob("*.ll")) < 140
+
+
 def test_each_tensor_lies_at_the_lowest_offset_that_is_free():
     net = Net()
     values = [net.input("x", net.randn(200))]

@@ -18,6 +18,9 @@ from packager.kernel.llvm.values import shuffle_mask, type_name, type_suffix
 from packager.kernel.maths.gates import AVX512_INTRINSICS
 from packager.kernel.memory import Buffer, Space
 
+# LLVM takes square time in a function's noalias pointers, and in values that are alive together.
+_MOST_PARAMETERS = 128
+
 
 def module_text(kernel: b.Kernel, symbol: str) -> str:
     """A module that defines `symbol`, with the signature that the runtime calls."""
@@ -105,6 +108,10 @@ class _FunctionWriter(ControlWriter):
     def _base(self, buffer: Buffer) -> str:
         if buffer in self.pointers:
             return self.pointers[buffer]
+        if buffer.space is Space.ARGUMENT and len(self.parameters) >= _MOST_PARAMETERS:
+            self.parameters["%slots"] = "  %slots = getelementptr ptr, ptr %arguments, i32 0"
+            slot = self.assign(f"getelementptr ptr, ptr %slots, i32 {buffer.position}")
+            return self.assign(f"load volatile ptr, ptr {slot}")  # or it is hoisted out of loops
         name = f"%{buffer.space.name.lower()}{buffer.position}"
         if buffer.space is Space.ARGUMENT:
             self.parameters[name] = (
