@@ -23,7 +23,7 @@ Position: TypeAlias = tuple[Expr, ...]
 # check(condition, reason) is the condition, and fails the run where that is false.
 Check: TypeAlias = Callable[[Expr, str], Expr]
 
-# Entries. A table costs the build 200 bytes for each, so a kernel computes a longer one's itself.
+# Entries. A table costs the build about 100 bytes each, so a kernel computes a longer one's itself.
 LONGEST_TABLE = 1 << 18
 
 

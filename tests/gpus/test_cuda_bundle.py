@@ -91,10 +91,8 @@ def test_a_jetson_gets_an_aarch64_library(tmp_path):
 def test_a_kernel_with_more_arguments_than_a_launch_takes(tmp_path):
     net = Net()
     parts = [net.input(f"x{number}", net.randn(1)) for number in range(510)]
-    with pytest.raises(packager.PackagerError, match="a Concat node has 511 inputs and outputs"):
-        packager.build(
-            net.model(net.op("Concat", *parts, axis=0)), tmp_path, target="cuda", opt_level=0
-        )
+    with pytest.raises(packager.PackagerError, match="a Sum node has 511 inputs and outputs"):
+        packager.build(net.model(net.op("Sum", *parts)), tmp_path, target="cuda", opt_level=0)
 
 
 def test_the_driver_api_is_declared_as_in_nvidias_header(tmp_path):
