@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from packager import runtime
-from packager.commands.console.files import keep_bundle
 from packager.commands.console.terminal import format_schedule, format_shape, plural, report
 from packager.commands.reports.drawings import graph_rows, memory_plan
 from packager.commands.reports.pages import text, write_page
@@ -57,7 +56,6 @@ def write_bundle_page(
     facts: Iterable[tuple[str, str]],
     where: Where,
 ) -> None:
-    keep_bundle(bundle, path, "--html")
     shapes = shapes_of(manifest)
     chosen = [shapes[number] for number in matching_shapes(shapes, where.dim or {})]
     try:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from packager.commands.console.terminal import plural
 from packager.commands.reports.pages import text, write_page
-from packager.errors import PackagerError
 from packager.tune.evidence import Evidence
 from packager.tune.gains import gain_cells, gain_of
 from packager.tune.keys import label_of
@@ -23,8 +22,6 @@ _LOWEST = 0.5  # slower trials and failures sit on the lower edge
 
 
 def write_plots(path: Path, log: Path, tasks: Sequence[Evidence]) -> None:
-    if path.exists() and path.samefile(log):
-        raise PackagerError(f"--html would overwrite the log {log}\n  name another file")
     figures = "\n".join(map(_figure, tasks)) or "<p>The log has no records.</p>"
     write_page(path, "tuning.html.in", name=text(log.name), figures=figures)
 

@@ -6,8 +6,8 @@ import html
 from pathlib import Path
 from string import Template
 
-from packager.commands.console.files import replacing
 from packager.errors import escape
+from packager.files import replacing
 from packager.resources import TEMPLATES
 
 
