@@ -31,6 +31,7 @@ class Unsupported:
     operator: str  # with its domain, if that is not the default one
     node: str
     reads: tuple[str, ...] = ()  # where the model can be cut to leave the node out
+    gives: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -102,9 +103,14 @@ def _describe_unsupported(nodes: Sequence[Unsupported]) -> str:
     for operator, names in by_operator.items():
         reason = f" ({_REASONS[operator]})" if operator in _REASONS else ""
         lines.append(f"{escape(operator)}: {listed(names)}{reason}")
-    lines.append("cut the model before them with --output-names, or export it without them")
+    lines.append(
+        "cut the model before them with --output-names or after them with --input-names, "
+        "or export it without them"
+    )
     if nodes[0].reads:
         lines.append(f"{nodes[0].node!r} reads {listed(nodes[0].reads)}")
+    if nodes[-1].gives:
+        lines.append(f"{nodes[-1].node!r} gives {listed(nodes[-1].gives)}")
     return "\n  ".join(lines)
 
 

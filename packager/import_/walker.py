@@ -272,9 +272,8 @@ class Walker:
         ):
             operator += f" (not in opset {scope.opsets[domain]})"
         reads = [name for name, x in zip(node.input, inputs, strict=True) if self._is_data(x)]
-        cause = Unsupported(
-            operator, scope.prefix + step.name, tuple(reads) if scope.depth == 1 else ()
-        )
+        cuts = (tuple(reads), tuple(filter(None, node.output))) if scope.depth == 1 else ()
+        cause = Unsupported(operator, scope.prefix + step.name, *cuts)
         return Refused(cause, _refused_among(inputs))
 
     def _blocked(self, step: Step, inputs: Sequence[Slot], scope: _Scope) -> Refused:

@@ -37,6 +37,7 @@ def inputs_of(bundle):
 
 def test_each_refusal_gives_the_next_flag_and_the_result_verifies(decoded, tmp_path):
     build = "build", decoded, "-o", tmp_path / "out", "--dim=batch=2"
+    assert "--input-names" in (message := refusal(*build)) and "gives 'pixels'" in message
     assert "--input-names pixels:float32" in refusal(*build, "--input-names=pixels")
     build += ("--input-names=pixels:float32",)
     assert "--input-shapes" in refusal(*build)

@@ -64,6 +64,13 @@ def test_an_infinity_outlasts_later_blocks(level):
     ]
 
 
+def test_a_long_running_total(device):
+    net, x = Net(), np.full((2, deep_products.DEPTH), 0.7, np.float32)
+    y = net.op("CumSum", net.input("x", x), net.const(1, np.int64))
+    result = run(net.model(y), net.feeds, **device)
+    np.testing.assert_allclose(result.outputs[y], x.astype(np.float64).cumsum(1), rtol=1e-6)
+
+
 def test_attention_over_many_keys():
     net, keys = Net(), 100_000
     q = net.input("q", np.ones((8, 4), np.float32))

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from packager.ir.dtype import DType
 from packager.kernel import access
+from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
+from packager.kernel.sums import LONGEST_SUM
 from packager.topi.arguments import sole_number
 from packager.topi.registry import Kind, operator
 from packager.topi.routine import WHOLE_LINES, Box, Write, assign, fill, positions, tasks
@@ -19,12 +22,15 @@ def _cumulative(
 ) -> Routine:
     along = x.axis(sole_number(axis, "axis"))
     length, dtype = x.shape[along], x.dtype.arithmetic
+    if dtype.is_float and length > LONGEST_SUM:
+        dtype = DType.FLOAT64
 
     def advance(k: Kernel, output: View, box: Box, totals: View, outer: Sequence[Expr]) -> None:
         so_far = from_view(totals)
 
         def add() -> None:
-            fill(k, totals, lambda *i: access.COMBINE[kind](so_far[i], x[box.at((*outer, *i))]))
+            term = lambda i: e.cast(x[box.at((*outer, *i))], dtype)
+            fill(k, totals, lambda *i: access.COMBINE[kind](so_far[i], term(i)))
 
         if not exclusive:
             add()

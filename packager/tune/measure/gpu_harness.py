@@ -5,13 +5,13 @@ All work goes into the default stream, so it runs in the order of the calls.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from packager.errors import PackagerError
+from packager.system import usable_cores
 from packager.tune.measure.far_memory import FarBytes, copied
 from packager.tune.measure.gpu_device import open_gpu
 from packager.tune.measure.programs import Loaded, Program
@@ -78,7 +78,7 @@ class GpuHarness:
 
     @property
     def cores(self) -> int:
-        return len(os.sched_getaffinity(0))
+        return usable_cores()
 
     def allocate(self, size: int) -> Any:
         try:

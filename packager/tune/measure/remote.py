@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +14,7 @@ from packager.remote.connection import CrashError
 from packager.remote.driver import Driver
 from packager.remote.model import RemoteModel
 from packager.remote.place import Place
+from packager.system import usable_cores
 from packager.target import Target
 from packager.tune.measure.child import Child
 from packager.tune.measure.child_runner import ChildRunner
@@ -96,7 +96,7 @@ class RemoteRunner(ChildRunner):
 
     @property
     def compilers(self) -> int:
-        return os.cpu_count() or 1
+        return usable_cores()
 
     def _first_runnable(self, variants: Sequence[Target], place: Place) -> Target:
         for target in variants:

@@ -51,7 +51,7 @@ def _detector():
     net = Net()
     boxes = net.op("Abs", net.input("x", net.randn(1, 5, 4)), out="boxes")
     scores = net.op("Sigmoid", net.input("logits", net.randn(1, 1, 5)), out="scores")
-    kept = net.op("NonMaxSuppression", boxes, scores, net.ints(3))
+    kept = net.op("NonMaxSuppression", boxes, scores, net.ints(3), out="kept")
     net.nodes[-1].name = "suppress"
     return net.model(kept)
 
