@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from packager.errors import PackagerError, explain_missing_compiler
+from packager.errors import DeploymentError, PackagerError, RequestError, explain_missing_compiler
 from packager.version import VERSION as __version__  # noqa: F401, N811
 
 if TYPE_CHECKING:
@@ -11,7 +11,17 @@ if TYPE_CHECKING:
     from packager.runtime import Model, Signature, TensorInfo, load
     from packager.tuning import autotune
 
-__all__ = ["Model", "PackagerError", "Signature", "TensorInfo", "autotune", "build", "load"]
+__all__ = [
+    "DeploymentError",
+    "Model",
+    "PackagerError",
+    "RequestError",
+    "Signature",
+    "TensorInfo",
+    "autotune",
+    "build",
+    "load",
+]
 
 _HOMES = {
     **dict.fromkeys(("Model", "Signature", "TensorInfo", "load"), "packager.runtime"),

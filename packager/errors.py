@@ -1,7 +1,8 @@
-"""The one exception type that users see, and how its messages spell names."""
+"""The exceptions that users see, and how their messages spell names."""
 
 import errno
 import importlib.util
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,12 +14,25 @@ class PackagerError(Exception):
     """A refusal or failure, with a message that names the cause and the way out."""
 
     def __str__(self) -> str:
-        return escape_lines(super().__str__())  # it will reach a terminal or a log
+        return escape_message(super().__str__())  # it will reach a terminal or a log
 
 
-def escape(text: str) -> str:
+class RequestError(PackagerError):
+    """The caller's arguments are wrong, such as an input's shape. The model is still good."""
+
+
+class DeploymentError(PackagerError):
+    """The bundle or the machine is at fault, whatever the inputs are."""
+
+
+def escape(text: str | os.PathLike[str]) -> str:
     """Spell out newlines, terminal escapes and whatever else does not print."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in os.fspath(text))
+
+
+def escape_message(text: str) -> str:
+    """A message's own line breaks are followed by an indent. Any other is part of a name."""
+    return "\n  ".join(map(escape, text.split("\n  ")))
 
 
 def escape_lines(text: str) -> str:

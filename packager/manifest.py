@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from packager.errors import PackagerError, escape
+from packager.errors import DeploymentError, escape
 
 FORMAT_VERSION = 1
 GRAPH_FILE = "graph.json"
@@ -62,25 +62,26 @@ def c_bytes(text: str) -> bytes:
 def read_manifest(directory: str | os.PathLike[str]) -> dict[str, Any]:
     """Return a bundle's graph.json, with every key of the format present and of its type."""
     path = Path(directory) / GRAPH_FILE
+    shown = escape(path)
     try:
         # Versions up to 0.2 wrote NaN and Infinity without quotes.
         manifest = json.loads(_read_graph_file(path), parse_float=_number, parse_constant=str)
     except (ValueError, RecursionError) as error:
         place = f" (at line {error.lineno})" if isinstance(error, json.JSONDecodeError) else ""
-        raise PackagerError(f"{path} is truncated or is not JSON{place}{COPY_AGAIN}") from None
+        raise DeploymentError(f"{shown} is truncated or is not JSON{place}{COPY_AGAIN}") from None
     if not isinstance(manifest, dict) or not _is_count(manifest.get("format_version")):
-        raise PackagerError(f"{path} does not describe a Packager bundle{COPY_AGAIN}")
+        raise DeploymentError(f"{shown} does not describe a Packager bundle{COPY_AGAIN}")
     if manifest["format_version"] != FORMAT_VERSION:
-        raise PackagerError(
-            f"{path} has format version {manifest['format_version']}, and this Packager reads "
+        raise DeploymentError(
+            f"{shown} has format version {manifest['format_version']}, and this Packager reads "
             f"version {FORMAT_VERSION}\n  upgrade aot-packager, or build the bundle again"
         )
     for key, is_valid in _MANIFEST.items():
         if not is_valid(manifest.get(key)):
-            raise PackagerError(f'{path} is damaged: "{key}" is missing or invalid{COPY_AGAIN}')
+            raise DeploymentError(f'{shown} is damaged: "{key}" is missing or invalid{COPY_AGAIN}')
     if not _has_sound_signatures(manifest):
-        raise PackagerError(
-            f"the inputs, outputs or targets in {path} are not those of the library\n"
+        raise DeploymentError(
+            f"the inputs, outputs or targets in {shown} are not those of the library\n"
             "  editing that file does not change the model: build it again"
         )
     return manifest
@@ -145,6 +146,11 @@ def precision_of(manifest: Mapping[str, Any]) -> str:
     return str(manifest.get("precision") or "fp32")
 
 
+def metadata_of(manifest: Mapping[str, Any]) -> dict[str, str]:
+    """The model's `metadata_props`."""
+    return dict(manifest.get("metadata") or {})
+
+
 def variants_of(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The manifest once for each variant, with that variant's keys in place of the first's."""
     return [
@@ -157,7 +163,7 @@ def shapes_of(manifest: Mapping[str, Any], level: int = 0) -> list[dict[str, Any
     """The variants for one of `targets_of`: one for each set of shapes."""
     targets = targets_of(manifest)
     if level >= len(targets):
-        raise PackagerError(f"{GRAPH_FILE} lacks a variant that the library has{COPY_AGAIN}")
+        raise DeploymentError(f"{GRAPH_FILE} lacks a variant that the library has{COPY_AGAIN}")
     return [variant for variant in variants_of(manifest) if variant["target"] == targets[level]]
 
 
@@ -171,14 +177,17 @@ def _read_graph_file(path: Path) -> bytes:
         if path.is_file():
             return path.read_bytes()
         if directory.is_dir():
-            cause = f"{directory} is not a bundle: it has no {GRAPH_FILE}"
+            cause = f"is not a bundle: it has no {GRAPH_FILE}"
         else:
-            cause = f"{directory} {'is not a folder' if directory.exists() else 'does not exist'}"
+            cause = "is not a folder" if directory.exists() else "does not exist"
     except OSError as error:
-        raise PackagerError(
-            f"cannot read {path}: {error.strerror}\n  check the path and its permissions"
+        raise DeploymentError(
+            f"cannot read {escape(path)}: {error.strerror}\n  check the path and its permissions"
         ) from None
-    raise PackagerError(f"{cause}\n  give the folder that `packager build MODEL.onnx -o DIR` wrote")
+    raise DeploymentError(
+        f"{escape(directory)} {cause}\n"
+        "  give the folder that `packager build MODEL.onnx -o DIR` wrote"
+    )
 
 
 def _number(text: str) -> object:
@@ -292,6 +301,7 @@ _MANIFEST = {
     "libc": _is_text,
     "gpu": _optional(_record({"architecture": _is_text, "cuda": _is_text})),
     "precision": _optional(_is_text),
+    "metadata": _optional(_mapping_to(_is_text)),
     "opt_level": _is_count,
     "arena_bytes": _is_count,
     "scratch_bytes": _is_count,

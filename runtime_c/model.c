@@ -8,6 +8,7 @@
 #include "cpu.h"
 #include "handle.h"
 #include "mapping.h"
+#include "overlap.h"
 #include "params.h"
 #include "pool.h"
 #include "runtime.h"
@@ -24,6 +25,7 @@ struct packager_model {
     packager_mapping memory; /* the arena, then each thread's scratch */
     char *scratch;           /* the calling thread's */
     packager_pool *pool;     /* NULL with one thread */
+    packager_extent *extents;
     int32_t threads;
     pid_t opener;
     _Atomic uint32_t lock;
@@ -64,6 +66,8 @@ static uint64_t whole_pages(uint64_t bytes) {
 
 static int acquire_memory_and_threads(packager_model *model) {
     const packager_needs most = largest_needs(model->program);
+    model->extents = packager_allocate_extents(model->program);
+    if (!model->extents) return packager_fail(NO_HOST_MEMORY);
 
     /* Whole pages, because hardware prefetch would pull in a neighbour's lines within one. */
     uint64_t arena = whole_pages(most.arena_bytes);
@@ -164,7 +168,8 @@ int packager_run_steps(const packager_program *best, packager_model *model,
     float_mode callers_mode = enter_default_float_mode();
     if (model->bound != program) bind_shape(model, program);
     bind_tensors(model, inputs, outputs);
-    int status = packager_check_not_overwritten(program, &model->params);
+    int status = packager_check_overlap(program, inputs, outputs, model->extents) ||
+                 packager_check_not_overwritten(program, &model->params);
     for (size_t i = steps.first; i < steps.end && i < program->n_steps && status == 0; i++) {
         int64_t start = seconds ? now_ns() : 0;
         status = run_step(model, pool, &program->steps[i]);
@@ -191,6 +196,7 @@ void packager_close(packager_model *model) {
         packager_pool_abandon(model->pool);
     packager_unmap(&model->memory);
     packager_unmap(&model->params);
+    free(model->extents);
     free(model);
 }
 

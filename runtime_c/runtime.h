@@ -27,6 +27,7 @@ typedef struct {
 typedef struct packager_program {
     const struct packager_program *fallback; /* the same model, for CPUs that lack a feature */
     const struct packager_program *next_shape; /* for the same CPU, and other input shapes */
+    const char *name;
     const char *bundle_id;
     const char *target;
     const char *const *features;
@@ -91,6 +92,14 @@ const char *packager_last_error(void);
 
 /* Sets this thread's last error, and returns the status of a failed call. */
 int packager_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Short enough to leave room in a message for the cause and the fix. */
+typedef struct {
+    char text[PACKAGER_ERROR_BYTES * 3 / 4];
+} packager_escaped;
+
+/* A path for a message, with its control characters spelt out as Python spells them. */
+packager_escaped packager_escape(const char *path);
 
 #define NO_HOST_MEMORY "out of memory\n  raise the process's memory limit"
 

@@ -171,22 +171,6 @@ const packager_program *packager_pick_shape(const packager_program *first,
     return NULL;
 }
 
-static bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
-    if (a_bytes == 0 || b_bytes == 0) return false;
-    return (uintptr_t)a - (uintptr_t)b < b_bytes || (uintptr_t)b - (uintptr_t)a < a_bytes;
-}
-
-static int check_apart(const packager_tensor_info *output, const void *data, const char *role,
-                       const packager_tensor_info *infos, const packager_tensor *others,
-                       size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (overlap(data, output->bytes, others[i].data, infos[i].bytes))
-            return packager_fail(NAMED " overlaps " NAMED "\n"
-                                 "  give each output a buffer of its own",
-                                 "output", output->name, role, infos[i].name);
-    return 0;
-}
-
 const packager_program *packager_check_tensors(const packager_program *first,
                                                const packager_tensor *inputs, size_t n_inputs,
                                                const packager_tensor *outputs, size_t n_outputs) {
@@ -202,10 +186,6 @@ const packager_program *packager_check_tensors(const packager_program *first,
         if (check_type("output", output, &outputs[i]) ||
             check_shape("output", output, &outputs[i], fix) ||
             check_data("output", output, &outputs[i], has_gpu))
-            return NULL;
-        /* Kernels assume that what they write aliases nothing. */
-        if (check_apart(output, outputs[i].data, "input", program->inputs, inputs, n_inputs) ||
-            check_apart(output, outputs[i].data, "output", program->outputs, outputs, i))
             return NULL;
     }
     return program;

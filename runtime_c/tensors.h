@@ -7,11 +7,17 @@
 /* A role and a name, cut short so that it cannot push the cause out of the message. */
 #define NAMED "%s \"%.400s\""
 
+/* `port` counts the inputs, then the outputs. */
+static inline const packager_tensor_info *port_info(const packager_program *program, size_t port) {
+    return port < program->n_inputs ? &program->inputs[port]
+                                    : &program->outputs[port - program->n_inputs];
+}
+
 /* The program among `first` and its other shapes that takes these inputs. NULL after a failure. */
 const packager_program *packager_pick_shape(const packager_program *first,
                                             const packager_tensor *inputs, size_t n_inputs);
 
-/* The same, with all else checked too. Reads the descriptions only, never the data. */
+/* The same, with each tensor checked too. Reads the descriptions only, never the data. */
 const packager_program *packager_check_tensors(const packager_program *first,
                                                const packager_tensor *inputs, size_t n_inputs,
                                                const packager_tensor *outputs, size_t n_outputs);

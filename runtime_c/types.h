@@ -52,3 +52,17 @@ typedef struct {
 /* For packager_options.flags. Outside the guard, which an older model's header may have set. */
 #define PACKAGER_CHECK_PARAMS 1      /* the default: open checks the checksum of the weights */
 #define PACKAGER_SKIP_PARAMS_CHECK 2 /* open checks only their header and size */
+
+#ifndef PACKAGER_METADATA_1
+#define PACKAGER_METADATA_1
+
+/* One of a model's metadata_props, in UTF-8. Each text ends with a NUL, which its size leaves out.
+ * It may hold others. */
+typedef struct {
+    const char *key;
+    size_t key_bytes;
+    const char *value;
+    size_t value_bytes;
+} packager_metadata_entry;
+
+#endif

@@ -22,6 +22,7 @@ class Sources:
     header: str
     tables: str  # includes the header as model.h
     exports: str  # a linker version script
+    build_id: str  # hexadecimal
 
 
 def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
@@ -60,8 +61,10 @@ def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
             bundle_id=bundle_id,
             kernels=code,
             programs=_programs(plan, kernels, params_bytes),
+            metadata=_metadata_entries(plan.metadata),
         ),
         exports=fill_template("exports.map.in", name=plan.name),
+        build_id=bundle_id,
     )
 
 
@@ -72,12 +75,20 @@ def _programs(plan: Plan, kernels: Mapping[str, str], params_bytes: int) -> str:
     programs = []
     for index, variant in reversed(list(enumerate(variants))):
         fields = {
+            "name": _string(plan.name),
             "fallback": f"&{names[index + shapes]}" if index + shapes < len(names) else "NULL",
             "next_shape": f"&{names[index + 1]}" if (index + 1) % shapes else "NULL",
             **_program_fields(variant, kernels, params_bytes),
         }
         programs.append(f"static const packager_program {names[index]} = {_fields(fields)};\n")
     return "\n".join(programs)
+
+
+def _metadata_entries(metadata: Mapping[str, str]) -> str:
+    pairs = ((key.encode(), value.encode()) for key, value in metadata.items())
+    return "".join(
+        f"    {_braces((_literal(k), len(k), _literal(v), len(v)))},\n" for k, v in pairs
+    )
 
 
 def _gpu_program(variant: Variant, gpu: Gpu, modules: Mapping[str, str]) -> str:
@@ -179,4 +190,8 @@ def _braces(items: Iterable[object]) -> str:
 
 
 def _string(text: str) -> str:
-    return '"' + c_bytes(text).decode("latin-1").translate(_ESCAPES) + '"'
+    return _literal(c_bytes(text))
+
+
+def _literal(content: bytes) -> str:
+    return '"' + content.decode("latin-1").translate(_ESCAPES) + '"'

@@ -31,6 +31,7 @@ def render_graph_json(
         "embedded_params": forms.embed_params,
         "checks_params": True,
         **origin,
+        "metadata": dict(plan.metadata),
         **_variant(plan.variants[0]),
     }
     if plan.others:
@@ -79,6 +80,7 @@ def _node(step: Step) -> dict[str, object]:
         "name": step.name,
         "ops": step.ops,
         "algorithm": step.algorithm,
+        "symbol": step.symbol,
         "schedule": dict(sorted(step.schedule.items())),
         "schedule_source": step.schedule_source,
         "output_shape": step.output_shape,

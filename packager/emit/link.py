@@ -19,8 +19,10 @@ from packager.plan.plan import Plan
 from packager.resources import RUNTIME_C
 
 _CPU_ONLY = ("model.c", "pool.c")
-# Without -s the library would hold paths.
-_LINK_FLAGS = ("-shared", "-s", "-Wl,-z,defs", "-Wl,-z,noexecstack")
+_LINK_FLAGS = ("-shared", "-Wl,-z,defs", "-Wl,-z,noexecstack")
+# Profilers name kernels by the symbol table. The debug information of zig's own libraries holds
+# paths, and zig takes --strip-debug to mean both.
+_STRIP_DEBUG = "SECTIONS { /DISCARD/ : { *(.debug_*) } } INSERT AFTER .comment;\n"
 # The runtime's reference is weak, which alone would not take the weights out of an archive.
 # This one is a pointer, since strip removes a symbol that nothing uses.
 _NEEDS_PARAMS = """
@@ -31,7 +33,7 @@ __attribute__((used)) static const char *const packager_needs_params = packager_
 
 def toolchain_digest(link_triple: str) -> str:
     """Return a hash of all that goes into a library and does not come from the model."""
-    settings = (zig_version(), compile_flags(link_triple), _LINK_FLAGS)
+    settings = (zig_version(), compile_flags(link_triple), _LINK_FLAGS, _STRIP_DEBUG)
     digest = hashlib.sha256(repr(settings).encode())
     for path in sorted(RUNTIME_C.rglob("*.[ch]")):
         digest.update(path.name.encode() + b"\0" + path.read_bytes() + b"\0")
@@ -49,8 +51,8 @@ def link_libraries(plan: Plan, sources: Sources, forms: Forms, folder: Path) -> 
             # They come last, so that tools find the library's mark before the weights.
             weights = [params_object(zig, params, blank=True)] if params else []
             library = library_file(plan.name)
-            soname = f"-Wl,-soname,{library}"
-            shared = _link_shared(zig, [*objects, *weights], sources.exports, soname)
+            flags = f"-Wl,-soname,{library}", f"-Wl,--build-id=0x{sources.build_id}"
+            shared = _link_shared(zig, [*objects, *weights], sources.exports, *flags)
             archive = make_archive(zig, objects, plan.name, params) if forms.static else None
         (folder / library).touch(mode=0o777)
         # In huge pages, as params.bin is written, and for its reason.
@@ -74,7 +76,7 @@ def link_program(source: str, link_triple: str) -> bytes:
     """A dynamically linked executable of one C file, which may include the runtime's files."""
     with zig_for(link_triple) as zig, explain_link_errors():
         (zig.folder / "main.c").write_text(source, encoding="utf-8")
-        zig.cc("-s", "-pie", "-dynamic", "main.c", "-o", "main")
+        _link(zig, "-pie", "-dynamic", "main.c", "-o", "main")
         return (zig.folder / "main").read_bytes()
 
 
@@ -89,8 +91,13 @@ def _objects(zig: Zig, source: str, kernels: Sequence[bytes], *, for_gpu: bool) 
 
 def _link_shared(zig: Zig, objects: Sequence[str], exports: str, *flags: str) -> Path:
     (zig.folder / "exports.map").write_text(exports, encoding="utf-8")
-    zig.cc(*_LINK_FLAGS, "-Wl,--version-script=exports.map", *flags, *objects, "-o", "model.so")
+    _link(zig, *_LINK_FLAGS, "-Wl,--version-script=exports.map", *flags, *objects, "-o", "model.so")
     return zig.folder / "model.so"
+
+
+def _link(zig: Zig, *arguments: str) -> None:
+    (zig.folder / "strip_debug.ld").write_text(_STRIP_DEBUG, encoding="utf-8")
+    zig.cc("-Wl,-T,strip_debug.ld", *arguments)
 
 
 def runtime_sources(*, for_gpu: bool) -> list[Path]:

@@ -17,7 +17,7 @@ from packager.emit.params import HUGE_PAGE
 from packager.ir.dtype import DType
 from packager.manifest import GRAPH_FILE, PARAMS_FILE, library_file
 from packager.plan.plan import Plan
-from packager.resources import MARK, PACKAGE, fill_template
+from packager.resources import MARK, PACKAGE, TEMPLATES, fill_template
 from packager.target import Target
 from packager.version import VERSION
 
@@ -43,6 +43,9 @@ def write_wheel(folder: Path, plan: Plan, forms: Forms, bundle_id: str, graph: s
         **{f"{name}/_loader/{module}.py": text for module, text in _loader_modules().items()},
         f"{name}/bundle/{GRAPH_FILE}": graph,
         **{f"{name}/bundle/{file}": folder / file for file in shipped},
+        f"{release}.dist-info/licenses/LICENSE": fill_template(
+            "wheel_license.txt.in", name=name, license=(TEMPLATES / "LICENSE").read_text("utf-8")
+        ),
         f"{release}.dist-info/METADATA": _metadata(plan, version),
         f"{release}.dist-info/WHEEL": (
             f"Wheel-Version: 1.0\nGenerator: aot-packager {VERSION}\n"
@@ -74,10 +77,11 @@ def _metadata(plan: Plan, version: str) -> str:
     if any(port.dtype is DType.BFLOAT16 for port in (*plan.inputs, *plan.outputs)):
         needs.append("ml_dtypes")  # numpy has no such type
     lines = (
-        "Metadata-Version: 2.1",
+        "Metadata-Version: 2.4",
         f"Name: {distribution_name(plan.name)}",
         f"Version: {version}",
         f"Summary: The model {plan.name}, compiled by Packager",
+        "License-File: LICENSE",  # no License-Expression, which would speak for the model too
         "Requires-Python: >=3.11",
         *(f"Requires-Dist: {each}" for each in needs),
     )

@@ -156,6 +156,7 @@ class Plan:
     dataflow: Dataflow | None = None
     others: tuple[Variant, ...] = ()  # for other shapes, and CPUs that lack a feature
     modules: Mapping[str, str] = field(default_factory=dict)  # a GPU's PTX, by the steps' symbols
+    metadata: Mapping[str, str] = field(default_factory=dict)  # the model's `metadata_props`
 
     @property
     def variants(self) -> tuple[Variant, ...]:

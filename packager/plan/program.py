@@ -102,6 +102,7 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
         params=tuple(weights.params),
         objects=tuple(objects),
         modules=modules,
+        metadata=shapes[0].metadata,
         **vars(variants[0]),
         others=tuple(variants[1:]),
     )

@@ -6,7 +6,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from packager.errors import PackagerError
+from packager.errors import DeploymentError, escape
 from packager.manifest import COPY_AGAIN
 from packager.target import Target, resolve_target
 
@@ -34,12 +34,11 @@ class Abi:
         return Abi(target.architecture, target.link_triple)
 
     @staticmethod
-    def of_library(path: Path) -> Abi:
-        content = path.read_bytes()
-        (machine,) = struct.unpack_from("<18xH", content)
+    def of_library(path: Path, libc: str) -> Abi:
+        with path.open("rb") as file:
+            (machine,) = struct.unpack("<18xH", file.read(20))
         if machine not in _ELF_MACHINES:
-            raise PackagerError(f"{path} is for an unknown architecture{COPY_AGAIN}")
-        libc = "glibc" if b"\0GLIBC_2." in content else "musl"
+            raise DeploymentError(f"{escape(path)} is for an unknown architecture{COPY_AGAIN}")
         return Abi.of_target(resolve_target(_ELF_MACHINES[machine], libc))
 
     def __str__(self) -> str:

@@ -16,7 +16,7 @@ from pathlib import Path
 from packager.children import terminate_family
 from packager.emit.cache import cached
 from packager.emit.link import link_program, toolchain_digest
-from packager.errors import PackagerError
+from packager.errors import DeploymentError, escape
 from packager.remote.abi import Abi
 from packager.remote.place import Place
 
@@ -27,7 +27,7 @@ _MOST_LINES, _LONGEST_LINE = 10_000, 1 << 16  # of what login scripts print
 MAKE_ROOM = "\n  make room there, or set TMPDIR there to a folder that has some"
 
 
-class CrashError(PackagerError):
+class CrashError(DeploymentError):
     """The driver died after it had started."""
 
 
@@ -38,7 +38,7 @@ class Connection:
         self.place, self.abi = place, abi
         self.machine = self.folder = ""  # `uname -m` there, and where our files are
         self._has_started = False
-        self._failure: PackagerError | None = None
+        self._failure: DeploymentError | None = None
         program = _driver_program(abi.link_triple)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -47,7 +47,7 @@ class Connection:
             )
         except OSError as error:
             self._errors.close()
-            raise PackagerError(
+            raise DeploymentError(
                 f"cannot start {place.shell()[0]}: {error.strerror}\n"
                 "  install it; ssh is in Debian's openssh-client"
             ) from None
@@ -98,12 +98,12 @@ class Connection:
     def _check_machine(self, system: str) -> None:
         place, abi = self.place, self.abi
         if system and system != "Linux":
-            raise PackagerError(
+            raise DeploymentError(
                 f"{place.machine} runs {system}, and bundles need Linux\n"
                 "  give --ssh a machine that runs Linux"
             )
         if self.machine and not place.runner and not abi.runs_on(self.machine):
-            raise PackagerError(
+            raise DeploymentError(
                 f"the code is for {abi.architecture}, but {place.machine} is {self.machine}\n"
                 "  use a --target that suits it; `packager targets` lists them"
             )
@@ -128,7 +128,7 @@ class Connection:
 
     def _check_open(self) -> None:
         if self._requests.closed:
-            raise self._failure or PackagerError("the connection is closed\n  open it again")
+            raise self._failure or DeploymentError("the connection is closed\n  open it again")
 
     def _end(self) -> int:
         with suppress(OSError):
@@ -140,7 +140,7 @@ class Connection:
             self._process.kill()
             return self._process.wait()
 
-    def _failed(self) -> PackagerError:
+    def _failed(self) -> DeploymentError:
         status = self._end()
         self._errors.seek(0)
         lines = self._errors.read().decode(errors="replace").splitlines()
@@ -149,34 +149,34 @@ class Connection:
         self._failure = kind(message + (f"; it said:{said}" if said else ""))
         return self._failure
 
-    def _explain(self, status: int) -> tuple[type[PackagerError], str]:
+    def _explain(self, status: int) -> tuple[type[DeploymentError], str]:
         place, machine = self.place, self.place.machine
         try_ssh = f"\n  check that `ssh {shlex.quote(machine)} sh -c true` works"
         if place.ssh and not self.machine:
-            return PackagerError, f"cannot get a shell on {machine}{try_ssh}"
+            return DeploymentError, f"cannot get a shell on {machine}{try_ssh}"
         if place.ssh and (status == _SSH_FAILED or status < 0):
-            return PackagerError, f"lost the connection to {machine}{try_ssh}"
+            return DeploymentError, f"lost the connection to {machine}{try_ssh}"
         if self._has_started:
             fix = "if it has the memory and the CPU that the model needs, please report this"
             if status == _SIGNALLED + signal.SIGKILL:
                 fix = "it may have run out of memory: free some, or use a smaller model"
             return CrashError, f"the model crashed {place} ({_ending(status)})\n  {fix}"
         if status == _NO_RUNNER:
-            return PackagerError, (
+            return DeploymentError, (
                 f"{machine} has no program {shlex.quote(place.runner[0])}\n"
                 "  install it, or give its path in --runner; qemu is in Debian's qemu-user-static"
             )
         if status == _NO_FOLDER:
-            return PackagerError, (
+            return DeploymentError, (
                 f"{machine} has no folder that we can write to and run programs from\n"
                 "  set TMPDIR there to one that has room and is not mounted noexec"
             )
         if status == _NO_ROOM:
-            return PackagerError, f"cannot write to {self.folder} on {machine}{MAKE_ROOM}"
+            return DeploymentError, f"cannot write to {escape(self.folder)} on {machine}{MAKE_ROOM}"
         fix = "use the --target and --libc of that system; a 32-bit one needs armv7"
         if place.runner:
             fix = f'the runner must run such programs, as "{self.abi.usual_runner}" does for glibc'
-        return PackagerError, (
+        return DeploymentError, (
             f"a program for {self.abi} does not start {place} ({_ending(status)})\n  {fix}"
         )
 

@@ -15,7 +15,7 @@ from typing import IO
 
 import numpy as np
 
-from packager.errors import PackagerError
+from packager.errors import DeploymentError, escape
 from packager.remote.abi import Abi
 from packager.remote.connection import MAKE_ROOM, Connection
 from packager.remote.cpus import cpu_name_in
@@ -81,8 +81,9 @@ class Driver:
         try:
             self._reply()
         except _RefusedError as error:
-            raise PackagerError(
-                f"cannot copy {name} ({size:,} bytes) to {Path(self._connection.folder).parent} "
+            parent = escape(Path(self._connection.folder).parent)
+            raise DeploymentError(
+                f"cannot copy {name} ({size:,} bytes) to {parent} "
                 f"on {self.place.machine}: {error}{MAKE_ROOM}"
             ) from None
         return path
@@ -95,7 +96,7 @@ class Driver:
         try:
             return Block(*struct.unpack("<4Q", self._reply()))
         except _RefusedError as error:
-            raise PackagerError(
+            raise DeploymentError(
                 f"cannot allocate {size:,} bytes {self.place}: {error}\n"
                 "  free some memory there, or build for smaller inputs"
             ) from None
@@ -158,14 +159,16 @@ class Driver:
         try:
             table = self._reply()
         except _RefusedError as error:
-            raise PackagerError(f"cannot time {self.place}: {error}\n  free some memory") from None
+            raise DeploymentError(
+                f"cannot time {self.place}: {error}\n  free some memory"
+            ) from None
         return np.frombuffer(table, "<f8").reshape(-1, 1 + padded[-1]) if table else None
 
     def _found(self, failure: str) -> int:
         try:
             return int.from_bytes(self._reply(), "little")
         except _RefusedError as error:
-            raise PackagerError(
+            raise DeploymentError(
                 f"{failure} {self.place}: {error}\n"
                 "  build it again, with the --target and --libc of that system"
             ) from None
@@ -178,7 +181,7 @@ class Driver:
     def _reply(self) -> bytes:
         has_failed, size = struct.unpack("<2Q", self._connection.receive(16))
         if has_failed > 1:
-            raise PackagerError(
+            raise DeploymentError(
                 f"the replies {self.place} are garbled\n"
                 "  the runner must pass on standard input and output, and add nothing"
             )

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packager import runtime
-from packager.errors import PackagerError
+from packager.errors import DeploymentError, PackagerError, escape
 from packager.manifest import (
     COPY_AGAIN,
     DTYPE_NUMBERS,
@@ -25,6 +25,7 @@ from packager.manifest import (
 from packager.remote.abi import Abi
 from packager.remote.driver import Driver
 from packager.remote.place import Place
+from packager.runtime.model import run_error
 from packager.runtime.native import Options, check_library
 
 _TENSOR_FORMATS = {"Q": "<QiiQi4x", "I": "<IiiIi"}  # packager_tensor, by the size of a pointer
@@ -78,9 +79,9 @@ class RemoteModel(runtime.Model):
         library = directory / library_file(manifest["name"])
         check_library(library, manifest["bundle_id"])
         if (params := params_path(directory, manifest)) and not params.is_file():
-            raise PackagerError(f"{params} is missing{COPY_AGAIN}")
+            raise DeploymentError(f"{escape(params)} is missing{COPY_AGAIN}")
         if isinstance(self._where, Place):
-            self._driver = Driver(self._where, Abi.of_library(library))
+            self._driver = Driver(self._where, Abi.of_library(library, manifest["libc"]))
             self._cleanup.callback(self._driver.close)
         else:
             self._driver = self._where
@@ -120,10 +121,10 @@ class _Handle:
             with params.open("rb") as file:
                 copy = driver.put(file, params.name)
             if self._call("open", self._hold(f"{copy}\0".encode()), fields, handle):
-                raise PackagerError(self._error().replace(copy, str(params)))
+                raise DeploymentError(self._error().replace(copy, escape(params)))
             driver.remove(copy)  # it is mapped by now
         elif self._call("open", 0, fields, handle):
-            raise PackagerError(self._error())
+            raise DeploymentError(self._error())
         self._model = int.from_bytes(driver.read(handle, 8), "little")
         self._cleanup.callback(self._call, "close", self._model)
         self._signatures, self._shapes = signatures, shapes_of(self._manifest, self.variant())
@@ -173,7 +174,7 @@ class _Handle:
         block = self._driver.map(size)
         try:
             if self._call("internal_read_arena", self._model, offset, size, block.start):
-                raise PackagerError(self._error())
+                raise DeploymentError(self._error())
             return self._driver.read(block.start, size)
         finally:
             self._driver.unmap(block)
@@ -183,7 +184,7 @@ class _Handle:
         arguments = [*self._last.arguments, *(self._last.timing if by_step else ())]
         table = self._driver.repeat(function, arguments, seconds, at_least)
         if table is None:
-            raise PackagerError(self._error())
+            raise run_error(self._error())
         return table
 
     def _describe(self, signature: int) -> _Call:
@@ -191,7 +192,7 @@ class _Handle:
         ports = (*self._signatures[signature].inputs, *self._signatures[signature].outputs)
         layout = struct.Struct(_TENSOR_FORMATS[self._driver.abi.word_format])
         shapes = self._hold(np.array([n for port in ports for n in port.shape], "<i8").tobytes())
-        addresses, tensors = [], b""
+        addresses, tensors = [], bytearray()
         for port in ports:
             address = self._allocate(math.prod(port.shape) * port.dtype.itemsize)
             addresses.append(address)
@@ -199,7 +200,7 @@ class _Handle:
                 address, DTYPE_NUMBERS[port.dtype.name], len(port.shape), shapes, 0
             )
             shapes += 8 * len(port.shape)
-        inputs = self._hold(tensors)
+        inputs = self._hold(bytes(tensors))
         outputs = inputs + layout.size * self._n_inputs
         arguments = self._model, inputs, self._n_inputs, outputs, self._n_outputs
         steps = len(self._shapes[signature]["nodes"])

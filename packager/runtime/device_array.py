@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from packager.errors import PackagerError
+from packager.errors import RequestError
 from packager.runtime.signature import layout_hint
 
 _STREAM_ATTRIBUTES = ("cuda_stream", "handle", "ptr")  # PyTorch's, pycuda's and CuPy's
-_DEFAULT_STREAM = 1  # CU_STREAM_LEGACY, since the C API takes 0 to mean no choice
+LEGACY_STREAM = 1  # CU_STREAM_LEGACY, since the C API takes 0 to mean no choice
 
 
 class OnDevice(Protocol):
@@ -41,13 +41,13 @@ def read_device_array(
         stream = interface.get("stream")
         array = DeviceArray(
             _pointer(interface["data"][0] or 0),
-            None if stream is None else _pointer(stream) or _DEFAULT_STREAM,
+            None if stream is None else _pointer(stream) or LEGACY_STREAM,
             value,
         )
     except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
         fault = f"has no usable __cuda_array_interface__ ({type(error).__name__}: {error})"
     if fault:
-        raise PackagerError(
+        raise RequestError(
             f"{subject} {fault}\n  on the GPU, pass a {'writable, ' if is_written else ''}"
             f"C-contiguous array of dtype {dtype} and shape {list(shape)}"
         )
@@ -64,9 +64,9 @@ def stream_handle(stream: object) -> int:
         else:
             found = (getattr(stream, name) for name in _STREAM_ATTRIBUTES if hasattr(stream, name))
             handle = next(found, stream)
-        return _pointer(handle) or _DEFAULT_STREAM
+        return _pointer(handle) or LEGACY_STREAM
     except (TypeError, ValueError):
-        raise PackagerError(
+        raise RequestError(
             f"{stream!r} is not a CUDA stream\n"
             "  give a stream of pycuda, PyTorch or CuPy, or its handle as an int"
         ) from None

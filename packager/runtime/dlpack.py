@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
 
-from packager.errors import PackagerError, quote
+from packager.errors import RequestError, quote
+from packager.runtime.device_array import LEGACY_STREAM
 from packager.runtime.signature import TensorInfo
 
 _CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -20,7 +22,6 @@ _VERSION = (1, 0)
 _READ_ONLY, _IS_COPY = 1, 2
 _VERSIONED = struct.Struct("IIPPQ")  # what precedes the tensor in a DLManagedTensorVersioned
 _TENSOR = struct.Struct("PiiiBBHPPQ")
-_LEGACY_STREAM = 1  # given no stream, a producer orders its work before this one's
 _EXPORT_ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -35,43 +36,64 @@ class SupportsDLPack(Protocol):
     def __dlpack__(self) -> object: ...
 
 
-def view_of(role: str, info: TensorInfo, tensor: Any, *, has_gpu: bool) -> Any:
+def view_of(role: str, info: TensorInfo, tensor: Any, stream: int | None) -> Any:
     """The tensor's own memory, as a numpy array or as an object with `__cuda_array_interface__`.
 
-    An input that DLPack cannot give comes back as it is, if it can turn itself into an array.
+    `stream` is the one that will use a tensor on the GPU, and None for a model on the CPU.
+    A tensor that DLPack cannot give comes back as it is, if a run has another way to take it.
     """
     is_input = role == "input"
     if hasattr(tensor, "is_neg") and tensor.is_neg():  # PyTorch would export it without the sign
-        raise PackagerError(
+        raise RequestError(
             f"{role} {quote(info.name)} has a pending negation\n  call .resolve_neg() on it"
         )
-    try:
-        array = np.from_dlpack(tensor) if is_input else np.from_dlpack(tensor, copy=False)
-        if array.dtype == info.dtype and (is_input or array.flags.writeable):
-            return array
-    except _EXPORT_ERRORS:
-        pass  # numpy knows neither bfloat16 nor a GPU, and makes older producers' views read-only
+    has_gpu = stream is not None
+    if not (has_gpu and _is_on_cuda(tensor)):
+        stream = None  # a producer refuses one for host memory
+        if has_gpu and _has_cuda_interface(tensor):
+            return tensor
+        # numpy knows neither bfloat16 nor a GPU, and makes older producers' views read-only.
+        with suppress(*_EXPORT_ERRORS):
+            array = np.from_dlpack(tensor) if is_input else np.from_dlpack(tensor, copy=False)
+            if array.dtype == info.dtype and (is_input or array.flags.writeable):
+                return array
     subject = f"{role} {quote(info.name)}"
     try:
-        view = _read(subject, info.dtype, _export(tensor), is_written=not is_input)
+        view = _read(subject, info.dtype, _export(tensor, stream), stream, is_written=not is_input)
     except _EXPORT_ERRORS as error:
-        if is_input and hasattr(tensor, "__array__"):
+        if (is_input and hasattr(tensor, "__array__")) or (has_gpu and _has_cuda_interface(tensor)):
             return tensor
-        raise PackagerError(
+        raise RequestError(
             f"{subject} cannot be shared by DLPack: {error}\n  pass a numpy array instead"
         ) from None
     is_beyond_reach = not (has_gpu or isinstance(view, np.ndarray))
     return tensor if is_beyond_reach and is_input and hasattr(tensor, "__array__") else view
 
 
-def _export(tensor: Any) -> object:
+def _is_on_cuda(tensor: Any) -> bool:
+    with suppress(AttributeError, *_EXPORT_ERRORS):
+        return tensor.__dlpack_device__()[0] in _CUDA_DEVICES
+    return False
+
+
+def _has_cuda_interface(tensor: Any) -> bool:
+    with suppress(*_EXPORT_ERRORS):
+        return hasattr(tensor, "__cuda_array_interface__")
+    return False
+
+
+def _export(tensor: Any, stream: int | None) -> object:
+    """The producer makes `stream` wait for its work. PyTorch orders nothing unless it gets one."""
+    options = {} if stream is None else {"stream": stream}
     try:
-        return tensor.__dlpack__(max_version=_VERSION)
+        return tensor.__dlpack__(max_version=_VERSION, **options)
     except TypeError:  # a producer from before DLPack 1.0
-        return tensor.__dlpack__()
+        return tensor.__dlpack__(**options)
 
 
-def _read(subject: str, dtype: np.dtype[Any], capsule: object, *, is_written: bool) -> Any:
+def _read(
+    subject: str, dtype: np.dtype[Any], capsule: object, stream: int | None, *, is_written: bool
+) -> Any:
     """The view holds the capsule, which frees the tensor with itself, as nobody has renamed it."""
     name, flags = _capsule_name(capsule), 0
     address = _capsule_pointer(capsule, name)
@@ -90,7 +112,7 @@ def _read(subject: str, dtype: np.dtype[Any], capsule: object, *, is_written: bo
     if device not in _HOST_DEVICES + _CUDA_DEVICES:
         raise BufferError(f"it is on a device of type {device}")
     if (given := _dtype_name(kind, bits, lanes)) != dtype.name:
-        raise PackagerError(
+        raise RequestError(
             f"{subject} has dtype {given}, expected {dtype}\n  convert it to {dtype} first"
         )
     shape = _integers(shape_at, ndim)
@@ -103,7 +125,7 @@ def _read(subject: str, dtype: np.dtype[Any], capsule: object, *, is_written: bo
         "strides": strides and tuple(stride * dtype.itemsize for stride in strides),
     }
     if device in _CUDA_DEVICES:
-        interface["stream"] = _LEGACY_STREAM
+        interface["stream"] = stream or LEGACY_STREAM  # which DLPack means by no stream
         return SimpleNamespace(__cuda_array_interface__=interface, capsule=capsule)
     if 0 in shape:  # then it need have no address, and numpy wants one
         return np.empty(shape, dtype)

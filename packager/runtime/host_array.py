@@ -2,24 +2,54 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from packager.errors import PackagerError, quote
+from packager.errors import RequestError, quote
 from packager.runtime.signature import TensorInfo, check_shape, layout_hint
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 
-def input_array(info: TensorInfo, value: ArrayLike, out: Mapping[str, object]) -> np.ndarray:
+class OutputIndex:
+    """A run's output buffers by address, so that no input is compared with all of them."""
+
+    def __init__(self, buffers: Mapping[str, object]) -> None:
+        self._buffers = buffers
+
+    def overlapping(self, array: np.ndarray) -> str | None:
+        """The name of one that shares memory with the array."""
+        start, end = _byte_bounds(array)
+        extents = self._extents
+        # Their ends rise too, unless they overlap each other, which the library refuses.
+        for at in range(bisect_right(extents, start, key=lambda each: each[1]), len(extents)):
+            first, _, name, buffer = extents[at]
+            if first >= end:
+                break
+            if np.shares_memory(array, buffer):
+                return name
+        return None
+
+    @cached_property
+    def _extents(self) -> list[tuple[int, int, str, np.ndarray]]:
+        return sorted(
+            (*_byte_bounds(buffer), name, buffer)
+            for name, buffer in self._buffers.items()
+            if isinstance(buffer, np.ndarray) and buffer.size
+        )
+
+
+def input_array(info: TensorInfo, value: ArrayLike, outputs: OutputIndex) -> np.ndarray:
     """Return the value as a dense, aligned array, which is a copy only if it has to be."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise PackagerError(
+        raise RequestError(
             f"input {quote(info.name)} is not an array: {error}\n  pass {_wanted(info)}"
         ) from None
     is_native = array.dtype == info.dtype
@@ -30,7 +60,7 @@ def input_array(info: TensorInfo, value: ArrayLike, out: Mapping[str, object]) -
             fix = f"pass {_wanted(info)}, not {type(value).__name__}"
         if hint := layout_hint(array.shape, info.shape):  # an image is often wrong in both ways
             fix += f"\n  {hint}"
-        raise PackagerError(
+        raise RequestError(
             f"input {quote(info.name)} has dtype {array.dtype}, expected {info.dtype}\n  {fix}"
         )
     check_shape(info, array.shape)
@@ -38,12 +68,11 @@ def input_array(info: TensorInfo, value: ArrayLike, out: Mapping[str, object]) -
     if is_native and flags.c_contiguous and flags.aligned:
         return array
     # The library checks for overlap too, but will see only the copy.
-    for name, buffer in out.items():
-        if isinstance(buffer, np.ndarray) and np.shares_memory(array, buffer):
-            raise PackagerError(
-                f"output {quote(name)} overlaps input {quote(info.name)}\n"
-                "  give each output a buffer of its own"
-            )
+    if (name := outputs.overlapping(array)) is not None:
+        raise RequestError(
+            f"output {quote(name)} overlaps input {quote(info.name)}\n"
+            "  give each output a buffer of its own"
+        )
     return np.array(array, dtype=info.dtype, order="C")
 
 
@@ -60,10 +89,17 @@ def output_buffer(info: TensorInfo, buffer: object) -> np.ndarray:
         fault = "is not C-contiguous"
     else:
         return buffer
-    raise PackagerError(
+    raise RequestError(
         f"the buffer for output {quote(info.name)} {fault}\n"
         f"  pass {_wanted(info)} that is writable and C-contiguous"
     )
+
+
+def _byte_bounds(array: np.ndarray) -> tuple[int, int]:
+    """numpy's own has no one home in the versions that the loader runs on."""
+    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(span for span in spans if span < 0)
+    return start, start + sum(map(abs, spans)) + array.itemsize
 
 
 def _wanted(info: TensorInfo) -> str:

@@ -3,17 +3,31 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, overload
 
 import numpy as np
 
-from packager.errors import PackagerError, quote
-from packager.manifest import PARAMS_FILE, open_flags, read_manifest, shapes_of, wait_for_build
-from packager.runtime.device_array import DeviceArray, OnDevice, read_device_array, stream_handle
+from packager.errors import DeploymentError, PackagerError, RequestError, escape, quote
+from packager.manifest import (
+    PARAMS_FILE,
+    metadata_of,
+    open_flags,
+    read_manifest,
+    shapes_of,
+    wait_for_build,
+)
+from packager.runtime.device_array import (
+    LEGACY_STREAM,
+    DeviceArray,
+    OnDevice,
+    read_device_array,
+    stream_handle,
+)
 from packager.runtime.dlpack import SupportsDLPack, view_of
-from packager.runtime.host_array import input_array, output_buffer
+from packager.runtime.host_array import OutputIndex, input_array, output_buffer
 from packager.runtime.native import NativeModel, Options
 from packager.runtime.params import check_weights
 from packager.runtime.signature import (
@@ -30,6 +44,9 @@ if TYPE_CHECKING:
     _Inputs: TypeAlias = Mapping[str, ArrayLike | SupportsDLPack | OnDevice]
 
 _MAX_THREADS = 1024  # as in the C runtime
+# A library's status says only that a run failed. In every release, the message starts with the
+# tensor or the node just when the request is at fault.
+_BLAMES_REQUEST = re.compile(r"""(input|output) "|\S+ node ['"]""")
 
 
 def load(
@@ -62,7 +79,7 @@ class Model:
         check_params: bool = True,
     ) -> None:
         if not isinstance(path, str | os.PathLike):
-            raise PackagerError(
+            raise RequestError(
                 f"the bundle's path is of type {type(path).__name__}\n  give a str or a Path"
             )
         self._stream = stream  # which would be destroyed with its last reference
@@ -72,7 +89,7 @@ class Model:
             try:
                 self._start(Path(path), manifest, options)
                 return
-            except PackagerError:  # as when a build has replaced some of the files, and not all
+            except DeploymentError:  # as when a build has replaced some of the files, and not all
                 wait_for_build(path)
                 tried, manifest = manifest, read_manifest(path)
                 if manifest["bundle_id"] == tried["bundle_id"]:
@@ -80,6 +97,7 @@ class Model:
 
     def _start(self, path: Path, manifest: Mapping[str, Any], options: Options) -> None:
         self._name: str = manifest["name"]
+        self._metadata = metadata_of(manifest)
         self._signatures = tuple(map(signature_of, shapes_of(manifest)))
         self._by_shapes = {
             tuple(info.shape for info in signature.inputs): number
@@ -89,10 +107,12 @@ class Model:
         self._input_names = frozenset(info.name for info in self._inputs)
         self._output_names = frozenset(info.name for info in self._outputs)
         self._has_gpu = manifest.get("gpu") is not None
+        # A model's own stream comes after the legacy one, so that can stand for it.
+        self._dlpack_stream = (options.stream or LEGACY_STREAM) if self._has_gpu else None
         if not self._has_gpu and (options.device or options.stream):
-            raise PackagerError(
-                f"{'device' if options.device else 'stream'} is set, but {path} runs on the CPU\n"
-                "  leave it out, or build with --target cuda"
+            raise RequestError(
+                f"{'device' if options.device else 'stream'} is set, but {escape(path)} runs on "
+                "the CPU\n  leave it out, or build with --target cuda"
             )
         if options.check_params and not open_flags(manifest, check_params=True):
             check_weights(path / PARAMS_FILE, manifest["bundle_id"])
@@ -115,6 +135,11 @@ class Model:
     def signatures(self) -> tuple[Signature, ...]:
         """Each set of shapes that the bundle was built for. A run picks by its inputs' shapes."""
         return self._signatures
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The ONNX model's `metadata_props`, in a dict that the caller owns."""
+        return dict(self._metadata)
 
     @overload
     def run(
@@ -150,14 +175,14 @@ class Model:
         return f"<packager.Model {self._name}{'' if self._native else ', closed'}>"
 
     def __reduce__(self) -> str:
-        raise PackagerError(
+        raise RequestError(
             "an open model cannot be pickled or copied\n  call packager.load where it is needed"
         )
 
     def _open_native(self) -> NativeModel:
         native = self._native
         if native is None:
-            raise PackagerError("the model is closed\n  open it again with packager.load")
+            raise RequestError("the model is closed\n  open it again with packager.load")
         return native
 
     def _run(
@@ -170,7 +195,7 @@ class Model:
         number, arrays, results = self._bind(inputs, out)
         error = self._open_native().run(number, arrays, seconds, steps)
         if error is not None:
-            raise PackagerError(error)
+            raise run_error(error)
         return results
 
     def _bind(
@@ -197,8 +222,9 @@ class Model:
                 buffers[info.name] = self._on_gpu("output", info, view) or output_buffer(info, view)
             else:
                 results[info.name] = buffers[info.name] = np.empty(info.shape, info.dtype)
+        index = OutputIndex(buffers)
         arrays = [
-            self._on_gpu("input", info, value) or input_array(info, value, buffers)
+            self._on_gpu("input", info, value) or input_array(info, value, index)
             for info, value in zip(signature.inputs, values, strict=True)
         ]
         return number, [*arrays, *buffers.values()], results
@@ -211,9 +237,7 @@ class Model:
     def _view(self, role: str, info: TensorInfo, value: Any) -> Any:
         if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
             return value
-        if self._has_gpu and _cuda_shape(value) is not None:
-            return value
-        return view_of(role, info, value, has_gpu=self._has_gpu)
+        return view_of(role, info, value, self._dlpack_stream)
 
     def _on_gpu(self, role: str, info: TensorInfo, value: object) -> DeviceArray | None:
         if isinstance(value, np.ndarray):
@@ -223,11 +247,16 @@ class Model:
             return read_device_array(subject, value, info.dtype, info.shape, is_written=is_written)
         # One that can turn itself into a numpy array does so, or says why not.
         if not hasattr(value, "__array__") and hasattr(value, "__cuda_array_interface__"):
-            raise PackagerError(
+            raise RequestError(
                 f"{subject} is on a GPU, and this model runs on the CPU\n"
                 "  pass a numpy array, or build with --target cuda"
             )
         return None
+
+
+def run_error(message: str) -> PackagerError:
+    """The exception for a library's message about a failed run."""
+    return (RequestError if _BLAMES_REQUEST.match(message) else DeploymentError)(message)
 
 
 def profile(model: Model, inputs: Mapping[str, ArrayLike]) -> list[float]:
@@ -274,7 +303,7 @@ def _device(device: object) -> int:
     number = int(device) if isinstance(device, int | np.integer) else -1
     if 0 <= number < 2**31 and not isinstance(device, bool):
         return number
-    raise PackagerError(f"cannot run on device {device!r}\n  give a GPU's number, such as 0")
+    raise RequestError(f"cannot run on device {device!r}\n  give a GPU's number, such as 0")
 
 
 def _threads(threads: object) -> int:
@@ -283,7 +312,7 @@ def _threads(threads: object) -> int:
     count = int(threads) if isinstance(threads, int | np.integer) else -1
     if 0 <= count <= _MAX_THREADS and not isinstance(threads, bool):
         return count
-    raise PackagerError(
+    raise RequestError(
         f"cannot run on {threads!r} threads\n"
         f"  ask for 1 to {_MAX_THREADS}, or leave it out for the cores that this process may use"
     )

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import cffi
 import numpy as np
 
-from packager.errors import PackagerError
+from packager.errors import DeploymentError, PackagerError, escape
 from packager.manifest import (
     COPY_AGAIN,
     DTYPE_NUMBERS,
@@ -96,7 +96,7 @@ class NativeModel:
         shapes = shapes_of(manifest)
         self._steps = [len(shape["nodes"]) for shape in shapes]
         with ExitStack() as cleanup:
-            self._library = _load_library(self._path, manifest)
+            self._library = _load_library(self._path, manifest, cleanup)
             cleanup.callback(linker.dlclose, self._library)
             loaded_id = ffi.string(self._function("internal_bundle_id", "text")())
             if loaded_id != manifest["bundle_id"].encode():
@@ -120,7 +120,7 @@ class NativeModel:
             path = params_path(directory, manifest)
             params = os.fsencode(path) if path else ffi.NULL
             if self._function("open", "open")(params, fields, handle):
-                raise PackagerError(self._error())
+                raise DeploymentError(self._error())
             self._handle = handle[0]
             cleanup.callback(self._function("close", "close"), self._handle)
             finalizer = weakref.finalize(self, cleanup.pop_all().close)
@@ -164,7 +164,7 @@ class NativeModel:
     def read_arena(self, offset: int, size: int) -> bytes:
         copy = self._ffi.new("char[]", size)
         if self._function("internal_read_arena", "read")(self._handle, offset, size, copy):
-            raise PackagerError(self._error())
+            raise DeploymentError(self._error())
         return bytes(self._ffi.buffer(copy))
 
     def threads(self) -> int:
@@ -189,7 +189,7 @@ class NativeModel:
         symbol = f"{self._name}_{suffix}"
         address = linker.dlsym(self._library, symbol.encode())
         if not address:
-            raise PackagerError(f"{self._path} does not define {symbol}{COPY_AGAIN}")
+            raise DeploymentError(f"{escape(self._path)} does not define {symbol}{COPY_AGAIN}")
         return ffi.cast(f"{kind}_function", address)
 
     def _check_signatures(self, shapes: Sequence[Mapping[str, Any]]) -> None:
@@ -208,9 +208,9 @@ class NativeModel:
         built = [(ffi.string(p.name), p.dtype, [p.shape[i] for i in range(p.ndim)]) for p in ports]
         listed = [(c_bytes(p["name"]), DTYPE_NUMBERS[p["dtype"]], p["shape"]) for p in shape[role]]
         if built != listed:
-            raise PackagerError(
-                f"the {role} in {self._path.with_name(GRAPH_FILE)} are not those of the library\n"
-                "  editing that file does not change the model: build it again"
+            raise DeploymentError(
+                f"the {role} in {escape(self._path.with_name(GRAPH_FILE))} are not those of the "
+                "library\n  editing that file does not change the model: build it again"
             )
 
 
@@ -220,43 +220,62 @@ def _blank_tensor(port: Mapping[str, Any]) -> tuple[Any, ...]:
     return ffi.NULL, DTYPE_NUMBERS[port["dtype"]], len(shape), ffi.new("int64_t[]", shape)
 
 
-def _load_library(path: Path, manifest: Mapping[str, Any]) -> Any:
+def _load_library(path: Path, manifest: Mapping[str, Any], cleanup: ExitStack) -> Any:
     bundle_id = manifest["bundle_id"]
     check_library(path, bundle_id)
-    check_system(path.parent, manifest)
+    try:
+        check_system(Path(escape(path.parent)), manifest)
+    except PackagerError as error:
+        raise DeploymentError(*error.args) from None
     ffi, linker = _bindings()
     # dlopen answers a path that it has seen with the code that it loaded then, even if the file
     # has been replaced. So spell the id into the path, in parts that all mean "this folder".
     spelling = "".join("./" if bit == "0" else ".//" for bit in f"{int(bundle_id[:16], 16):b}")
-    spelled = f"{path.parent.absolute()}/{spelling}{path.name}"
+    spelled = f"{_folder_for_dlopen(path.parent, cleanup)}/{spelling}{path.name}"
     library = linker.dlopen(os.fsencode(spelled), os.RTLD_NOW | os.RTLD_LOCAL)
     if not library:
         cause = os.fsdecode(ffi.string(linker.dlerror())).removeprefix(f"{spelled}: ")
-        raise PackagerError(
-            f"cannot load {path}: {cause}\n"
+        raise DeploymentError(
+            f"cannot load {escape(path)}: {cause}\n"
             "  build it for this machine, and keep it on a disk that may hold programs"
         )
     return library
+
+
+def _folder_for_dlopen(folder: Path, cleanup: ExitStack) -> str:
+    """dlopen expands $LIB, $ORIGIN and $PLATFORM in a path, and has no way to quote them."""
+    if "$" not in (absolute := str(folder.absolute())):
+        return absolute
+    try:
+        descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    except OSError as error:
+        raise DeploymentError(
+            f"cannot open {escape(folder)}: {error.strerror}\n"
+            "  check its permissions, and the process's limit on open files"
+        ) from None
+    cleanup.callback(os.close, descriptor)  # held, so that no other folder gets this name
+    alias = f"/proc/self/fd/{descriptor}"
+    return alias if Path(alias).exists() else absolute
 
 
 def check_library(path: Path, bundle_id: str) -> None:
     """Refuse a library unloaded: dlopen dies of SIGBUS on a truncated one."""
     try:
         if not path.is_file():
-            raise PackagerError(f"{path} is missing{COPY_AGAIN}")
+            raise DeploymentError(f"{escape(path)} is missing{COPY_AGAIN}")
         if path.stat().st_size == 0:  # which cannot be mapped
-            raise PackagerError(f"{path} is truncated{COPY_AGAIN}")
+            raise DeploymentError(f"{escape(path)} is truncated{COPY_AGAIN}")
         with path.open("rb") as file:  # mapped, since it may end with all the weights
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
-        raise PackagerError(
-            f"cannot read {path}: {error.strerror}\n  check its permissions"
+        raise DeploymentError(
+            f"cannot read {escape(path)}: {error.strerror}\n  check its permissions"
         ) from None
     with content:
         if not b"\x7fELF".startswith(content[:4]):
-            raise PackagerError(f"{path} is not a library, or is damaged{COPY_AGAIN}")
+            raise DeploymentError(f"{escape(path)} is not a library, or is damaged{COPY_AGAIN}")
         if not _is_whole_elf(content):
-            raise PackagerError(f"{path} is truncated{COPY_AGAIN}")
+            raise DeploymentError(f"{escape(path)} is truncated{COPY_AGAIN}")
         if content.find(f"{LIBRARY_MARK}{bundle_id}".encode()) < 0:
             raise _mixed(path)
 
@@ -278,7 +297,8 @@ def _is_whole_elf(content: mmap.mmap) -> bool:
     return all(end <= len(content) for end in (sections_at + sections * section_size, *ends))
 
 
-def _mixed(library: Path) -> PackagerError:
-    return PackagerError(
-        f"the bundle is mixed: {library} is from another build than {GRAPH_FILE}{COPY_AGAIN}"
+def _mixed(library: Path) -> DeploymentError:
+    return DeploymentError(
+        f"the bundle is mixed: {escape(library)} is from another build than {GRAPH_FILE}"
+        + COPY_AGAIN
     )

@@ -7,7 +7,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from packager.errors import PackagerError
+from packager.errors import DeploymentError, escape
 from packager.manifest import COPY_AGAIN
 
 MAGIC = b"PKGRPARM"
@@ -30,4 +30,6 @@ def check_weights(path: Path, bundle_id: str) -> None:
             is_whole = file.tell() == PAYLOAD_OFFSET + size
         is_ours = kind == [MAGIC, VERSION, PAYLOAD_OFFSET] and own_id == bundle_id.encode()
         if is_whole and is_ours and (found != expected or any(padding)):
-            raise PackagerError(f"{path} is damaged: it does not match its checksum{COPY_AGAIN}")
+            raise DeploymentError(
+                f"{escape(path)} is damaged: it does not match its checksum{COPY_AGAIN}"
+            )

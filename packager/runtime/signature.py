@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from packager.errors import PackagerError, quote
+from packager.errors import DeploymentError, RequestError, quote
 
 _IMAGE_CHANNELS = (1, 3, 4)
 _LAYOUT_MISTAKES = (
@@ -66,7 +66,7 @@ def pick_signature(
         for each in signatures
     )
     hint = next((f"{hint}\n  or " for hint in hints if hint), "")
-    raise PackagerError(
+    raise RequestError(
         f"{said}, which the model was not built for\n"
         f"  {hint}build for it with --dim, or pass:{rows}"
     )
@@ -80,7 +80,7 @@ def check_shape(info: TensorInfo, given: tuple[int, ...]) -> None:
         fix = "add the batch dimension with [None]"
     elif hint := layout_hint(given, info.shape):
         fix = hint if math.prod(given) == math.prod(info.shape) else f"{hint}\n  {fix}"
-    raise PackagerError(
+    raise RequestError(
         f"input {quote(info.name)} has shape {list(given)}, expected {list(info.shape)}\n  {fix}"
     )
 
@@ -104,7 +104,7 @@ def tensor_info(port: Mapping[str, Any]) -> TensorInfo:
     try:
         import ml_dtypes  # numpy has no bfloat16 of its own
     except ImportError:
-        raise PackagerError(
+        raise DeploymentError(
             f"{quote(port['name'])} is bfloat16, which needs the ml_dtypes package\n"
             "  install it with: pip install ml_dtypes"
         ) from None
@@ -112,10 +112,10 @@ def tensor_info(port: Mapping[str, Any]) -> TensorInfo:
 
 
 def check_names(role: str, given: object, infos: tuple[TensorInfo, ...], need_all: bool) -> None:
-    names = [info.name for info in infos]
+    names = dict.fromkeys(info.name for info in infos)
     known = f"the model's {role}s are: {_listed(names)}" if names else f"the model has no {role}s"
     if not isinstance(given, Mapping):
-        raise PackagerError(
+        raise RequestError(
             f"the {role}s must be a dict of name to array, not {type(given).__name__}\n  {known}"
         )
     unknown = [name for name in given if name not in names]
@@ -126,7 +126,7 @@ def check_names(role: str, given: object, infos: tuple[TensorInfo, ...], need_al
         if found
     ]
     if faults:
-        raise PackagerError(f"{'; '.join(faults)}\n  {known}")
+        raise RequestError(f"{'; '.join(faults)}\n  {known}")
 
 
 def _listed(names: Iterable[object]) -> str:

@@ -70,7 +70,7 @@ int packager_driver_open(packager_driver *driver, int oldest) {
     driver->library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     if (!driver->library)
         return packager_fail("this model needs NVIDIA's driver, which cannot be loaded: %s\n"
-                             "  " INSTALL_DRIVER, dlerror());
+                             "  " INSTALL_DRIVER, packager_escape(dlerror()).text);
     if (find(driver, "cuGetErrorName", &driver->cuGetErrorName) ||
         find(driver, "cuGetErrorString", &driver->cuGetErrorString) ||
         find(driver, "cuDriverGetVersion", &driver->cuDriverGetVersion) ||

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "../handle.h"
+#include "../overlap.h"
 #include "../params.h"
 #include "../tensors.h"
 #include "launches.h"
@@ -14,6 +15,7 @@ struct packager_model {
     packager_places places; /* the params, and one arena with all the rest */
     packager_launches **launches; /* for each of the program's shapes */
     int32_t *statuses;            /* the host's copy */
+    packager_extent *extents;
     bool owns_stream;
     pid_t opener;
     _Atomic uint32_t lock;
@@ -26,11 +28,6 @@ static size_t whole_pieces(size_t bytes) {
 
 static size_t count_ports(const packager_program *program) {
     return program->n_inputs + program->n_outputs;
-}
-
-static const packager_tensor_info *port_info(const packager_program *program, size_t port) {
-    return port < program->n_inputs ? &program->inputs[port]
-                                    : &program->outputs[port - program->n_inputs];
 }
 
 /* How many shapes come before `shape`; with NULL, how many there are. */
@@ -100,7 +97,9 @@ static int acquire_resources(packager_model *model, const char *params_path,
     const packager_program *program = model->program;
     model->launches = calloc(shape_number(program, NULL), sizeof *model->launches);
     model->statuses = calloc(larger(largest_needs(program).n_steps, 1), sizeof(int32_t));
-    if (!model->launches || !model->statuses) return packager_fail(NO_HOST_MEMORY);
+    model->extents = packager_allocate_extents(program);
+    if (!model->launches || !model->statuses || !model->extents)
+        return packager_fail(NO_HOST_MEMORY);
     packager_mapping params = {0};
     if (packager_map_params(program, params_path, options->flags, ON_THIS_THREAD, &params))
         return 1;
@@ -182,7 +181,8 @@ int packager_run_steps(const packager_program *program, packager_model *model,
     program = packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs);
     if (!program) return 1;
     lock_model(&model->lock, model->opener);
-    int status = run_locked(model, program, inputs, outputs, steps, seconds);
+    int status = packager_check_overlap(program, inputs, outputs, model->extents) ||
+                 run_locked(model, program, inputs, outputs, steps, seconds);
     unlock_model(&model->lock);
     return status;
 }
@@ -224,6 +224,7 @@ void packager_close(packager_model *model) {
     if (is_ours) packager_device_close(device);
     free(model->launches);
     free(model->statuses);
+    free(model->extents);
     free(model);
 }
 

@@ -123,3 +123,33 @@ def test_tensors_on_the_gpu(driver, tmp_path):
     with packager.load(tmp_path) as model:
         model.run({"x": inputs}, out={"y": out})
     np.testing.assert_array_equal(y.get(), 2 * X)
+
+
+class Ordering(Tensor):
+    """As PyTorch's on a GPU: its array interface names no stream, and DLPack takes one."""
+
+    def __init__(self, array):
+        patches = {DATA: np.uint64(array.pointer), DEVICE_TYPE: np.int32(2)}
+        super().__init__(np.zeros_like(X), patches)
+        self.__cuda_array_interface__, self.streams = array.__cuda_array_interface__, []
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream=None, **options):
+        self.streams.append(stream)
+        return super().__dlpack__(**options)
+
+
+def test_a_producer_on_the_gpu_is_told_the_stream(driver, tmp_path):
+    packager.build(MODEL, tmp_path, dim={"n": 2}, target="cuda")
+    x = driver.upload(X)
+    side = driver.make("cuStreamCreate", 1, undo="cuStreamDestroy_v2")
+    for stream, told in ((None, 1), (0, 1), (side, side)):
+        y = driver.empty((2, 3))
+        given, out = Ordering(x), Ordering(y)
+        with packager.load(tmp_path, stream=stream) as model:
+            model.run({"x": given}, out={"y": out})
+            model.run({"x": Tensor(X)})  # numpy refuses a stream
+        assert given.streams == out.streams == [told]
+        np.testing.assert_array_equal(y.get(), 2 * X)

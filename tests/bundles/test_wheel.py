@@ -127,7 +127,9 @@ def test_pip_replaces_an_earlier_build_and_two_models_live_together(environment,
         print(net.load(threads=2).run({"x": numpy.zeros(8, "f4")})["y"][0], first.inputs[0].name)
         try:
             first.run({})
-        except digits.PackagerError as error:
+        except digits.DeploymentError:
+            pass
+        except digits.RequestError as error:
             print(str(error).splitlines()[0])
     """
     assert python_in(environment, script) == '4.0 image\nmissing input "image"\n'
@@ -148,6 +150,15 @@ def test_the_wheel_describes_itself_truly(digits):
             content = archive.read(path)
             expected = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=")
             assert (digest, int(size)) == (f"sha256={expected.decode()}", len(content))
+
+
+def test_the_wheel_carries_the_loader_s_licence(digits):
+    said = described(digits)
+    assert (said.license_files, said.license_expression) == (["LICENSE"], None)
+    with zipfile.ZipFile(digits) as archive:
+        text = archive.read(f"digits-{said.version}.dist-info/licenses/LICENSE").decode()
+    assert text.endswith((ROOT / "LICENSE").read_text())
+    assert "does not cover the model" in text
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,6 @@ def test_the_library_exports_only_its_api_and_never_exits_or_prints(built):
     public = {name for name in defined if not name.startswith("net_internal_")}
     assert public == {
         *(f"net_{f}" for f in ("open", "run", "close", "last_error", "inputs", "outputs")),
-        *("net_inputs_at", "net_outputs_for"),
+        *("net_inputs_at", "net_outputs_for", "net_metadata", "net_metadata_value"),
     }
     assert not needed & {"abort", "exit", "_exit", "printf", "fprintf", "puts", "__assert_fail"}

@@ -197,7 +197,7 @@ def test_a_device_array_that_does_not_fit_is_refused(driver, model, changes, mes
 
 def test_device_tensors_may_not_overlap(driver, model):
     x = driver.upload(FEED["x"])
-    with pytest.raises(PackagerError, match='output "total" overlaps input "x"'):
+    with pytest.raises(packager.RequestError, match='output "total" overlaps input "x"'):
         model.run(FEED | {"x": x}, out={"total": x})
 
 
@@ -252,7 +252,7 @@ def test_any_call_may_fail_with_an_error_and_no_leak(driver, stand_in, bundle):
                 runtime.profile(model, feed)
                 stand_in.fail("nothing")
             break
-        except PackagerError as error:
+        except packager.DeploymentError as error:
             message = str(error)
         assert re.match(r"cu\w+ failed: .*999", message)
         if message.startswith("cuCtxPopCurrent"):  # which is itself what would undo a push

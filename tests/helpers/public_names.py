@@ -32,6 +32,7 @@ MODEL, LOG = DATA / "release_0.2.0/net.onnx", DATA / "release_0.2.0/net.log"
 FIXED = ("--dim=batch=1,2", "--const=gain=2")
 # The keys of these objects are data, such as the names of files or of operators.
 BY_NAME = {"const", "constants", "cpus", "data_files", "dim", "failures", "files", "gpus"}
+BY_NAME |= {"metadata"}
 BY_NAME |= {"boards", "input_shapes", "levels", "operators", "portable", "schedule", "versions"}
 JSON_KINDS = {str: "text", bool: "a truth", int: "a number", float: "a number", NoneType: "null"}
 

@@ -25,6 +25,7 @@ static int32_t counted(packager_pool *pool, packager_kernel *kernel, void *const
 #include "error.c"
 #include "mapping.c"
 #include "model.c"
+#include "overlap.c"
 #include "params.c"
 #include "tensors.c"
 
