@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(classify CXX)
 
-find_package(Packager REQUIRED)
+find_package(Packager 0.3 REQUIRED NO_CMAKE_FIND_ROOT_PATH) # a host tool, also in a cross build
 packager_add_model(digits MODEL ../digits/digits.onnx STATIC EMBED_PARAMS)
 
 add_executable(classify classify.cpp)

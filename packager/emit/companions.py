@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from packager.emit.forms import Forms
 from packager.ir.dtype import DType
+from packager.manifest import PARAMS_FILE
 from packager.plan.plan import Plan, Port
 from packager.resources import MARK, TEMPLATES, fill_template
 
@@ -19,7 +20,8 @@ _CXX_TYPES = {
 
 
 def companion_files(name: str, *, static: bool) -> list[str]:
-    return [f"{name}.hpp", f"{name}Config.cmake", f"{name}.pc", *[f"{name}-static.pc"] * static]
+    for_archive = [f"{name}-static.pc", f"lib{name}-static.a"] if static else []
+    return [f"{name}.hpp", f"{name}Config.cmake", f"{name}.pc", *for_archive]
 
 
 def render_companions(plan: Plan, forms: Forms, bundle_id: str) -> dict[str, str]:
@@ -29,6 +31,8 @@ def render_companions(plan: Plan, forms: Forms, bundle_id: str) -> dict[str, str
     def fill(template: str, **values: str) -> str:
         return fill_template(template, mark=MARK, name=name, bundle_id=bundle_id, **values)
 
+    params = "" if forms.embed_params else f"${{CMAKE_CURRENT_LIST_DIR}}/{PARAMS_FILE}"
+    install_model = (TEMPLATES / "cmake/install_model.cmake").read_text(encoding="utf-8")
     texts = [
         fill(
             "model.hpp.in",
@@ -38,9 +42,12 @@ def render_companions(plan: Plan, forms: Forms, bundle_id: str) -> dict[str, str
             input_dtypes=_dtypes(plan.inputs),
             output_dtypes=_dtypes(plan.outputs),
         ),
-        fill("config.cmake.in") + (fill("config_static.cmake.in") if forms.static else ""),
+        fill("config.cmake.in", params=params, install_model=install_model)
+        + (fill("config_static.cmake.in", params=params) if forms.static else ""),
         fill("model.pc.in", library=f"-L${{libdir}} -l{name}"),
-        fill("model.pc.in", library=f"${{libdir}}/lib{name}.a -lpthread -ldl -lm"),
+        # CMake takes only -l flags for libraries, and would put a path before the objects.
+        fill("model.pc.in", library=f"-L${{libdir}} -l{name}-static -lpthread -ldl -lm"),
+        fill("static_alias.ld.in"),
     ]
     return dict(zip(companion_files(name, static=forms.static), texts, strict=False))
 

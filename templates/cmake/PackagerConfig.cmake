@@ -23,6 +23,8 @@ endif()
 cmake_policy(PUSH)
 cmake_policy(VERSION 3.20)
 
+include("${CMAKE_CURRENT_LIST_DIR}/install_model.cmake")
+
 function(_packager_cross_target result)
   string(TOLOWER "${CMAKE_SYSTEM_PROCESSOR}" processor)
   if(processor MATCHES "^(aarch64|arm64)$")
@@ -63,6 +65,12 @@ function(packager_add_model name)
     list(APPEND logs "${log}")
     list(APPEND flags --tuning-log "${log}")
   endforeach()
+  string(REGEX MATCHALL "--tuning-log[=;][^;]+" other_logs "${arg_FLAGS}")
+  string(REGEX REPLACE "--tuning-log[=;]" "" other_logs "${other_logs}")
+  foreach(log IN LISTS other_logs)
+    get_filename_component(log "${log}" ABSOLUTE)
+    list(APPEND logs "${log}")
+  endforeach()
   if(arg_EMBED_PARAMS)
     list(APPEND flags --embed-params)
   endif()
@@ -78,8 +86,11 @@ function(packager_add_model name)
     set_property(TARGET ${name}::${name} PROPERTY IMPORTED_SONAME "lib${name}.so")
   endif()
   file(MAKE_DIRECTORY "${folder}") # CMake wants an include folder to exist already
-  set_target_properties(${name}::${name} PROPERTIES
+  set_target_properties(${name}::${name} PROPERTIES PACKAGER_NAME ${name}
     IMPORTED_LOCATION "${library}" INTERFACE_INCLUDE_DIRECTORIES "${folder}")
+  if(NOT arg_EMBED_PARAMS AND NOT "--embed-params" IN_LIST arg_FLAGS)
+    set_property(TARGET ${name}::${name} PROPERTY PACKAGER_PARAMS "${folder}/params.bin")
+  endif()
 
   # A build that changes nothing touches none of its files, so a stamp records that it ran.
   set(stamp "${folder}/cmake.stamp")

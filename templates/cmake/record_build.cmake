@@ -16,6 +16,8 @@ string(JSON files GET "${CMAKE_MATCH_1}" data_files)
 string(JSON count LENGTH "${files}")
 get_filename_component(folder "${MODEL}" DIRECTORY)
 
+string(ASCII 128 45 255 beyond_ascii) # a range of bytes
+
 set(rule "")
 append_path(rule "${STAMP}")
 string(APPEND rule ": ")
@@ -26,7 +28,7 @@ while(count GREATER 0)
   string(APPEND rule " ")
   # The model chose this name, and CMake would hand make a ";" or ":" in it as syntax. A file
   # that never exists has packager check the model at every build instead.
-  if(location MATCHES "[^-A-Za-z0-9_.,+@ #/]")
+  if(location MATCHES "[^-A-Za-z0-9_.,+@ #/()${beyond_ascii}]|[)]$")
     append_path(rule "${STAMP}.always")
   else()
     append_path(rule "${folder}/${location}")

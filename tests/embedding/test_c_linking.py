@@ -247,9 +247,10 @@ def test_a_build_leaves_no_form_of_an_earlier_one(tmp_path):
         return {"graph.json", "params.bin", f"lib{name}.so", *texts}
 
     write_bundle(adding_plan(name="Old"), tmp_path, EVERY_FORM)
-    write_bundle(adding_plan(1), tmp_path, EVERY_FORM)
+    write_bundle(adding_plan(1), tmp_path, EVERY_FORM, may_replace_other=True)
     write_bundle(adding_plan(2), tmp_path, EVERY_FORM)
-    assert names_in(tmp_path) == plain("net") | {"libnet.a", "net-static.pc", "net.whl"}
+    forms = {"libnet.a", "libnet-static.a", "net-static.pc", "net.whl"}
+    assert names_in(tmp_path) == plain("net") | forms
     assert len(list(tmp_path.glob("*.whl"))) == 1
     write_bundle(adding_plan(3), tmp_path)
     assert names_in(tmp_path) == plain("net")

@@ -76,6 +76,29 @@ def test_the_app_follows_the_model_its_data_and_the_log(tmp_path, generator):
     assert rebuilt() == ([], ["7", "5"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("generator", [MAKE, NINJA])
+def test_it_settles_after_each_change(tmp_path, generator):
+    call = "packager_add_model(net MODEL net.onnx FLAGS --tuning-log a.log --tuning-log=b.log -O0)"
+    write_project(tmp_path, f"{call}\npackager_install_model(net::net)", languages="NONE")
+    data = save_split(small_model(), tmp_path / "net.onnx", "größe (1).bin")
+    logs = [tmp_path / "a.log", tmp_path / "b.log"]
+    for log in logs:
+        log.touch()
+
+    def rename_the_data():
+        data.unlink()
+        save_split(small_model(), tmp_path / "net.onnx", "new.bin")
+
+    for change in (lambda: None, data.touch, *(log.touch for log in logs), rename_the_data):
+        change()
+        builds = (
+            cmake_build(tmp_path, tmp_path / "build", "-G", generator, packager_dir())
+            for _ in range(2)
+        )
+        assert ["Compiling the model" in printed for printed in builds] == [True, False], change
+
+
 def test_a_constant_that_json_lacks(tmp_path):
     call = "packager_add_model(net MODEL net.onnx FLAGS --const bias=-inf,inf,nan,0,1)"
     write_project(tmp_path, call, languages="NONE")
