@@ -118,7 +118,7 @@ def test_a_kill_among_the_renames_is_refused_and_repaired(tmp_path, before, afte
     assert results == sorted(results, key=[1, None, 2].index)
     assert (results[0], None in results, results[-1]) == (1, True, 2)
     for state in states:
-        for path in state.glob("lib*"):
+        for path in {*state.glob("lib*")} - {*state.glob("lib*-static.a")}:  # a linker script
             is_old = path.read_bytes() == old.get(path.name)
             has_old_params = (state / "params.bin").read_bytes() == old["params.bin"]
             works = (before if is_old else after).get("embed_params") or is_old == has_old_params
