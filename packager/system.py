@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from packager.errors import PackagerError
+from packager.errors import DeploymentError, escape
 
 _IN_WORDS = {"x86_64": "x86-64", "aarch64": "64-bit ARM (aarch64)", "armv7": "32-bit ARM (armv7)"}
 
@@ -66,21 +66,21 @@ def check_system(bundle: Path, manifest: Mapping[str, Any]) -> None:
     """Refuse a bundle for another system, of which dlopen would say that it does not exist."""
     built, here = manifest["architecture"], process_architecture()
     if sys.platform != "linux":
-        raise PackagerError(
-            f"{bundle} was built for Linux, and this machine runs {sys.platform}\n"
+        raise DeploymentError(
+            f"{escape(bundle)} was built for Linux, and this machine runs {sys.platform}\n"
             "  copy it to the machine that it was built for"
         )
     if built != here:
         flag = "--target-host" if manifest.get("gpu") else "--target"
         rebuild = f", or build it with {flag} {here.replace('_', '-')}"
-        raise PackagerError(
-            f"{bundle} was built for {_IN_WORDS.get(built, built)}, "
+        raise DeploymentError(
+            f"{escape(bundle)} was built for {_IN_WORDS.get(built, built)}, "
             f"and this machine runs {_IN_WORDS.get(here, here)}\n"
             f"  copy it to such a machine, use --ssh or --runner with `packager run`"
             + (rebuild if here in _IN_WORDS else "")
         )
     if manifest["libc"] != (libc := process_libc()):
-        raise PackagerError(
-            f"{bundle} was built for the C library {manifest['libc']}, and this machine has {libc}"
+        raise DeploymentError(
+            f"{escape(bundle)} was built for the C library {manifest['libc']}, and this machine has {libc}"
             f"\n  build it with --libc {libc}"
         )

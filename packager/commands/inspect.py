@@ -23,8 +23,17 @@ from packager.commands.running.cases import shape_label, variant_label
 from packager.errors import PackagerError, escape
 from packager.files import Use, bundle_files, refuse_overwriting
 from packager.import_.foreign import refuse_if_foreign
-from packager.manifest import precision_of, read_manifest, shapes_of, targets_of, variants_of
+from packager.manifest import (
+    metadata_of,
+    precision_of,
+    read_manifest,
+    shapes_of,
+    targets_of,
+    variants_of,
+)
 from packager.tune.log_file import looks_like_log
+
+_MOST_CHARACTERS = 100  # of metadata, which may list thousands of classes; --json has it whole
 
 
 def main(path: Path, as_json: bool, html: Path | None, tensors: bool, **timing: Any) -> None:
@@ -86,8 +95,14 @@ def _inspect_bundle(manifest: Mapping[str, Any]) -> None:
             _section(role + (label and f" with {label}"), rows)
     constants = manifest.get("constants", {})
     _section("fixed by --const", [(name, json.dumps(value)) for name, value in constants.items()])
+    metadata = metadata_of(manifest).items()
+    _section("metadata", [(_shortened(key), _shortened(value)) for key, value in metadata])
     for variant in variants_of(manifest):
         _print_kernels(variant["nodes"], variant_label(variant))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
 
 
 def _gpu_facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from packager.emit.forms import Forms
+from packager.emit.forms import Forms, companion_files
 from packager.ir.dtype import DType
 from packager.manifest import PARAMS_FILE
 from packager.plan.plan import Plan, Port
@@ -17,11 +17,6 @@ _CXX_TYPES = {
     DType.BFLOAT16: "::packager::BFloat16",
     DType.BOOL: "bool",
 }
-
-
-def companion_files(name: str, *, static: bool) -> list[str]:
-    for_archive = [f"{name}-static.pc", f"lib{name}-static.a"] if static else []
-    return [f"{name}.hpp", f"{name}Config.cmake", f"{name}.pc", *for_archive]
 
 
 def render_companions(plan: Plan, forms: Forms, bundle_id: str) -> dict[str, str]:

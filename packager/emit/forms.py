@@ -55,6 +55,11 @@ def archive_file(name: str) -> str:
     return f"lib{name}.a"
 
 
+def companion_files(name: str, *, static: bool) -> list[str]:
+    for_archive = [f"{name}-static.pc", f"lib{name}-static.a"] if static else []
+    return [f"{name}.hpp", f"{name}Config.cmake", f"{name}.pc", *for_archive]
+
+
 def distribution_name(name: str) -> str:
     """As a wheel's file name starts."""
     return re.sub("_+", "_", name).rstrip("_").lower()

@@ -9,8 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from packager.emit.ascii_text import as_ascii
-from packager.emit.companions import companion_files
-from packager.emit.forms import archive_file, distribution_name
+from packager.emit.forms import archive_file, companion_files, distribution_name
 from packager.errors import PackagerError
 from packager.manifest import GRAPH_FILE, LIBRARY_MARK, PARAMS_FILE, header_file, library_file
 from packager.resources import MARK

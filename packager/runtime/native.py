@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import cffi
 import numpy as np
 
-from packager.errors import DeploymentError, PackagerError, escape
+from packager.errors import DeploymentError, escape
 from packager.manifest import (
     COPY_AGAIN,
     DTYPE_NUMBERS,
@@ -223,10 +223,7 @@ def _blank_tensor(port: Mapping[str, Any]) -> tuple[Any, ...]:
 def _load_library(path: Path, manifest: Mapping[str, Any], cleanup: ExitStack) -> Any:
     bundle_id = manifest["bundle_id"]
     check_library(path, bundle_id)
-    try:
-        check_system(Path(escape(path.parent)), manifest)
-    except PackagerError as error:
-        raise DeploymentError(*error.args) from None
+    check_system(path.parent, manifest)
     ffi, linker = _bindings()
     # dlopen answers a path that it has seen with the code that it loaded then, even if the file
     # has been replaced. So spell the id into the path, in parts that all mean "this folder".

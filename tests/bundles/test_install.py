@@ -54,7 +54,8 @@ def check_that_it_works(environment, folder):
 
     *pixels, digit = np.loadtxt(DIGITS / "held_out.csv", np.float32, delimiter=",", max_rows=1)
     np.save(folder / "image.npy", np.reshape(pixels, (1, 1, 8, 8)))
-    run("packager", "build", DIGITS / "digits.onnx", "-o", "out", **alone)
+    run("packager", "example", **alone)
+    run("packager", "build", "digits.onnx", "-o", "out", **alone)
     run("packager", "run", "out", "--inputs", "image.npy", "--outputs", "scores.npy", **alone)
     assert np.load(folder / "scores.npy").argmax() == digit
 

@@ -28,9 +28,11 @@ def _cumulative(
     def advance(k: Kernel, output: View, box: Box, totals: View, outer: Sequence[Expr]) -> None:
         so_far = from_view(totals)
 
+        def term(*i: Expr) -> Expr:
+            return e.cast(x[box.at(i)], dtype)
+
         def add() -> None:
-            term = lambda i: e.cast(x[box.at((*outer, *i))], dtype)
-            fill(k, totals, lambda *i: access.COMBINE[kind](so_far[i], term(i)))
+            fill(k, totals, lambda *i: access.COMBINE[kind](so_far[i], term(*outer, *i)))
 
         if not exclusive:
             add()
