@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from functions import within_ulps
 from numerics import FLOATS, Cases, close_in, within
-from support import Net, check
+from support import Net, check, run
 
 from packager import PackagerError
 
@@ -152,6 +152,14 @@ def test_log_softmax_keeps_the_doubt_of_a_near_certainty():
     compare = lambda actual, expected: np.testing.assert_allclose(actual, expected, rtol=1e-6)
     cases.add("LogSoftmax", x, expected=expected, compare=compare)
     cases.check()
+
+
+def test_softmax_keeps_subnormal_results(device):
+    net = Net()
+    x = net.input("x", np.float32([0, -88, -95, -1e9, -np.inf]))
+    model = net.model(net.op("Log", net.op("Softmax", x), out="y"))
+    y = run(model, net.feeds, **device).outputs["y"]
+    np.testing.assert_allclose(y, [0, -88, -95, -np.inf, -np.inf], rtol=1e-5)
 
 
 def test_the_sum_in_a_float16_softmax_does_not_overflow():

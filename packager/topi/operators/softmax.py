@@ -31,10 +31,11 @@ def _less_peak(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @operator("Softmax", kind=Kind.REDUCTION)
 def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+    """A subnormal term is lost in the sum, which is at least 1, but counts in its own result."""
     axes = softmax_axes(x.rank, opset, axis)
     lowered = _less_peak(x, axes)
     total = reduced("sum", x, axes, lambda i: mathlib.flushed_exp(lowered[i]))
-    return compute(x.shape, x.dtype, lambda *i: mathlib.flushed_exp(lowered[i]) * (1 / total[i]))
+    return compute(x.shape, x.dtype, lambda *i: mathlib.exp(lowered[i]) * (1 / total[i]))
 
 
 @operator("LogSoftmax", kind=Kind.REDUCTION)
