@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
+from packager.errors import PackagerError
 from packager.import_.bodies import Body
 from packager.import_.call import Call, Item, Tensors, handles, tensors
 from packager.import_.refusals import BlockedError, Refused
@@ -14,6 +15,7 @@ from packager.import_.variants import DIVISIONS
 from packager.ir.dtype import DType
 from packager.ir.graph import Node, Value
 from packager.ir.limits import OPEN_TRIPS, TRIPS
+from packager.topi.folding import check_constants
 from packager.topi.registry import may_fail
 from packager.topi.tensor import OperatorError, normalize_axis, require
 
@@ -64,11 +66,16 @@ def _predicated(call: Call, condition: Value) -> Iterator[None]:
 
 def _can_fail(call: Call, node: Node) -> bool:
     """Run-time checks are about integers. That of a divisor heeds the predicate."""
-    return (
-        may_fail(node)
-        and node.op not in DIVISIONS
-        and any(not v.dtype.is_float and not call.builder.is_constant(v) for v in node.operands)
-    )
+    if not may_fail(node) or node.op in DIVISIONS:
+        return False
+    builder = call.builder
+    if any(not v.dtype.is_float and not builder.is_constant(v) for v in node.operands):
+        return True
+    try:
+        check_constants(node, builder.evaluate, builder.allowance)
+    except PackagerError:  # the model is not at fault, as the run may never get here
+        return True
+    return False
 
 
 def _selected(

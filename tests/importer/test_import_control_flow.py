@@ -200,6 +200,24 @@ def test_loops_that_cannot_stop_on_the_data():
     assert "could fail when the loop has stopped" in refusal(parse(indexing))
 
 
+@pytest.mark.parametrize("table", ["steps", "x"])
+def test_a_constant_index_in_a_trip_that_may_not_be_reached(table):
+    text = """
+    g (float[4] x, float s) => (float y) <int64 most = {%d}, float[4] steps = {5, 5, 5, 5}> {
+        y = Loop(most, , s) <
+            body = step (int64 i, bool on, float v) => (bool more, float w) {
+                added = Gather(%s, i)
+                w = Add(v, added)
+                more = Less(w, v)
+            }
+        >
+    }"""
+    check(parse(text % (4, table)), {"x": np.float32([-1, -2, 3, 4]), "s": np.array(0, np.float32)})
+    message = refusal(parse(text % (9, table)))
+    assert "could fail when the loop has stopped" in message
+    assert "correct the model" not in message
+
+
 def test_loops_that_cannot_be_unrolled():
     text = LOOP.replace("(float[3] x) =>", "(float[3] x, bool more) =>", 1)
     message = refusal(parse(text.replace("Identity(on)", "Identity(more)") % 3))
