@@ -35,6 +35,7 @@ _SPILL = 2.0**-11  # at a tolerance of 1e-3, a few ulps of a large value that ca
 _BINS_AN_OCTAVE = 8
 _MOST_OUTLIER_BINS = 8
 _GAP_OCTAVES = 4
+_MASK_GAP_OCTAVES, _MASK_UNLIKELY_OCTAVES = 8, 24
 _LEAST_SAMPLE = 8  # magnitudes, for their median to count
 _CHANCE_OCTAVES = 2  # by which the median of so few may stray
 _LEAST_SPREAD = 0.01  # octaves between the quartiles of a slice that is not one value repeated
@@ -57,6 +58,8 @@ def error_scales(expected: np.ndarray, accuracy: Accuracy) -> np.ndarray:
     if np.count_nonzero(~np.isnan(octaves)) >= _LEAST_SAMPLE:
         scales = np.minimum(scales, magnitudes.max(initial=0, where=~is_outlier))
         scales[is_outlier] = magnitudes[is_outlier]
+    if (is_mask := is_outlier & (magnitudes >= _LEAST_MASK)).any():
+        scales[is_mask] = error_scales(magnitudes[is_mask], accuracy)
     unmasked = magnitudes.max(initial=0, where=magnitudes < _LEAST_MASK)
     if not unmasked:  # nothing but a mask to judge the zeros by
         scales[magnitudes == 0] = 1
@@ -65,8 +68,8 @@ def error_scales(expected: np.ndarray, accuracy: Accuracy) -> np.ndarray:
 
 
 def _outliers_from(octaves: np.ndarray, accuracy: Accuracy) -> float:
-    """Where the outliers start: a few distinct values, however many elements hold them, that lie
-    far above all the rest.
+    """Where the outliers start: values that lie far above all the rest, and are either few and
+    distinct, however many elements hold them, or as large as masks, which arithmetic spreads.
 
     Values that are spread around zero leave a gap of g octaves above their k smallest with a
     chance of 2 ** -(g * k), so a gap counts only if that is unlikely.
@@ -76,6 +79,8 @@ def _outliers_from(octaves: np.ndarray, accuracy: Accuracy) -> float:
     gaps = np.diff(starts)
     is_edge = (gaps >= _GAP_OCTAVES) & (gaps * below >= accuracy.unlikely_octaves)
     is_edge[:-_MOST_OUTLIER_BINS] = False
+    is_wide = (gaps >= _MASK_GAP_OCTAVES) & (gaps * below >= _MASK_UNLIKELY_OCTAVES)
+    is_edge |= is_wide & (starts[1:] >= math.log2(_LEAST_MASK))
     return float(starts[1:][is_edge].min(initial=np.inf))
 
 
