@@ -10,7 +10,12 @@ from packager.commands.checking.checker import Checker, Failure, Outcome, Sample
 from packager.commands.checking.divergence import Divergence, first_divergence
 from packager.commands.checking.origin import changed_files
 from packager.commands.checking.reference import import_onnxruntime
-from packager.commands.checking.samples import find_demands, random_samples, usual_count
+from packager.commands.checking.samples import (
+    find_demands,
+    pixel_sample,
+    random_samples,
+    usual_count,
+)
 from packager.commands.console.terminal import plural, print_json, print_table, report
 from packager.commands.running.cases import Case, Sizes, each_case
 from packager.commands.running.opening import open_bundle
@@ -24,6 +29,11 @@ _ADVICE = {  # by whether the bundle was built from the model
     None: "if it was built from this model, lower -O or use --disable-pass to find the cause",
     False: "give the model that it was built from, or build it again from this one",
 }
+_QUANTISER_STEP = "that is one step of a quantiser, in a few values, and later layers spread it"
+_QUANTISER_ADVICE = (
+    "right results may round a tie either way: verify the model as it was before quantisation, "
+    "and compare this one's accuracy on real data"
+)
 
 
 def main(
@@ -100,6 +110,8 @@ def _random_samples(
         feeds = random_samples(specs, demands, count, usual_count(case.variant))
         for number, feed in enumerate(feeds, 1):
             yield Sample(replace(case, feed=feed), f"random sample {number}")
+        pixels = replace(case, feed=pixel_sample(specs, demands))
+        yield Sample(pixels, "a random sample from 0 to 255", is_spare=True)
 
     return map(of_shape, each_case(packaged, bundle, None, dim))
 
@@ -144,7 +156,9 @@ def _explain(
         if divergence.node is not None:
             algorithm = case.variant["nodes"][divergence.node]["algorithm"]
             lines[-1] += f", after kernel {divergence.node} ({algorithm})"
-    lines.append(_ADVICE[is_same])
+    if is_step := divergence is not None and divergence.is_quantiser_step:
+        lines.append(_QUANTISER_STEP)
+    lines.append(_QUANTISER_ADVICE if is_step and is_same is not False else _ADVICE[is_same])
     return "\n  ".join(lines)
 
 

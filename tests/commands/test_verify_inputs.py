@@ -74,6 +74,38 @@ RANGES = {
     "clamp": ("int64", f"c = {ints(49)} i = Min(x, c) {LOOK_UP}", 0, 50),
     "sum": ("int64", f"r = Transpose(x) i = Add(x, r) {LOOK_UP}", 0, 24),
     "no rule": ("int64", f"i = Mul(x, x) {LOOK_UP}", 0, 1),
+    "times a mask": (
+        "int64",
+        f"c = {ints(0)} b = GreaterOrEqual(x, c) m = Cast<to = 7>(b) i = Mul(x, m) {LOOK_UP}",
+        0,
+        49,
+    ),
+    "scatter": (
+        "int64",
+        f"""p = Constant<value = int64[1, 2] {{0, 0}}>() u = {ints(2)}
+        i = ScatterND(x, p, u) {LOOK_UP}""",
+        0,
+        49,
+    ),
+    "a table for each range": (
+        "int64",
+        f"""c = {ints(7)} o = {ints(0)} b = Less(x, c) j = Where(b, x, o) i = Where(b, o, x)
+        z = Gather<axis = 1>(t, j) {LOOK_UP}""",
+        0,
+        49,
+    ),
+    "a high threshold": (
+        "int64",
+        f"c = {ints(40)} b = Less(x, c) i = Where(b, c, x) {LOOK_UP}",
+        0,
+        49,
+    ),
+    "hash of pairs": (
+        "int64",
+        f"c = {ints(50)} r = Transpose(x) h = BitwiseXor(x, r) i = Mod(h, c) {LOOK_UP}",
+        0,
+        200,
+    ),
     "pad": ("int64", f"p = {ints(0, 1, 0, 0)} i = Pad(x, p) {LOOK_UP}", 0, 49),
     "one-hot": ("int64", f"d = {ints(12)} v = {ints(0, 1)} y = OneHot(x, d, v)", 0, 11),
     "divisor": ("int64", f"c = {ints(100)} y = Div(c, x)", 1, 9),
@@ -175,6 +207,34 @@ def test_a_table_too_large_to_cover(tmp_path):
     for rows, flags in ((slice(2, None), ()), (-1, ()), (123, ("--samples", 64))):
         (damaged := table(1000, 4))[rows] = 0
         assert cli("verify", saved(parse(LARGE_TABLE), path, t=damaged), bundle, *flags).status == 1
+
+
+@pytest.mark.parametrize(("other", "is_narrowed"), [("mask", False), ("other", True)])
+def test_a_table_is_covered_or_there_is_a_warning(other, is_narrowed, tmp_path):
+    text = (
+        f"g (int64[64] x, int64[64] {other}) => (float[64] y) {{ i = Mul(x, {other}) {LOOK_UP} }}"
+    )
+    path, bundle = built(tmp_path, text, t=table(99))
+    (damaged := table(99))[2:] = 0
+    outcome = cli("verify", saved(parse(text), path, t=damaged), bundle)
+    assert ('"x" is kept to a few small values' in outcome.err) == is_narrowed
+    assert outcome.status == (not is_narrowed)
+
+
+def test_samples_that_move_no_output_prove_nothing(tmp_path):
+    for op in ("Log", "Relu"):
+        text = f"g (float[9] x) => (float[9] y) {{ d = Sub(x, t) y = {op}(d) }}"
+        path, bundle = built(tmp_path, text, t=np.float32(1000))
+        assert "give real samples with --inputs" in refusal("verify", path, bundle)
+    np.save(tmp_path / "x.npy", table(9) + 1000)
+    succeeds("verify", path, bundle, "--inputs", tmp_path / "x.npy")
+
+
+def test_a_model_that_only_pixels_up_to_255_move(tmp_path):
+    text = "g (float[9] x) => (float[9] y) { d = Sub(x, t) y = Relu(d) }"
+    path, bundle = built(tmp_path, text, t=np.float32(100))
+    succeeds("verify", path, bundle)
+    assert "from 0 to 255" in cli("verify", saved(parse(text), path, t=np.float32(101)), bundle).err
 
 
 def test_a_sample_that_the_model_refuses_is_skipped_with_a_warning(tmp_path):

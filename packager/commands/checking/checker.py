@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from packager.commands.checking.comparison import Difference, compare
-from packager.commands.checking.reference import Reference
+from packager.commands.checking.divergence import inner_tensors
+from packager.commands.checking.reference import Reference, reference_outputs
+from packager.commands.checking.ties import Arrays, break_ties, inexact, noises
 from packager.commands.console.terminal import plural, report
 from packager.commands.running.cases import Case
 from packager.errors import PackagerError, quote
@@ -24,6 +27,7 @@ from packager.tolerance import HALF, HALF_MODEL, SINGLE, Accuracy
 class Sample:
     case: Case
     name: str  # its file, or which of the random ones it is
+    is_spare: bool = False  # needed only if the others leave an output constant
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,9 @@ class Outcome:
     worst: dict[str, tuple[Difference, str]] = field(default_factory=dict)
     failure: Failure | None = None  # the first
 
+    def has_failed(self, output: str) -> bool:
+        return output in self.worst and bool(self.worst[output][0].fault)
+
     def add(self, sample: Sample, differences: Mapping[str, Difference], is_widened: bool) -> None:
         self.samples += 1
         for name, new in differences.items():
@@ -54,6 +61,35 @@ class Outcome:
         wrong = {name: each for name, each in differences.items() if each.fault}
         if wrong and not self.failure:
             self.failure = Failure(sample, wrong, self.accuracy, is_widened)
+
+
+@dataclass
+class _Response:
+    """Which outputs the samples have moved. The others were compared to little purpose."""
+
+    _first: Arrays | None = None
+    _finite: set[str] = field(default_factory=set)
+    _moved: set[str] | None = None  # unknown until the second sample
+
+    def add(self, outputs: Arrays) -> None:
+        self._finite |= {n for n, a in outputs.items() if not a.size or np.isfinite(a).any()}
+        if (first := self._first) is None:
+            self._first = outputs
+            return
+        self._moved = (self._moved or set()) | {
+            name
+            for name, array in outputs.items()
+            if not array.size or not np.array_equal(array, first[name], equal_nan=True)
+        }
+
+    def idle(self, varying: set[str]) -> dict[str, str]:
+        """What is amiss with each output that depends on the inputs and does not show it."""
+        return {
+            name: "is the same on every sample" if name in self._finite else "has no finite value"
+            for name in self._first or ()
+            if name in varying
+            and (name not in self._finite or (self._moved is not None and name not in self._moved))
+        }
 
 
 @dataclass
@@ -71,8 +107,10 @@ class Checker:
         reference = self._reference(first.case)
         outcome = Outcome(first.case, self._accuracy(first.case, reference))
         widened = functools.cache(lambda: self._widened(first.case) if reference.has_half else None)
-        refusals, informative = [], set()
+        refusals, response = [], _Response()
         for sample in itertools.chain([first], rest):
+            if sample.is_spare and (outcome.failure or not response.idle(reference.varying)):
+                continue
             try:
                 expected = reference.run(sample.case.feed)
             except PackagerError as error:
@@ -81,16 +119,29 @@ class Checker:
                 refusals.append(error)
                 continue
             actual = self.packaged.run(sample.case.feed)
+            response.add(dict(expected))
             differences = {n: compare(actual[n], expected[n], outcome.accuracy) for n in actual}
             # On a half model, the error may be onnxruntime's, which rounds more often.
             second = widened() if any(each.fault for each in differences.values()) else None
             for name, exact in (second.run(sample.case.feed) if second else {}).items():
                 if differences[name].fault:
                     with np.errstate(over="ignore"):
-                        rounded = exact.astype(expected[name].dtype)
-                    differences[name] = compare(actual[name], rounded, outcome.accuracy)
+                        expected[name] = exact.astype(expected[name].dtype)
+                    differences[name] = compare(actual[name], expected[name], outcome.accuracy)
+            suspects = {
+                name: array
+                for name, array in expected.items()
+                if differences[name].fault
+                and not outcome.has_failed(name)
+                and (array.dtype, array.shape) == (actual[name].dtype, actual[name].shape)
+            }
+            if suspects and reference.stepped_operands:
+                runs = self._perturbed_runs(sample.case, reference, outcome.accuracy, bool(second))
+                for name, array in break_ties(actual, suspects, runs, outcome.accuracy).items():
+                    differences[name] = compare(actual[name], array, outcome.accuracy)
+                    if not differences[name].fault:
+                        self._note(f"output {quote(name)} differs only where near-ties decide it")
             outcome.add(sample, differences, is_widened=second is not None)
-            informative |= {n for n, a in expected.items() if not a.size or np.isfinite(a).any()}
         if not outcome.samples:
             raise PackagerError(
                 f"{refusals[0]}\n  if the random inputs are at fault, give --inputs"
@@ -98,9 +149,35 @@ class Checker:
         if refusals:
             reason = str(refusals[0]).partition("\n")[0]
             report("warning", f"skipped {plural(len(refusals), 'random sample')}, as {reason}")
-        for name in (name for name in outcome.worst if name not in informative):
-            self._note(f"output {quote(name)} has no finite value; try real --inputs")
+        idle = [f"output {quote(n)} {why}" for n, why in response.idle(reference.varying).items()]
+        are_all_idle = idle and len(idle) == len(reference.varying & outcome.worst.keys())
+        if are_all_idle and self.are_random and not outcome.failure:
+            raise PackagerError(
+                f"the random samples prove nothing: {'; '.join(idle)}\n"
+                "  give real samples with --inputs"
+            )
+        for text in idle:
+            self._note(f"{text}; try {'real' if self.are_random else 'other'} --inputs")
         return outcome
+
+    def _perturbed_runs(
+        self, case: Case, plain: Reference, accuracy: Accuracy, is_widened: bool
+    ) -> Iterator[Arrays]:
+        """A run that onnxruntime refuses, as for an index pushed out of range, excuses nothing."""
+        constants, names = case.variant["constants"], plain.stepped_operands
+        try:
+            operands = inexact(
+                reference_outputs(self.model, case.feed, names, constants, is_widened)
+            )
+            perturbed = self._reference(case, is_widened, operands)
+            stored = [t for t in case.variant.get("tensors") or () if t["name"] in plain.rankings]
+            indices = inner_tensors(self.packaged, case, stored)
+            choices = {plain.rankings[tensor["name"]]: array for tensor, array in indices}
+        except PackagerError:
+            return
+        for noise in noises(operands, accuracy, choices) if operands else ():
+            with contextlib.suppress(PackagerError):
+                yield perturbed.run({**case.feed, **noise})
 
     def _widened(self, case: Case) -> Reference | None:
         try:
@@ -109,9 +186,12 @@ class Checker:
             self._note("the model does not run in float32, so onnxruntime's own rounding counts")
             return None
 
-    def _reference(self, case: Case, is_widened: bool = False) -> Reference:
+    def _reference(
+        self, case: Case, is_widened: bool = False, perturbed: Arrays | None = None
+    ) -> Reference:
         names = [port["name"] for port in case.variant["outputs"]]
-        reference = Reference(self.model, case.feed, names, case.variant["constants"], is_widened)
+        constants = case.variant["constants"]
+        reference = Reference(self.model, case.feed, names, constants, is_widened, perturbed)
         for restamp in reference.restamps:
             self._note(f"{restamp}; comparing at the former, which has the model's operators too")
         return reference

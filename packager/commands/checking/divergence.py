@@ -12,13 +12,16 @@ import onnx
 
 from packager import runtime
 from packager.commands.checking.comparison import Difference, compare
-from packager.commands.checking.reference import names_read, reference_outputs
+from packager.commands.checking.reference import names_read, reference_outputs, varying_tensors
+from packager.commands.checking.ties import QUANTISERS
 from packager.commands.running.cases import Case
 from packager.errors import PackagerError
 from packager.import_.model_file import read_model
 from packager.manifest import COPY_AGAIN, GRAPH_FILE
 from packager.runtime.signature import tensor_info
 from packager.tolerance import Accuracy
+
+_MOST_TIES = 0.01  # of a tensor's elements
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Divergence:
     difference: Difference
     layers: Sequence[_Layer]  # from the last tensors that are right up to it
     node: int | None  # of graph.json: the last that writes it
+    is_quantiser_step: bool  # a few of its values were rounded the other way, and that is all
 
 
 def first_divergence(
@@ -56,6 +60,7 @@ def first_divergence(
     expected = reference_outputs(path, feed, names, constants, is_widened) if names else {}
     right: set[str] = set()
     (name, difference), node = next(iter(wrong_outputs.items())), None
+    is_step = False
     for tensor, actual in inner_tensors(model, case, tensors):
         wanted = expected[tensor["name"]]
         if actual.dtype.kind not in "biu" and wanted.dtype.kind not in "biu":
@@ -64,9 +69,23 @@ def first_divergence(
                 actual = actual.astype(wanted.dtype, copy=False)
         if (found := compare(actual, wanted, accuracy)).fault:
             name, difference, node = tensor["name"], found, tensor["node"]
+            is_step = _is_one_step(actual, wanted)
             break
         right.add(tensor["name"])
-    return Divergence(name, difference, _layers(graph, name, right, case.feed), node)
+    layers = _layers(graph, name, right, case.feed)
+    quantises = any(each.op in QUANTISERS or each.op.startswith("QLinear") for each in layers)
+    return Divergence(name, difference, layers, node, is_step and quantises)
+
+
+def _is_one_step(actual: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether few values differ, each by one level. Dequantised ones have levels too."""
+    if actual.shape != expected.shape:
+        return False
+    levels = expected.astype(np.float64)
+    with np.errstate(all="ignore"):
+        step = 1 if expected.dtype.kind in "iu" else np.diff(np.unique(levels)).min(initial=np.inf)
+        steps = np.rint(np.abs(actual.astype(np.float64) - levels) / step)
+    return bool(steps.max() == 1 and steps.sum() <= max(1, _MOST_TIES * steps.size))
 
 
 def inner_tensors(
@@ -113,10 +132,7 @@ def _layers(
     graph: onnx.GraphProto, name: str, right: Collection[str], inputs: Collection[str]
 ) -> list[_Layer]:
     """Those that work on data. The others make weights and shapes, and were folded."""
-    data = set(inputs)
-    for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and not data.isdisjoint(names_read(node)):
-            data.update(node.output)
+    data = varying_tensors(graph, inputs)
     constants = {made for node in graph.node for made in node.output} - data
     nodes = _nodes_before(graph, [name], constants.union(right, inputs))
     return [_Layer(node.name or node.output[0], node.op_type) for node in nodes]

@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from packager.commands.checking.integer_flow import ORDERING, REARRANGING, IntegerFlow
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, TensorType, Value
 from packager.topi.folding import fold
@@ -24,12 +25,9 @@ _Bound: TypeAlias = np.ndarray | float  # it broadcasts to the tensor
 
 _SMALL = 9  # for a divisor or a base, so that quotients are not all zero and powers do not overflow
 _LEAST_MASK_FACTOR = 1e3
-_REARRANGING = (
-    *("Transpose", "Expand", "Slice", "Tile", "Pad", "Trilu", "DepthToSpace", "SpaceToDepth"),
-    *("Gather", "GatherElements", "GatherND", "ReverseSequence"),
-)
+_SCATTERING = ("Scatter", "ScatterElements", "ScatterND")
+_KEEPING_SIGN = ("Mul", "BitwiseOr", "BitwiseXor")  # no negative result without a negative operand
 _SELECTING = ("ReduceMax", "ReduceMin", "MaxPool", "Abs", "Floor", "Ceil", "Round", "Dropout")
-_ORDERING = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _CONVOLVING = ("Conv", "ConvInteger", "QLinearConv", "DequantizeLinear")
 _POSITIONS = ("ArgMax", "ArgMin", "TopK")  # whose integers do not grow with their input
 
@@ -44,6 +42,7 @@ class Demand:
     last: _Bound = -math.inf
     table: _Bound = -math.inf  # a number that tells apart the tables that the elements index
     is_mask: bool = False
+    is_fallback: bool = False  # narrower than what is legal, for want of a rule
 
     @property
     def bounds(self) -> tuple[_Bound, ...]:
@@ -78,21 +77,29 @@ _MERGES = (
 _Demands: TypeAlias = Iterator[tuple[Value | None, Demand]]
 
 
-def input_demands(graph: Graph) -> dict[str, Demand]:
-    """`graph` has its constants folded."""
+def input_demands(graph: Graph) -> tuple[dict[str, Demand], dict[str, Node]]:
+    """Also, by input, a node that keeps it from most of its range. Constants must be folded."""
+    flow = IntegerFlow(graph)
     demands: dict[Value, Demand] = {}
+    narrowed: dict[str, Node] = {}
+    guards: set[Node] = set()  # their constants say nothing of what is legal
     for number, node in enumerate(reversed(graph.nodes)):
         found = [
             (value, replace(own, table=number) if own.is_binding else own)
             for value, own in _own_demands(node)
+            if node not in guards
         ]
         if (after := demands.pop(node.output, None)) is not None:
             with np.errstate(all="ignore"):
-                found += _passed_back(node, _rounded(after, node.output))
+                found += _passed_back(node, _rounded(after, node.output), flow)
+            if node.op == "Where" and after.is_binding:
+                guards.update(*(flow.guards(node.operands[0], v) for v in node.operands[1:]))
         for value, demand in found:
             if value is not None and value.data is None and value.type.size:
                 demands[value] = demands.get(value, FREE) & _unbroadcast(demand, value.shape)
-    return {value.name: _rounded(demands.get(value, FREE), value) for value in graph.inputs}
+                if demand.is_fallback and not flow.is_mask(value):
+                    narrowed |= dict.fromkeys(sorted(flow.origins(value)), node)
+    return {v.name: _rounded(demands.get(v, FREE), v) for v in graph.inputs}, narrowed
 
 
 def _within(low: _Bound, high: _Bound) -> Demand:
@@ -141,7 +148,7 @@ def _own_demands(node: Node) -> _Demands:
             yield x, _MASK
         case "Sub" if x.data is not None and (x.data == 1).all():
             yield second, _MASK
-        case _ if node.op in ("Mul", "Equal", *_ORDERING):
+        case _ if node.op in ("Mul", "Equal", *ORDERING):
             yield from _against_constant(node)
         case _ if node.op in _CONVOLVING:
             yield x, Demand(first=0, last=255)  # an image, even if it is also tested for zero
@@ -159,7 +166,7 @@ def _against_constant(node: Node) -> _Demands:
                 yield x, _MASK
         elif least == most and 0 <= most <= 1:
             yield x, _MASK
-        elif node.op in _ORDERING and _is_range(other.data):
+        elif node.op in ORDERING and _is_range(other.data):
             yield x, Demand(0, most + 1, 1, most + 1)  # a length, against the positions
         elif max(-least, most) < 2**31:
             yield x, Demand(first=min(0, 2 * least), last=max(0, 2 * most))
@@ -169,7 +176,7 @@ def _is_range(data: np.ndarray) -> bool:
     return np.array_equal(values := np.unique(data), np.arange(len(values)))
 
 
-def _passed_back(node: Node, demand: Demand) -> _Demands:
+def _passed_back(node: Node, demand: Demand, flow: IntegerFlow) -> _Demands:
     """What the operands must be, for the first output to meet `demand`."""
     x = node.operands[0]
     if has_trait(node, Trait.RESHAPE):
@@ -177,7 +184,7 @@ def _passed_back(node: Node, demand: Demand) -> _Demands:
         yield x, demand.with_bounds(np.reshape(b, x.shape) if np.ndim(b) else b for b in spread)
     elif node.op == "Concat":
         yield from _moved_back(node, node.operands, demand)
-    elif node.op in _REARRANGING:
+    elif node.op in REARRANGING:
         is_static = all(value.data is not None for value in node.operands[1:])
         if is_static and x.data is None:
             yield from _moved_back(node, [x], demand)
@@ -188,7 +195,16 @@ def _passed_back(node: Node, demand: Demand) -> _Demands:
             demand = demand.mapped(lambda low: low, lambda high: high + 0.5)
         yield x, demand
     elif node.op == "Where":
-        yield from ((value, demand) for value in node.operands[1:])
+        # Behind a range check, other values may be legal too: they may be for another table.
+        ends = replace(demand, low=FREE.low, high=FREE.high)
+        yield from ((v, ends if flow.guards(x, v) else demand) for v in node.operands[1:])
+    elif node.op in _SCATTERING and node.attrs.get("reduction", "none") not in ("add", "mul"):
+        yield from ((x, demand), (node.operands[2], _unbroadcast(demand, ())))
+    elif node.op == "BitwiseAnd":
+        yield from ((value, demand) for value in node.operands)
+    elif node.op == "Mul" and demand.is_binding and _is_masking(node, flow):
+        mask = Demand(float(np.max(demand.low) > 0), 1, is_mask=True)
+        yield from ((value, mask if flow.is_mask(value) else demand) for value in node.operands)
     elif node.op in _SELECTING:
         yield x, demand if x.shape == node.output.shape else _unbroadcast(demand, ())
     elif node.op in ("Clip", "Min", "Max"):
@@ -205,10 +221,17 @@ def _passed_back(node: Node, demand: Demand) -> _Demands:
         yield from _kept_small(node, demand)
 
 
+def _is_masking(node: Node, flow: IntegerFlow) -> bool:
+    return all(v.data is None for v in node.operands) and any(map(flow.is_mask, node.operands))
+
+
 def _kept_small(node: Node, demand: Demand) -> _Demands:
-    """For an operator that has no rule. Zeros and ones serve for most."""
+    """For an operator whose result does not bound its operands. Zeros and ones serve for most."""
     if demand.is_binding:
-        safe = Demand(float(np.max(demand.low) > 0), 1)
+        is_narrowed = bool(np.any(np.maximum(demand.last, demand.high) > 1))
+        safe = Demand(float(np.max(demand.low) > 0), 1, is_fallback=is_narrowed)
+        if node.op in _KEEPING_SIGN and np.isinf(demand.high).all():  # as in a hash before its Mod
+            safe = _unbroadcast(demand, ()) & Demand(low=0)
         yield from ((value, safe) for value in node.operands if value.dtype.is_integer)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import onnx
 
 from packager.commands.checking.half_models import has_half, widen
 from packager.commands.checking.opsets import lower_opsets, nested_nodes
+from packager.commands.checking.ties import add_noise_inputs, rankings, stepped_operands
 from packager.errors import PackagerError, quote
 from packager.import_.cuts import inferred_types, make_inputs, tensor_names
 from packager.import_.model_file import read_model
@@ -39,7 +40,8 @@ def import_onnxruntime() -> Any:
 
 class Reference:
     """The model as it is written, for inputs of the shapes of these. `output_names` may be inner
-    tensors. If it `is_widened`, it computes and gives float32 in place of 16-bit floats."""
+    tensors. If it `is_widened`, it computes and gives float32 in place of 16-bit floats. Each of
+    the `perturbed` operands gets an input of noise."""
 
     def __init__(
         self,
@@ -48,6 +50,7 @@ class Reference:
         output_names: Sequence[str],
         constants: Mapping[str, Any],
         is_widened: bool = False,
+        perturbed: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         model = read_model(path)
         _check_names(model.graph, [*inputs, *constants], output_names, path)
@@ -56,6 +59,9 @@ class Reference:
         _drop_unused_functions(model)
         self._path, self._output_names, self._is_widened = path, list(output_names), is_widened
         self.has_half = has_half(model)
+        self.varying = varying_tensors(model.graph, inputs)
+        self.stepped_operands = stepped_operands(model.graph, self.varying - inputs.keys())
+        self.rankings = rankings(model.graph)
         self.restamps = lower_opsets(model, path, _newest_opset)
         model.ir_version = min(model.ir_version, _newest_ir_version())
         folder = resolve_data_files(model, path)
@@ -63,6 +69,7 @@ class Reference:
             self._feed = _feed(model.graph, inputs, constants)
             if is_widened:
                 widen(model)
+            self._noise = add_noise_inputs(model.graph, perturbed or {})
             self._session = _session(model, folder)
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -70,6 +77,7 @@ class Reference:
         if self._is_widened:
             halves = (name for name, array in feed.items() if "float16" in array.dtype.name)
             feed |= {name: feed[name].astype(np.float32) for name in halves}
+        feed |= {name: inputs.get(name, zeros) for name, zeros in self._noise.items()}
         with self._explaining():
             results = self._session.run(self._output_names, feed)
         return dict(zip(self._output_names, results, strict=True))
@@ -216,6 +224,15 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
             yield from (value.name for value in subgraph.output)
             for inner in subgraph.node:
                 yield from names_read(inner)
+
+
+def varying_tensors(graph: onnx.GraphProto, inputs: Collection[str]) -> set[str]:
+    """Those that depend on the inputs' values. The others are weights and shapes."""
+    varying = set(inputs)
+    for node in graph.node:
+        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(names_read(node)):
+            varying.update(name for name in node.output if name)
+    return varying
 
 
 def _feed(

@@ -14,9 +14,10 @@ import onnx
 
 from packager.commands.checking.opsets import all_nodes
 from packager.commands.checking.ranges import FREE, Demand, input_demands
+from packager.commands.checking.ties import QUANTISERS
 from packager.commands.console.terminal import report
 from packager.commands.running.inputs import SEED, is_named_mask, random_inputs
-from packager.errors import PackagerError
+from packager.errors import PackagerError, quote
 from packager.import_.importer import attempt_import
 from packager.import_.inputs import Bindings
 from packager.import_.model_file import read_model
@@ -27,10 +28,6 @@ from packager.runtime import TensorInfo
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 5, 32
 _CHEAP = 1 << 22  # flops and bytes, of all samples together
-_ROUNDING = (
-    *("Round", "Floor", "Ceil", "QuantizeLinear", "DynamicQuantizeLinear"),
-    *("ArgMax", "ArgMin", "TopK"),
-)
 _PLAIN_INTEGER = 255  # the largest that is drawn where the graph does not say
 _LARGEST_INTEGER = 2**52  # bounds are floats
 
@@ -47,6 +44,7 @@ _STYLES = (
     _Style(4, is_signed=True),  # to reach the bounds of a Clip
     _Style(1 / 4, is_signed=True),  # for a bias or an epsilon to tell
 )
+_PIXELS = _Style(255, is_signed=False)
 
 
 def find_demands(path: Path, variant: Mapping[str, Any]) -> Mapping[str, Demand] | None:
@@ -81,14 +79,21 @@ def _demands(model: onnx.ModelProto, path: Path, variant: Mapping[str, Any]) -> 
         logger.disabled = was_disabled
     if attempt.causes:
         raise PackagerError("the model is one that a build would refuse")
-    return input_demands(fold_constants(attempt.graph))
+    demands, narrowed = input_demands(fold_constants(attempt.graph))
+    for name, node in narrowed.items():
+        report(
+            "warning",
+            f"input {quote(name)} is kept to a few small values, as its range through {node.op} "
+            f"node {quote(node.name)} is unknown\n  to check the rest, give --inputs",
+        )
+    return demands
 
 
 def usual_count(variant: Mapping[str, Any]) -> int:
     """A small model has few activations in a run, so a unit that is seldom on needs more runs."""
     nodes = variant["nodes"]
-    if any(op in _ROUNDING for node in nodes for op in node["ops"]):
-        return _FEWEST_SAMPLES  # each is a chance of a tie that two right results break differently
+    if any(op in QUANTISERS for node in nodes for op in node["ops"]):
+        return _FEWEST_SAMPLES  # each is a chance of a tie whose step spreads through later layers
     work = sum(node["flops"] + (node.get("tensor_bytes") or 0) for node in nodes)
     return int(np.clip(_CHEAP // max(work, 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
 
@@ -101,15 +106,21 @@ def random_samples(
 ) -> Iterator[dict[str, np.ndarray]]:
     """The first is `random_inputs`, made legal. Without a `count`, there are `usual` many, or
     enough to reach every row of a table, up to a limit."""
-    sources = {}
-    for number, spec in enumerate(specs, 1):
-        demand = Demand(0, 1) if demands is None else demands.get(spec.name, FREE)
-        sources[spec.name] = _source(spec, demand, np.random.default_rng([SEED, number]))
+    sources = _sources(specs, demands)
     usual = max([usual, *(1 + source.samples_to_cover for source in sources.values())])
     plain = random_inputs(specs)
     yield {s.name: np.asarray(sources[s.name].legal(plain[s.name]), s.dtype) for s in specs}
     for number in range((count or usual) - 1 if specs else 0):
-        yield {s.name: np.asarray(sources[s.name].draw(number), s.dtype) for s in specs}
+        style = _STYLES[number % len(_STYLES)]
+        yield {s.name: np.asarray(sources[s.name].draw(number, style), s.dtype) for s in specs}
+
+
+def pixel_sample(
+    specs: Sequence[TensorInfo], demands: Mapping[str, Demand] | None
+) -> dict[str, np.ndarray]:
+    """Floats from 0 to 255. They would overflow a model that is made for smaller ones."""
+    sources = _sources(specs, demands)
+    return {s.name: np.asarray(sources[s.name].draw(0, _PIXELS), s.dtype) for s in specs}
 
 
 class _Source(Protocol):
@@ -117,13 +128,25 @@ class _Source(Protocol):
 
     def legal(self, plain: np.ndarray) -> np.ndarray: ...
 
-    def draw(self, number: int) -> np.ndarray: ...
+    def draw(self, number: int, style: _Style) -> np.ndarray: ...
+
+
+def _sources(
+    specs: Sequence[TensorInfo], demands: Mapping[str, Demand] | None
+) -> dict[str, _Source]:
+    sources = {}
+    for number, spec in enumerate(specs, 1):
+        demand = Demand(0, 1) if demands is None else demands.get(spec.name, FREE)
+        sources[spec.name] = _source(spec, demand, np.random.default_rng([SEED, number]))
+    return sources
 
 
 def _source(spec: TensorInfo, demand: Demand, rng: np.random.Generator) -> _Source:
     if spec.dtype.kind not in "biu":
         return _Floats(spec, demand, rng)
-    is_mask = (demand.is_mask or is_named_mask(spec)) and not np.any(demand.first <= demand.last)
+    is_mask = (demand.is_mask or is_named_mask(spec.name)) and not np.any(
+        demand.first <= demand.last
+    )
     if spec.dtype.kind == "b" or is_mask:
         return _Masks(spec, demand, rng)
     return _Integers(spec, demand, rng)
@@ -145,7 +168,7 @@ class _Masks:
             mask[..., 0] = np.where(mask.any(axis=-1), mask[..., 0], 1)
         return mask
 
-    def draw(self, number: int) -> np.ndarray:
+    def draw(self, number: int, style: _Style) -> np.ndarray:
         """In turn: all ones, padded at the end, and scattered. A lone switch goes on and off."""
         if number % 3 == 0:
             return np.ones(self._shape)
@@ -173,13 +196,13 @@ class _Floats:
             return plain
         return np.where(self._is_index, np.clip(plain, self._low, self._high), plain)
 
-    def draw(self, number: int) -> np.ndarray:
-        style, rng = _STYLES[number % len(_STYLES)], self._rng
+    def draw(self, number: int, style: _Style) -> np.ndarray:
+        rng = self._rng
         if self._is_index.any():
             indices = self._low + (self._high - self._low) * rng.random(self._shape)
             return np.where(self._is_index, indices, rng.standard_normal(self._shape))
         if self._masks and style.gain == 1:  # only some, as 1 - x does not prove a mask
-            return self._masks.draw(number % len(_STYLES) + 1)
+            return self._masks.draw(number % len(_STYLES) + 1, style)
         draw = rng.standard_normal if style.is_signed else rng.random
         return np.asarray(draw(self._shape) * style.gain)
 
@@ -215,12 +238,12 @@ class _Integers:
     def legal(self, plain: np.ndarray) -> np.ndarray:
         return np.asarray(np.clip(plain, self._first, self._last))
 
-    def draw(self, number: int) -> np.ndarray:
+    def draw(self, number: int, style: _Style) -> np.ndarray:
         flat = np.empty(len(self._places), np.int64)
         if flat.size:
             flat[self._places] = np.concatenate([next(hands) for hands in self._hands])
         drawn = flat.reshape(self._shape)
-        if _STYLES[number % len(_STYLES)].is_signed:
+        if style.is_signed:
             return drawn
         return np.where(self._is_free, np.minimum(np.abs(drawn), self._last), drawn)
 

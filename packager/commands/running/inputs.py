@@ -55,15 +55,15 @@ def safe_inputs(specs: Sequence[TensorInfo], variant: Mapping[str, Any]) -> dict
     may_index = any(word in op for op in ops for word in _INDEXING)
     for spec in (each for each in specs if each.dtype.kind in "iu"):
         is_image = spec.dtype == np.uint8 and len(spec.shape) >= _IMAGE_RANK
-        if is_image and not may_index and not is_named_mask(spec):
+        if is_image and not may_index and not is_named_mask(spec.name):
             feed[spec.name] = generator.integers(1, 256, spec.shape, np.uint8)
         elif _may_be_divisor(spec.name, variant):
             feed[spec.name] = np.ones(spec.shape, spec.dtype)
     return feed
 
 
-def is_named_mask(spec: TensorInfo) -> bool:
-    return "mask" in spec.name.lower()
+def is_named_mask(name: str) -> bool:
+    return "mask" in name.lower()
 
 
 def _may_be_divisor(name: str, variant: Mapping[str, Any]) -> bool:
