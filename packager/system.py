@@ -81,6 +81,6 @@ def check_system(bundle: Path, manifest: Mapping[str, Any]) -> None:
         )
     if manifest["libc"] != (libc := process_libc()):
         raise DeploymentError(
-            f"{escape(bundle)} was built for the C library {manifest['libc']}, and this machine has {libc}"
-            f"\n  build it with --libc {libc}"
+            f"{escape(bundle)} was built for the C library {manifest['libc']}, "
+            f"and this machine has {libc}\n  build it with --libc {libc}"
         )

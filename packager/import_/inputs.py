@@ -249,4 +249,4 @@ def _open_shapes(shapes: Mapping[str, Shape | None]) -> OpenShape:
                 named += own
     flags = [f"--dim {shlex.quote(f'{d}=1')}" for d in dict.fromkeys(named)]
     flags += [f"--input-shapes {shlex.quote(' '.join(by_shape))}"] if by_shape else []
-    return OpenShape("\n".join([*lines, f"  fix it with {escape(' '.join(flags))}"]))
+    return OpenShape("\n  ".join([*lines, f"fix it with {escape(' '.join(flags))}"]))

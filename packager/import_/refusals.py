@@ -92,7 +92,7 @@ def describe(found: Sequence[Cause]) -> list[str]:
 def refusal_text(found: Sequence[Cause]) -> str:
     """The messages that have no fix of their own come last, and share one."""
     messages = sorted(describe(found), key=lambda message: "\n" not in message)
-    return "\n".join(messages) + ("" if "\n" in messages[-1] else f"\n  {_ANY_NODE}")
+    return "\n  also: ".join(messages) + ("" if "\n" in messages[-1] else f"\n  {_ANY_NODE}")
 
 
 def _describe_unsupported(nodes: Sequence[Unsupported]) -> str:

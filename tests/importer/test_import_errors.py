@@ -172,3 +172,11 @@ def test_a_survey_sees_past_open_dimensions_without_blaming_them(tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
     (message,) = survey_model(tmp_path / "model.onnx").refusals
     assert "--const s=" in message
+
+
+def test_several_causes_each_have_their_own_line():
+    inputs = "float[a] x, float[b] z, string[1] s"
+    model = parse(f"m ({inputs}) => (float[a] y, string[1] s) {{ y = Add(x, z) }}")
+    first, second, fix, other, *_ = refusal(model).split("\n  ")
+    assert ('"x"' in first, '"z"' in second, fix) == (True, True, "fix it with --dim a=1 --dim b=1")
+    assert other.startswith("also: input 's'")

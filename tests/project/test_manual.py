@@ -154,7 +154,7 @@ def test_an_operator_a_pass_a_template_and_a_cpu_are_added(reader):
             feeds = {x.name: rng.standard_normal(x.shape, np.float32) for x in opened.inputs}
             (result,) = opened.run(feeds).values()
         assert_close(result, formula(*map(np.float64, feeds.values())), 1e-6)
-        packager.build(folder / f"{model}.onnx", folder / "before")
+        packager.build(folder / f"{model}.onnx", folder / "before", force=True)
         before, after = (
             [(node["algorithm"], node["ops"]) for node in graph_of(folder / each)["nodes"]]
             for each in ("before", bundle)

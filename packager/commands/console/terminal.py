@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
-from packager.errors import escape, escape_lines
+from packager.errors import escape, escape_message
 
 _MAX_OPS_SHOWN = 5
 _JSON_FORMAT_VERSION = 1
@@ -15,7 +15,7 @@ _JSON_FORMAT_VERSION = 1
 
 def report(kind: str, message: str) -> None:
     """Write an error or a note, which may have several lines, to standard error."""
-    print(f"{kind}: {escape_lines(message)}", file=sys.stderr)
+    print(f"{kind}: {escape_message(message)}", file=sys.stderr)
 
 
 def print_json(fields: Mapping[str, object]) -> None:
