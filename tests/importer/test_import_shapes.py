@@ -231,9 +231,9 @@ def test_open_dimensions_come_with_the_flags_that_fix_them_all():
     model.graph.input[3].type.tensor_type.ClearField("shape")
     assert refusal(model).splitlines() == [
         'input "x" has a dimension that is not fixed: [b, 3]',
-        'input "m" has a dimension that is not fixed: [b, t]',
-        'input "u" has a dimension that is not fixed: [?, 3]',
-        'input "r" has no declared shape',
+        '  input "m" has a dimension that is not fixed: [b, t]',
+        '  input "u" has a dimension that is not fixed: [?, 3]',
+        '  input "r" has no declared shape',
         "  fix it with --dim b=1 --dim t=1 --input-shapes 'u:[1,3] r:[...]'",
     ]
 

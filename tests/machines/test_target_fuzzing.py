@@ -84,7 +84,7 @@ def test_fuzzed_what_is_accepted_builds(tmp_path, rng, count):
 
 
 @pytest.mark.parametrize(
-    "options", [{"target": None}, {"target": "cuda", "target_host": b"x86-64"}]
+    "options", [{"target": 64}, {"target": "cuda", "target_host": b"x86-64"}]
 )
 def test_a_target_that_is_no_string_is_refused(tmp_path, options):
     with pytest.raises(packager.PackagerError, match="a target is a string"):

@@ -130,7 +130,7 @@ def test_a_long_dft_in_double_precision():
 def test_an_absurd_length_is_refused():
     g = Sweep()
     g.case("DFT", g.floats(1, 4, 2), g.const(2**45, np.int64))
-    with pytest.raises(PackagerError, match="the limit on a table"):
+    with pytest.raises(PackagerError, match="the limit on a Fourier transform"):
         run(g.whole(), g.feeds)
 
 
