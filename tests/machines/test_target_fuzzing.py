@@ -83,9 +83,7 @@ def test_fuzzed_what_is_accepted_builds(tmp_path, rng, count):
                 assert_close(packager.load(tmp_path).run(feeds)[name], expected)
 
 
-@pytest.mark.parametrize(
-    "options", [{"target": 64}, {"target": "cuda", "target_host": b"x86-64"}]
-)
+@pytest.mark.parametrize("options", [{"target": 64}, {"target": "cuda", "target_host": b"x86-64"}])
 def test_a_target_that_is_no_string_is_refused(tmp_path, options):
     with pytest.raises(packager.PackagerError, match="a target is a string"):
         packager.build("model.onnx", tmp_path, **options)

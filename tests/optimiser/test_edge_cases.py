@@ -3,12 +3,12 @@
 import pytest
 from edge_cases import CASES
 from random_graphs import random_graph
-from support import LEVELS, RUNNABLE_TARGETS, Net, check
+from support import LEVELS, RUNNABLE_TARGETS, Net, check, slow_unless
 
-QUICK_SEEDS, ALL_SEEDS = 8, 200
+QUICK_SEEDS, ALL_SEEDS = 4, 200
 
 
-@pytest.mark.parametrize("level", [0, pytest.param(1, marks=pytest.mark.slow), 2, 3])
+@pytest.mark.parametrize("level", [slow_unless(level in (0, 3), level) for level in LEVELS])
 @pytest.mark.parametrize("name", CASES)
 def test_edge_case(name, level):
     net = Net(list(name.encode()))

@@ -3,7 +3,7 @@
 import float64
 import numpy as np
 import pytest
-from support import LEVELS, RUNNABLE_TARGETS, Net, assert_close, run
+from support import LEVELS, RUNNABLE_TARGETS, Net, assert_close, run, slow_unless
 from template_cases import Cases, check_random_cases
 
 from packager.topi.selection import TEMPLATES
@@ -11,7 +11,9 @@ from packager.topi.selection import TEMPLATES
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))]
 
 
-@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize(
+    "target", [slow_unless(t in RUNNABLE_TARGETS[-2:], t) for t in RUNNABLE_TARGETS]
+)
 @pytest.mark.parametrize("algorithm", TEMPLATES)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_schedule_computes_any_shape(seed, algorithm, target):

@@ -168,7 +168,7 @@ def test_an_operator_a_pass_a_template_and_a_cpu_are_added(reader):
         assert_close(opened.run(feeds)["y"], reference(folder / "model.onnx", feeds)["y"])
 
 
-_QUICK = ("docs/getting-started.md", "docs/models.md", "docs/coming-from-tvm.md")
+_QUICK = ("docs/getting-started.md",)
 _OTHER_PAGES = [
     pytest.param(page, marks=() if page in _QUICK else SLOW)
     for page in PAGES

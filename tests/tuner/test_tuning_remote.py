@@ -69,6 +69,7 @@ def tasks_for(model, target, log):
     return tasks_of(model, target=target, records=read_log(log).records)
 
 
+@pytest.mark.slow
 def test_faults_on_a_board_are_logged_and_leave_nothing_running(board, tmp_path):
     log, logins = tmp_path / "a.log", board.logins
     with (
