@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from packager.emit.forms import archive_file
 from packager.emit.ownership import check_replaceable, orphans_of, stale_files
 from packager.files import inherit_access, sync
 from packager.manifest import (
@@ -39,7 +40,8 @@ def publish(staging: Path, name: str) -> None:
     directory = staging.parent
     core = (library_file(name), header_file(name), PARAMS_FILE)
     extras = sorted({path.name for path in staging.iterdir()} - {*core, GRAPH_FILE})
-    check_replaceable(directory, name, [file for file in extras if file.endswith((".a", ".whl"))])
+    packages = [file for file in extras if file == archive_file(name) or file.endswith(".whl")]
+    check_replaceable(directory, name, packages)
     files = [*core, *extras]
     stale = stale_files(directory, name, kept=files)
 
