@@ -66,8 +66,11 @@ def refuse_other_bundle(directory: Path, name: str) -> None:
 
 def _other_name(directory: Path, name: str) -> str | None:
     """Of the bundle that is there. A C app's copy may be only the library and its params."""
-    if found := _bundle_name(directory):
-        return None if found == name else found
+    found = _bundle_name(directory)
+    if found == name:
+        return None
+    if found and _files_of(found, directory):  # or else graph.json is damaged
+        return found
     header = _read(directory / PARAMS_FILE, HEADER.size)
     if len(header) < HEADER.size or not header.startswith(MAGIC):
         return None
