@@ -145,7 +145,7 @@ def _bundle_name(directory: Path) -> str | None:
         # Damaged. As we write it, the first name is the bundle's.
         found = re.search(rb'"name":\s*"(\w+)"', content)
         name = found and found[1].decode()
-    return name if isinstance(name, str) and re.fullmatch(r"\w+", name, re.ASCII) else None
+    return name if isinstance(name, str) and re.fullmatch(r"\w{1,200}", name, re.ASCII) else None
 
 
 def _is_our_graph(path: Path) -> bool:

@@ -260,17 +260,16 @@ def test_a_tuner_that_is_ended_ends_its_children_and_keeps_its_log(tmp_path, pla
 @pytest.mark.slow
 def test_a_build_may_be_ended_at_any_moment(tmp_path):
     models, out = [one_conv(seed=seed) for seed in (0, 1)], tmp_path / "out"
-    feeds, right = models[0][1], []
+    feeds, right, flags = models[0][1], [], ("-o", out, "--static", "--force")
     for number, (model, _) in enumerate(models):
         onnx.save(model, tmp_path / f"m{number}.onnx")
         start = time.monotonic()
-        with Session(tmp_path, "build", f"m{number}.onnx", "-o", out, "--static") as build:
+        with Session(tmp_path, "build", f"m{number}.onnx", *flags) as build:
             assert build.process.wait() == 0
         seconds = time.monotonic() - start
         right.append(packager.load(out).run(feeds).popitem()[1].tobytes())
     rng = random.Random(0)
     for number, ending in enumerate(list(ENDINGS) * 6):
-        flags = ("-o", out, "--static", "--force")
         with Session(tmp_path, "build", f"m{number % 2}.onnx", *flags) as build:
             # Until then, Python itself is starting.
             status = Path(f"/proc/{build.process.pid}/status")
@@ -280,7 +279,7 @@ def test_a_build_may_be_ended_at_any_moment(tmp_path):
         assert packager.load(out).run(feeds).popitem()[1].tobytes() in right
         for leftover in build.temporary.iterdir():  # killed before it had started the linker
             subprocess.run(["rm", "-r", leftover], check=True)
-    packager.build(tmp_path / "m0.onnx", out)
+    packager.build(tmp_path / "m0.onnx", out, force=True)
     assert len(list(out.iterdir())) == 7
 
 
