@@ -21,7 +21,7 @@ from packager.errors import PackagerError, quote
 from packager.import_.importer import attempt_import
 from packager.import_.inputs import Bindings
 from packager.import_.model_file import read_model
-from packager.manifest import constant_numbers
+from packager.manifest import GRAPH_FILE, constant_numbers
 from packager.notices import logger
 from packager.passes.constants import fold_constants
 from packager.runtime import TensorInfo
@@ -63,13 +63,20 @@ def find_demands(path: Path, variant: Mapping[str, Any]) -> Mapping[str, Demand]
         return None
 
 
+def _constants(variant: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return {name: constant_numbers(value) for name, value in variant["constants"].items()}
+    except (TypeError, ValueError):
+        raise PackagerError(f'{GRAPH_FILE} is damaged: "constants" is invalid') from None
+
+
 def _demands(model: onnx.ModelProto, path: Path, variant: Mapping[str, Any]) -> dict[str, Demand]:
     typed = {port["name"]: f"{port['name']}:{port['dtype']}" for port in variant["inputs"]}
     names, declared = [*typed, *variant["constants"]], {info.name for info in model.graph.input}
     bindings = Bindings(
         input_names=[] if declared.issuperset(names) else [typed.get(n, n) for n in names],
         input_shapes={port["name"]: port["shape"] for port in variant["inputs"]},
-        const={name: constant_numbers(value) for name, value in variant["constants"].items()},
+        const=_constants(variant),
         output_names=[port["name"] for port in variant["outputs"]],
     )
     was_disabled, logger.disabled = logger.disabled, True  # the build has given its warnings
