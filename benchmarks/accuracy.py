@@ -24,8 +24,8 @@ from packager.commands.checking.samples import find_demands, random_samples
 from packager.commands.console import flags
 from packager.commands.console.exits import exit_status
 from packager.commands.console.terminal import plural, report
-from packager.manifest import read_manifest
-from packager.tolerance import SINGLE
+from packager.runtime.manifest import read_manifest
+from packager.support.tolerance import SINGLE
 
 _DEFAULT_MODELS = (*NETWORKS, "resnet18_pretrained", *OPERATORS)
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 
 from benchmarks.models import add_model_arguments, find_models, fixed_dimensions
 from benchmarks.tables import markdown

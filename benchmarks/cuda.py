@@ -26,9 +26,9 @@ from packager.commands.console.exits import exit_status
 from packager.commands.console.terminal import plural, report
 from packager.commands.running.inputs import random_inputs
 from packager.commands.running.timing import repeat, seconds_of
-from packager.manifest import precision_of, read_manifest
-from packager.runtime import TensorInfo
-from packager.tolerance import HALF, SINGLE
+from packager.runtime.manifest import precision_of, read_manifest
+from packager.runtime.signature import TensorInfo
+from packager.support.tolerance import HALF, SINGLE
 
 _NETWORKS = ("resnet18", "resnet50", "mobilenet_v2")
 _ACCURACIES = {"fp32": SINGLE, "fp16": HALF}

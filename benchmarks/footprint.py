@@ -23,7 +23,7 @@ from benchmarks.tables import markdown
 from packager.commands.checking.reference import import_onnxruntime
 from packager.commands.running.timing import seconds_of
 from packager.emit.link import link_program
-from packager.manifest import header_file, library_file, read_manifest
+from packager.runtime.manifest import header_file, library_file, read_manifest
 from packager.target import resolve_target
 
 THREADS = 1

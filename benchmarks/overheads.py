@@ -26,8 +26,8 @@ from benchmarks.models import fixed_dimensions
 from benchmarks.tables import markdown
 from packager.commands.console.exits import exit_status
 from packager.commands.running.timing import cpu_name, seconds_of
-from packager.manifest import read_manifest
-from packager.runtime import profile
+from packager.runtime.manifest import read_manifest
+from packager.runtime.model import profile
 
 _TINY = """
     <ir_version: 10, opset_import: ["": 18]>

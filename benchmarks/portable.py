@@ -24,11 +24,11 @@ from packager.commands.console.exits import exit_status
 from packager.commands.running.inputs import random_inputs
 from packager.commands.running.timing import cpu_name, seconds_of
 from packager.emit.bundle import write_bundle
-from packager.manifest import read_manifest
 from packager.pipeline import bindings_of, emit, lower
 from packager.plan.dump import Dump
 from packager.plan.program import Settings, plan_program
 from packager.plan.sharing import groups_sharing_weights
+from packager.runtime.manifest import read_manifest
 from packager.target import resolve_target, resolve_variants
 from packager.topi.selection import default_choice
 from packager.tune.advice import Advice

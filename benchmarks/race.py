@@ -19,7 +19,7 @@ from packager.commands.checking.comparison import compare
 from packager.commands.console.terminal import report
 from packager.commands.running.inputs import random_inputs
 from packager.commands.running.timing import repeat, seconds_of
-from packager.runtime import Model
+from packager.runtime.model import Model
 
 UNTUNED, TUNED = "Packager", "tuned"
 _WARM_UP_SECONDS, _WARM_UP_RUNS = 0.05, 1

@@ -35,8 +35,8 @@ from packager.commands.console import flags
 from packager.commands.console.exits import exit_status
 from packager.commands.console.terminal import plural, report
 from packager.emit.provenance import compiler_digest
-from packager.manifest import read_manifest
-from packager.system import usable_cores
+from packager.runtime.manifest import read_manifest
+from packager.runtime.system import usable_cores
 
 _PARTS = ("speed", "footprint", "builds")
 _TIMED_BUILDS = ("resnet50",)

@@ -22,7 +22,7 @@ from benchmarks.models import fixed_dimensions
 from benchmarks.tables import markdown
 from packager.commands.console.exits import exit_status
 from packager.commands.running.timing import cpu_name
-from packager.manifest import open_flags, read_manifest
+from packager.runtime.manifest import open_flags, read_manifest
 
 _THREADS = (1, 2)
 

@@ -12,8 +12,8 @@ from benchmarks.peers import PEERS, Peer
 from benchmarks.race import TUNED, UNTUNED, Race
 from packager.commands.console.terminal import plural
 from packager.commands.running.timing import cpu_name
+from packager.runtime.version import VERSION
 from packager.target import resolve_target
-from packager.version import VERSION
 
 ABSENT = "–"
 

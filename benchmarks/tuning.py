@@ -35,7 +35,7 @@ from packager.tune.log_file import LogWriter, read_log
 from packager.tune.measure.local import LocalRunner
 from packager.tune.measure.race import race_bundles
 from packager.tune.measure.runner import Outcome
-from packager.tune.records import Stage
+from packager.tune.records import TrialStage
 from packager.tune.search import Search
 from packager.tune.session import BATCH
 from packager.tune.tasks import Task, find_tasks
@@ -107,7 +107,7 @@ def _slack(model: Path, log: Path, threads: int) -> float:
         task.records = list(filter(task.accepts, records))
         if times := [r.baseline.seconds for r in task.records if r.baseline.seconds]:
             seconds = len(task.steps) * statistics.median(times)
-            ratios = (each.ratio for each in task.evidence().ranking(Stage.CONFIRM))
+            ratios = (each.ratio for each in task.evidence().ranking(TrialStage.CONFIRM))
             default, best = default + seconds, best + seconds * min((1, *ratios))
     return default / best
 
@@ -163,12 +163,12 @@ def _measure_space(task: Task, log: Path) -> np.ndarray:
             if task.accepts(record) and record.baseline.candidate == default
         ]
 
-        def measure(points: Sequence[int], stage: Stage) -> bool:
+        def measure(points: Sequence[int], stage: TrialStage) -> bool:
             """Those that the log lacks. Returns whether there were any."""
             done = {task.space.points[r.candidate] for r in task.records if r.stage is stage}
             points = [point for point in points if point not in done]
             jobs = [
-                task.job(points[start : start + _JOB], is_thorough=stage is Stage.CONFIRM)
+                task.job(points[start : start + _JOB], is_thorough=stage is TrialStage.CONFIRM)
                 for start in range(0, len(points), _JOB)
             ]
             for _, outcome in runner.measure(jobs):
@@ -178,15 +178,15 @@ def _measure_space(task: Task, log: Path) -> np.ndarray:
                 writer.append(task.records[-1])
             return bool(points)
 
-        measure(range(len(task.space)), Stage.SEARCH)
-        while measure(np.argsort(_ratios(task))[:_REMEASURED].tolist(), Stage.CONFIRM):
+        measure(range(len(task.space)), TrialStage.SEARCH)
+        while measure(np.argsort(_ratios(task))[:_REMEASURED].tolist(), TrialStage.CONFIRM):
             pass
     return _ratios(task)
 
 
 def _ratios(task: Task) -> np.ndarray:
     ratios, evidence = np.full(len(task.space), math.inf), task.evidence()
-    for each in (*evidence.ranking(Stage.SEARCH), *evidence.ranking(Stage.CONFIRM)):
+    for each in (*evidence.ranking(TrialStage.SEARCH), *evidence.ranking(TrialStage.CONFIRM)):
         ratios[task.space.points[each.candidate]] = each.ratio
     return ratios
 
@@ -201,7 +201,7 @@ def _replay(task: Task, ratios: np.ndarray, cost_model: str, seed: int) -> Itera
             yield point
             seconds = float(ratios[point]) if np.isfinite(ratios[point]) else None
             outcome = Outcome(task.recipe(point), seconds=seconds, default_seconds=1.0)
-            replayed.observe(task, task.record(Stage.SEARCH, outcome))
+            replayed.observe(task, task.record(TrialStage.SEARCH, outcome))
 
 
 def _trials_to_reach(good: set[int], points: Iterator[int]) -> int:

@@ -35,7 +35,7 @@ from packager.commands.running.timing import cpu_name
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
-from packager.manifest import read_manifest
+from packager.runtime.manifest import read_manifest
 from packager.topi.common.winograd_guard import Axes, Sums, TileScreen
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet

@@ -4,11 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from packager.errors import DeploymentError, PackagerError, RequestError, explain_missing_compiler
-from packager.version import VERSION as __version__  # noqa: F401, N811
+from packager.runtime.version import VERSION as __version__  # noqa: F401, N811
 
 if TYPE_CHECKING:
     from packager.building import build
-    from packager.runtime import Model, Signature, TensorInfo, load
+    from packager.runtime.model import Model, load
+    from packager.runtime.signature import Signature, TensorInfo
     from packager.tuning import autotune
 
 __all__ = [
@@ -24,7 +25,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("Model", "Signature", "TensorInfo", "load"), "packager.runtime"),
+    **dict.fromkeys(("Model", "load"), "packager.runtime.model"),
+    **dict.fromkeys(("Signature", "TensorInfo"), "packager.runtime.signature"),
     "build": "packager.building",
     "autotune": "packager.tuning",
 }

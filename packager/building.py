@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from packager.arguments import as_list, as_model, as_path, check_bindings, check_progress
 from packager.emit.destination import Destination
 from packager.emit.naming import check_name, default_name
-from packager.emit.provenance import Flags, Recipe, is_current
+from packager.emit.provenance import BuildRequest, Flags, is_current
 from packager.errors import require_compiler
-from packager.manifest import read_manifest
-from packager.system import process_libc
+from packager.runtime.manifest import read_manifest
+from packager.runtime.system import process_libc
+from packager.support.arguments import as_list, as_model, as_path, check_bindings, check_progress
 from packager.target import resolve_variants
 from packager.target.catalog import PORTABLE
 from packager.target.host import host_architecture
@@ -96,7 +96,7 @@ def build(
     )
     logs = as_list("tuning_log", tuning_log)
     paths = dict.fromkeys(as_path("tuning_log", log) for log in logs)
-    recipe = Recipe(source, list(paths), flags, targets)
+    recipe = BuildRequest(source, list(paths), flags, targets)
     is_needed = bool(force) or dump_ir is not None or not is_current(folder, recipe)
     if is_needed:
         from packager.pipeline import compile_model

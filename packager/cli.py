@@ -9,8 +9,8 @@ from pathlib import Path
 from packager.commands.console import flags
 from packager.commands.console.exits import exit_status
 from packager.commands.console.parser import Parser
-from packager.resources import TEMPLATES
-from packager.version import VERSION
+from packager.runtime.version import VERSION
+from packager.support.resources import TEMPLATES
 
 _INPUTS = "the inputs by name, or an .npy file for a single one"
 

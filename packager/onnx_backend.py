@@ -19,8 +19,8 @@ from packager.building import build
 from packager.import_.inputs import fed_inputs
 from packager.import_.survey import nested_nodes
 from packager.remote.model import RemoteModel
-from packager.remote.place import place_of
-from packager.runtime import load
+from packager.remote.site import place_of
+from packager.runtime.model import load
 
 # Input positions that decide a shape or an axis. Every Reduce* has (1,) too. The list is kept
 # apart from what definitions ask for, so that none can pass a test by having its data bound.

@@ -12,17 +12,14 @@ from typing import TypeAlias
 import onnx
 from numpy.typing import ArrayLike
 
-from packager.arguments import as_list
 from packager.emit.bundle import check_destination, write_bundle
 from packager.emit.destination import Destination
-from packager.emit.forms import PLAIN, Forms
-from packager.emit.provenance import Recipe
+from packager.emit.output_formats import PLAIN, OutputFormats
+from packager.emit.provenance import BuildRequest
 from packager.errors import PackagerError
 from packager.import_.importer import import_model
 from packager.import_.inputs import Bindings, each_combination
 from packager.import_.source import Source
-from packager.manifest import describe_dim, read_manifest
-from packager.notices import logger
 from packager.passes import chosen_passes, run_passes
 from packager.passes.device import CPU, Device
 from packager.plan.dump import Dump
@@ -31,6 +28,9 @@ from packager.plan.plan import Plan
 from packager.plan.program import Lowered, Settings, plan_program
 from packager.plan.sharing import WeightPool, groups_sharing_weights
 from packager.plan.storage import plan_calls
+from packager.runtime.manifest import describe_dim, read_manifest
+from packager.support.arguments import as_list
+from packager.support.notices import logger
 from packager.target import Target
 from packager.topi.selection import default_choice
 from packager.tune.advice import Advice
@@ -52,9 +52,9 @@ def _explain_lack_of_memory() -> Iterator[None]:
 
 
 @_explain_lack_of_memory()
-def compile_model(recipe: Recipe, destination: Destination, report: Progress) -> None:
+def compile_model(recipe: BuildRequest, destination: Destination, report: Progress) -> None:
     flags, (best, *fallbacks) = recipe.flags, recipe.targets
-    forms = Forms(flags.static, flags.embed_params, flags.wheel, flags.wheel_version)
+    forms = OutputFormats(flags.static, flags.embed_params, flags.wheel, flags.wheel_version)
     output, may_replace_other = destination.folder, destination.may_replace_other
     check_destination(output, flags.name, forms, may_replace_other)
 
@@ -146,7 +146,7 @@ def emit(
     shapes: Sequence[Lowered],
     settings: Settings,
     output: Path,
-    forms: Forms = PLAIN,
+    forms: OutputFormats = PLAIN,
     record: Mapping[str, object] | None = None,
     may_replace_other: bool = False,
 ) -> Plan:

@@ -11,7 +11,13 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from packager.arguments import (
+from packager.errors import PackagerError
+from packager.import_.source import Source
+from packager.pipeline import PathLike, Progress, bindings_of, device_of, emit, lower_shapes
+from packager.plan.dump import Dump
+from packager.plan.program import Settings
+from packager.remote.site import place_of
+from packager.support.arguments import (
     as_model,
     as_path,
     check_bindings,
@@ -19,14 +25,8 @@ from packager.arguments import (
     check_progress,
     check_seconds,
 )
-from packager.errors import PackagerError
-from packager.files import Use, refuse_overwriting
-from packager.import_.source import Source
-from packager.notices import logger
-from packager.pipeline import PathLike, Progress, bindings_of, device_of, emit, lower_shapes
-from packager.plan.dump import Dump
-from packager.plan.program import Settings
-from packager.remote.place import place_of
+from packager.support.files import Use, refuse_overwriting
+from packager.support.notices import logger
 from packager.target import resolve_target, resolve_variants
 from packager.topi.selection import Chooser
 from packager.tune.cost_models import cost_model_named

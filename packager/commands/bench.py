@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from packager import runtime
 from packager.commands.console.terminal import (
     format_ops,
     format_shape,
@@ -24,6 +23,7 @@ from packager.commands.running.clocks import Clock, clock_of
 from packager.commands.running.opening import open_bundle
 from packager.commands.running.roofline import NOTES, Roofline, measure_roofline, note_on
 from packager.errors import escape
+from packager.runtime.model import gpu_name, thread_count
 
 _EMULATED = "this runs under an emulator, so its times say nothing of a real CPU"
 WARM_UP_SECONDS = 0.2
@@ -89,9 +89,7 @@ def main(
             clock = clock_of(model, case.feed)
             if clock.is_emulated and not results:
                 report("warning", _EMULATED)
-            timing = _time_model(
-                clock, runtime.thread_count(model), runtime.gpu_name(model), case.variant
-            )
+            timing = _time_model(clock, thread_count(model), gpu_name(model), case.variant)
             kernels = None
             if profile:
                 steps = clock.time_steps(SECONDS, _MIN_RUNS)

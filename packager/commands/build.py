@@ -12,7 +12,13 @@ from packager.commands.console.progress import show_progress
 from packager.commands.console.terminal import format_bytes, plural, print_json
 from packager.commands.running.cases import variant_label
 from packager.errors import escape
-from packager.manifest import library_file, read_manifest, shapes_of, targets_of, variants_of
+from packager.runtime.manifest import (
+    library_file,
+    read_manifest,
+    shapes_of,
+    targets_of,
+    variants_of,
+)
 
 
 def main(model: Path, output: Path, as_json: bool, **options: Any) -> None:

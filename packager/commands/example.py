@@ -6,8 +6,8 @@ import shlex
 from pathlib import Path
 
 from packager.errors import PackagerError, escape
-from packager.files import replacing
-from packager.resources import EXAMPLES
+from packager.support.files import replacing
+from packager.support.resources import EXAMPLES
 
 
 def main(model: Path) -> None:

@@ -21,9 +21,8 @@ from packager.commands.console.terminal import (
 from packager.commands.reports.bundle_page import Where, write_bundle_page
 from packager.commands.running.cases import shape_label, variant_label
 from packager.errors import PackagerError, escape
-from packager.files import Use, bundle_files, refuse_overwriting
 from packager.import_.foreign import refuse_if_foreign
-from packager.manifest import (
+from packager.runtime.manifest import (
     metadata_of,
     precision_of,
     read_manifest,
@@ -31,6 +30,7 @@ from packager.manifest import (
     targets_of,
     variants_of,
 )
+from packager.support.files import Use, bundle_files, refuse_overwriting
 from packager.tune.log_file import looks_like_log
 
 _MOST_CHARACTERS = 100  # of metadata, which may list thousands of classes; --json has it whole

@@ -13,7 +13,7 @@ from packager.commands.running.array_files import write_arrays
 from packager.commands.running.cases import Sizes, each_case
 from packager.commands.running.opening import open_bundle
 from packager.errors import quote
-from packager.files import Use, bundle_files, refuse_overwriting
+from packager.support.files import Use, bundle_files, refuse_overwriting
 
 
 def main(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from packager.commands.checking.checker import Checker, Failure, Outcome, Sample
+from packager.commands.checking.checker import Checker, Mismatch, Sample, Verdict
 from packager.commands.checking.divergence import Divergence, first_divergence
 from packager.commands.checking.origin import changed_files
 from packager.commands.checking.reference import import_onnxruntime
@@ -20,8 +20,8 @@ from packager.commands.console.terminal import plural, print_json, print_table, 
 from packager.commands.running.cases import Case, Sizes, each_case
 from packager.commands.running.opening import open_bundle
 from packager.errors import PackagerError, quote
-from packager.manifest import read_manifest
-from packager.runtime import Model, signature_index
+from packager.runtime.manifest import read_manifest
+from packager.runtime.model import Model, signature_index
 
 _MOST_LAYERS_SHOWN = 12
 _ADVICE = {  # by whether the bundle was built from the model
@@ -116,7 +116,7 @@ def _random_samples(
     return map(of_shape, each_case(packaged, bundle, None, dim))
 
 
-def _locate(model: Path, packaged: Model, failure: Failure) -> Divergence | None:
+def _locate(model: Path, packaged: Model, failure: Mismatch) -> Divergence | None:
     try:
         case = failure.sample.case
         return first_divergence(
@@ -139,7 +139,7 @@ def _as_json(divergence: Divergence, sample: Sample) -> dict[str, object]:
 
 
 def _explain(
-    peer: str, failure: Failure, samples: int, divergence: Divergence | None, is_same: bool | None
+    peer: str, failure: Mismatch, samples: int, divergence: Divergence | None, is_same: bool | None
 ) -> str:
     case = failure.sample.case
     where = case.label and f" with {case.label}"
@@ -162,7 +162,7 @@ def _explain(
     return "\n  ".join(lines)
 
 
-def _print_table(outcomes: Sequence[Outcome]) -> None:
+def _print_table(outcomes: Sequence[Verdict]) -> None:
     rows = [("output", "error", "result", "shape" if outcomes[0].case.label else "")]
     rows += [
         (name, f"{d.error:.1e}", "MISMATCH" if d.fault else "ok", outcome.case.label)

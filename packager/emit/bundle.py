@@ -14,25 +14,31 @@ from pathlib import Path
 from packager.emit.c_source import render_sources
 from packager.emit.companions import render_companions
 from packager.emit.digests import read_digest
-from packager.emit.forms import PLAIN, Forms, archive_file, check_embeddable, check_forms
 from packager.emit.graph_json import render_graph_json
 from packager.emit.link import link_libraries, toolchain_digest
 from packager.emit.naming import check_name
+from packager.emit.output_formats import (
+    PLAIN,
+    OutputFormats,
+    archive_file,
+    check_embeddable,
+    check_forms,
+)
 from packager.emit.ownership import check_replaceable, foreign_companions, refuse_other_bundle
 from packager.emit.params import Payload, summarize_payload, write_params
 from packager.emit.provenance import checksum_of
 from packager.emit.staging import publish, staging_folder
 from packager.emit.wheel import write_wheel
 from packager.errors import PackagerError, is_disk_full
-from packager.manifest import GRAPH_FILE, PARAMS_FILE, header_file
-from packager.notices import logger
 from packager.plan.plan import Plan
+from packager.runtime.manifest import GRAPH_FILE, PARAMS_FILE, header_file
+from packager.support.notices import logger
 
 
 def write_bundle(
     plan: Plan,
     directory: Path,
-    forms: Forms = PLAIN,
+    forms: OutputFormats = PLAIN,
     record: Mapping[str, object] | None = None,
     *,
     may_replace_other: bool = False,
@@ -72,7 +78,9 @@ def write_bundle(
         publish(staging, plan.name)
 
 
-def check_destination(directory: Path, name: str, forms: Forms, may_replace_other: bool) -> None:
+def check_destination(
+    directory: Path, name: str, forms: OutputFormats, may_replace_other: bool
+) -> None:
     """Refuse a folder that cannot take this bundle. Changes nothing, so it can come early."""
     check_forms(forms, name)
     with _explained(directory):
@@ -86,7 +94,7 @@ def check_destination(directory: Path, name: str, forms: Forms, may_replace_othe
             refuse_other_bundle(directory, name)
 
 
-def _bundle_id(plan: Plan, payload: Payload, forms: Forms) -> str:
+def _bundle_id(plan: Plan, payload: Payload, forms: OutputFormats) -> str:
     """Hash all that the artifacts are made from, with the id itself left blank."""
     texts = (
         toolchain_digest(plan.target.link_triple),
@@ -99,7 +107,9 @@ def _bundle_id(plan: Plan, payload: Payload, forms: Forms) -> str:
     return digest.hexdigest()[:32]
 
 
-def _companions(plan: Plan, forms: Forms, bundle_id: str, directory: Path) -> dict[str, str | None]:
+def _companions(
+    plan: Plan, forms: OutputFormats, bundle_id: str, directory: Path
+) -> dict[str, str | None]:
     """None for one whose place is taken."""
     texts: dict[str, str | None] = {**render_companions(plan, forms, bundle_id)}
     for name in foreign_companions(directory, texts):  # the bundle works without them

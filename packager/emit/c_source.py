@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from packager.manifest import LIBRARY_MARK, c_bytes
 from packager.plan.plan import Plan, Port, Variant
-from packager.resources import MARK, RUNTIME_C, fill_template
+from packager.runtime.manifest import LIBRARY_MARK, c_bytes
+from packager.support.resources import MARK, RUNTIME_C, fill_template
 from packager.target import Gpu
 
 # A question mark could start a trigraph. Without stars, a line is safe inside a comment too.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from packager.emit.forms import Forms, companion_files
+from packager.emit.output_formats import OutputFormats, companion_files
 from packager.ir.dtype import DType
-from packager.manifest import PARAMS_FILE
 from packager.plan.plan import Plan, Port
-from packager.resources import MARK, TEMPLATES, fill_template
+from packager.runtime.manifest import PARAMS_FILE
+from packager.support.resources import MARK, TEMPLATES, fill_template
 
 _CXX_TYPES = {
     DType.FLOAT32: "float",
@@ -19,7 +19,7 @@ _CXX_TYPES = {
 }
 
 
-def render_companions(plan: Plan, forms: Forms, bundle_id: str) -> dict[str, str]:
+def render_companions(plan: Plan, forms: OutputFormats, bundle_id: str) -> dict[str, str]:
     """Each file's text, by its name."""
     name = plan.name
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packager.emit.ownership import touched_files
 from packager.errors import PackagerError
-from packager.files import Use, refuse_overwriting, replacing
+from packager.support.files import Use, refuse_overwriting, replacing
 
 # Make has no escape for these, or reads them as an archive's member.
 _UNWRITABLE = re.compile(r"[\0-\x1f;|\\]|\)$")

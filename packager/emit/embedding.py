@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from packager.emit.params import HUGE_PAGE
 from packager.emit.zig import Zig
-from packager.resources import fill_template
+from packager.support.resources import fill_template
 
 PAGE = 4096
 

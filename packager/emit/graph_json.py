@@ -1,18 +1,27 @@
-"""graph.json: what was built. packager.manifest reads it."""
+"""graph.json: what was built. packager.runtime.manifest reads it."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
 
-from packager.emit.forms import Forms
-from packager.manifest import FORMAT_VERSION, PARAMS_FILE, signatures_crc32, spell_non_finite
+from packager.emit.output_formats import OutputFormats
 from packager.plan.plan import Plan, Port, Step, Variant
-from packager.version import VERSION
+from packager.runtime.manifest import (
+    FORMAT_VERSION,
+    PARAMS_FILE,
+    signatures_crc32,
+    spell_non_finite,
+)
+from packager.runtime.version import VERSION
 
 
 def render_graph_json(
-    plan: Plan, params_bytes: int, bundle_id: str, forms: Forms, origin: Mapping[str, object]
+    plan: Plan,
+    params_bytes: int,
+    bundle_id: str,
+    forms: OutputFormats,
+    origin: Mapping[str, object],
 ) -> str:
     # What says that the file is ours comes first, so that a truncated one is still known.
     graph = {

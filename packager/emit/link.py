@@ -11,12 +11,12 @@ from packager.emit.archive import copy_archive, make_archive
 from packager.emit.c_source import Sources
 from packager.emit.cache import cached
 from packager.emit.embedding import copy_with_params, params_object
-from packager.emit.forms import Forms, archive_file
+from packager.emit.output_formats import OutputFormats, archive_file
 from packager.emit.params import HUGE_PAGE
 from packager.emit.zig import Zig, compile_flags, explain_link_errors, zig_for, zig_version
-from packager.manifest import PARAMS_FILE, library_file
 from packager.plan.plan import Plan
-from packager.resources import RUNTIME_C
+from packager.runtime.manifest import PARAMS_FILE, library_file
+from packager.support.resources import RUNTIME_C
 
 _CPU_ONLY = ("model.c", "pool.c")
 _LINK_FLAGS = ("-shared", "-Wl,-z,defs", "-Wl,-z,noexecstack")
@@ -40,7 +40,7 @@ def toolchain_digest(link_triple: str) -> str:
     return digest.hexdigest()
 
 
-def link_libraries(plan: Plan, sources: Sources, forms: Forms, folder: Path) -> None:
+def link_libraries(plan: Plan, sources: Sources, forms: OutputFormats, folder: Path) -> None:
     """Add libNAME.so, and libNAME.a if it is wanted, to the folder that holds params.bin."""
     with zig_for(plan.target.link_triple) as zig:
         with explain_link_errors():

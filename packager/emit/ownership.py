@@ -9,11 +9,17 @@ from collections.abc import Collection
 from pathlib import Path
 
 from packager.emit.ascii_text import as_ascii
-from packager.emit.forms import archive_file, companion_files, distribution_name
+from packager.emit.output_formats import archive_file, companion_files, distribution_name
 from packager.errors import PackagerError
-from packager.manifest import GRAPH_FILE, LIBRARY_MARK, PARAMS_FILE, header_file, library_file
-from packager.resources import MARK
+from packager.runtime.manifest import (
+    GRAPH_FILE,
+    LIBRARY_MARK,
+    PARAMS_FILE,
+    header_file,
+    library_file,
+)
 from packager.runtime.params import HEADER, MAGIC
+from packager.support.resources import MARK
 
 _READ_LIMIT = 64 << 20  # every mark comes well before this
 _MARK_LIMIT = 1024  # of a text or a wheel

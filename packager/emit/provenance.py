@@ -21,12 +21,12 @@ from numpy.typing import ArrayLike
 
 from packager.emit.digests import file_digest
 from packager.errors import PackagerError
-from packager.files import Use
 from packager.import_.data_files import data_file, model_files
-from packager.manifest import GRAPH_FILE, spell_non_finite, staging_folders
-from packager.resources import EXAMPLES, PACKAGE, RUNTIME_C, TEMPLATES
+from packager.runtime.manifest import GRAPH_FILE, spell_non_finite, staging_folders
+from packager.runtime.version import VERSION
+from packager.support.files import Use
+from packager.support.resources import EXAMPLES, PACKAGE, RUNTIME_C, TEMPLATES
 from packager.target import Target
-from packager.version import VERSION
 
 _DEPENDENCIES = ("llvmlite", "ml_dtypes", "numpy", "onnx", "ziglang")
 
@@ -56,7 +56,7 @@ class Flags:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BuildRequest:
     """All that goes into a bundle."""
 
     model: Any  # a Path, or an onnx.ModelProto
@@ -99,7 +99,7 @@ class Recipe:
         return {**record, "model": model, "tuning_logs": logs}
 
 
-def is_current(directory: Path, recipe: Recipe) -> bool:
+def is_current(directory: Path, recipe: BuildRequest) -> bool:
     """Whether the folder holds, unharmed, the very bundle that the recipe would give."""
     try:
         # A killed build may have left files that graph.json does not list.

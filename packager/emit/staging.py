@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from packager.emit.forms import archive_file
+from packager.emit.output_formats import archive_file
 from packager.emit.ownership import check_replaceable, orphans_of, stale_files
-from packager.files import inherit_access, sync
-from packager.manifest import (
+from packager.runtime.manifest import (
     GRAPH_FILE,
     PARAMS_FILE,
     STAGING_PREFIX,
@@ -21,6 +20,7 @@ from packager.manifest import (
     library_file,
     staging_folders,
 )
+from packager.support.files import inherit_access, sync
 
 
 @contextmanager

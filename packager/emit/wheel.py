@@ -12,21 +12,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from packager.emit.forms import Forms, distribution_name
+from packager.emit.output_formats import OutputFormats, distribution_name
 from packager.emit.params import HUGE_PAGE
 from packager.ir.dtype import DType
-from packager.manifest import GRAPH_FILE, PARAMS_FILE, library_file
 from packager.plan.plan import Plan
-from packager.resources import MARK, PACKAGE, TEMPLATES, fill_template
+from packager.runtime.manifest import GRAPH_FILE, PARAMS_FILE, library_file
+from packager.runtime.version import VERSION
+from packager.support.resources import MARK, PACKAGE, TEMPLATES, fill_template
 from packager.target import Target
-from packager.version import VERSION
 
 _MACHINES = {"x86_64": "x86_64", "aarch64": "aarch64", "armv7": "armv7l"}
 _SYSTEMS = {"glibc": "manylinux_2_17", "musl": "musllinux_1_2"}
 _OWN_IMPORT = re.compile(r"^( *from )packager\.([\w.]+)", re.MULTILINE)
 
 
-def write_wheel(folder: Path, plan: Plan, forms: Forms, bundle_id: str, graph: str) -> None:
+def write_wheel(folder: Path, plan: Plan, forms: OutputFormats, bundle_id: str, graph: str) -> None:
     """Add it to the folder that holds the library and the params."""
     name, tag = plan.name, f"py3-none-{_platform(plan.target)}"
     # pip keeps what is installed if the version is the same, so each build has its own.
@@ -62,7 +62,7 @@ def _platform(target: Target) -> str:
 def _loader_modules() -> dict[str, str]:
     """The source of the loader and all that it imports, by path, with those imports relative."""
     sources: dict[str, str] = {}
-    pending = ["runtime/__init__"]
+    pending = ["runtime/__init__", "runtime/model"]
     while pending:
         if (module := pending.pop()) not in sources:
             text = (PACKAGE / f"{module}.py").read_text(encoding="utf-8")

@@ -14,11 +14,11 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from packager.children import Children, describe_ending
 from packager.emit.cache import cache_entry
 from packager.errors import PackagerError
-from packager.notices import logger
-from packager.resources import RUNTIME_C
+from packager.support.children import Children, describe_ending
+from packager.support.notices import logger
+from packager.support.resources import RUNTIME_C
 
 # Given a target, zig compiles for its baseline, so NAME_open can check any CPU safely. Its ARMv7
 # baseline has NEON and 32 double registers, though, and Debian's has neither.

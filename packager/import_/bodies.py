@@ -17,7 +17,7 @@ Weight: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class BodyNode:
     node: onnx.NodeProto
     subgraphs: Mapping[str, Body]  # by attribute
 
@@ -39,7 +39,7 @@ class Body:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]  # empty for one that nobody asked for
     weights: Mapping[str, Weight]
-    steps: tuple[Step, ...]
+    steps: tuple[BodyNode, ...]
     captured: tuple[str, ...]  # the names that it reads and does not define
 
 
@@ -79,13 +79,13 @@ def _body(
         raise malformed(f"two inputs are named {Counter(inputs).most_common(1)[0][0]!r}")
     given = {*inputs, *weights}
     steps = [
-        Step(
+        BodyNode(
             node,
             {a.name: graph_body(a.g, (), depth + 1) for a in node.attribute if a.HasField("g")},
         )
         for node in nodes
     ]
-    makers: dict[str, Step] = {}
+    makers: dict[str, BodyNode] = {}
     for step in steps:
         for name in filter(None, step.node.output):
             if name in makers or name in given:
@@ -99,10 +99,10 @@ def _body(
     return Body(tuple(inputs), tuple(outputs), weights, tuple(ordered), tuple(captured))
 
 
-def _in_order(roots: Iterable[Step], makers: Mapping[str, Step]) -> list[Step]:
+def _in_order(roots: Iterable[BodyNode], makers: Mapping[str, BodyNode]) -> list[BodyNode]:
     """`roots` and the steps that they depend on, each after those that it reads from."""
-    done: dict[Step, None] = {}
-    path: set[Step] = set()
+    done: dict[BodyNode, None] = {}
+    path: set[BodyNode] = set()
     stack = [(step, False) for step in reversed(list(roots))]
     while stack:
         step, is_ready = stack.pop()

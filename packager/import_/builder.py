@@ -13,8 +13,8 @@ from packager.ir.graph import Node, TensorType, Value
 from packager.ir.limits import NODES
 from packager.kernel import expr as e
 from packager.kernel.llvm.execute import local_kernel
-from packager.kernel.memory import Buffer, Space, View
-from packager.topi.folding import Allowance
+from packager.kernel.memory import Buffer, MemorySpace, View
+from packager.topi.folding import FoldingBudget
 from packager.topi.registry import define, placeholder
 from packager.topi.tensor import Routine, require
 from packager.topi.widening import fold_widened, rounded
@@ -23,7 +23,7 @@ from packager.topi.widening import fold_widened, rounded
 class GraphBuilder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.allowance = Allowance()
+        self.allowance = FoldingBudget()
         self.open_trips = 0  # of all loops whose bodies decide when they end
         # While a subgraph that a run may skip is imported: the bool that says whether it counts.
         self.predicate: Value | None = None
@@ -114,6 +114,8 @@ def _checked_types(node: Node, outputs: int) -> tuple[TensorType, ...]:
         for tensor in result[:outputs]:
             tensor.stored([e.axis(extent) for extent in tensor.shape])
     elif any(type_.size for type_ in types[:outputs]):
-        views = [View.dense(Buffer(t.dtype, Space.ARGUMENT), t.shape) for t in types[:outputs]]
+        views = [
+            View.dense(Buffer(t.dtype, MemorySpace.ARGUMENT), t.shape) for t in types[:outputs]
+        ]
         result.write(local_kernel(), views)
     return types

@@ -2,7 +2,7 @@
 
 Those are the ones that leave no kernel of their own (constants, shapes, sequences, control flow),
 and those whose kernel depends on what the build knows.
-A handler takes the `Call` and the node's inputs, which fit its schema, and returns its outputs.
+A handler takes the `OperatorCall` and the node's checked inputs, and returns its outputs.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def handles(*names: str) -> Callable[[Handler], Handler]:
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     op: str
     name: str
     opset: int

@@ -9,7 +9,7 @@ import numpy as np
 
 from packager.errors import PackagerError
 from packager.import_.bodies import Body
-from packager.import_.call import Call, Item, Tensors, handles, tensors
+from packager.import_.call import Item, OperatorCall, Tensors, handles, tensors
 from packager.import_.refusals import BlockedError, Refused
 from packager.import_.variants import DIVISIONS
 from packager.ir.dtype import DType
@@ -23,7 +23,7 @@ _SKIPPED = {"If": "its branch is not taken", "Loop": "the loop has stopped"}
 
 
 @handles("If")
-def if_(call: Call, condition: Value) -> Sequence[Item]:
+def if_(call: OperatorCall, condition: Value) -> Sequence[Item]:
     branches = call.attrs["then_branch"], call.attrs["else_branch"]
     require(condition.type.size == 1, f"its condition is {condition.type}, not a single bool")
     if call.builder.is_constant(condition):
@@ -31,7 +31,9 @@ def if_(call: Call, condition: Value) -> Sequence[Item]:
     return _both_branches(call, condition, branches)
 
 
-def _both_branches(call: Call, condition: Value, branches: Sequence[Body]) -> Sequence[Item]:
+def _both_branches(
+    call: OperatorCall, condition: Value, branches: Sequence[Body]
+) -> Sequence[Item]:
     """Compute both and select, where the branch that is not taken can do no harm."""
     switch = call.reshape(condition, ())
     outcomes, refused = [], []
@@ -49,7 +51,7 @@ def _both_branches(call: Call, condition: Value, branches: Sequence[Body]) -> Se
 
 
 @contextmanager
-def _predicated(call: Call, condition: Value) -> Iterator[None]:
+def _predicated(call: OperatorCall, condition: Value) -> Iterator[None]:
     """For nodes that every run computes, though they count only where `condition` holds."""
     builder = call.builder
     outer, start = builder.predicate, len(builder.nodes)
@@ -64,7 +66,7 @@ def _predicated(call: Call, condition: Value) -> Iterator[None]:
             raise _needs_constant(call, condition, reason)
 
 
-def _can_fail(call: Call, node: Node) -> bool:
+def _can_fail(call: OperatorCall, node: Node) -> bool:
     """Run-time checks are about integers. That of a divisor heeds the predicate."""
     if not may_fail(node) or node.op in DIVISIONS:
         return False
@@ -79,7 +81,7 @@ def _can_fail(call: Call, node: Node) -> bool:
 
 
 def _selected(
-    call: Call, switch: Value, chosen: Sequence[Item], otherwise: Sequence[Item]
+    call: OperatorCall, switch: Value, chosen: Sequence[Item], otherwise: Sequence[Item]
 ) -> list[Item]:
     results: list[Item] = []
     parts = "branches" if call.op == "If" else "trips"
@@ -94,7 +96,7 @@ def _selected(
     return results
 
 
-def _needs_constant(call: Call, condition: Value, reason: str) -> OperatorError:
+def _needs_constant(call: OperatorCall, condition: Value, reason: str) -> OperatorError:
     return OperatorError(
         f"its condition must be known at build time, as {reason}{call.way_to_fix(condition)}"
     )
@@ -102,7 +104,7 @@ def _needs_constant(call: Call, condition: Value, reason: str) -> OperatorError:
 
 @handles("Loop")
 def loop(
-    call: Call, limit: Value | None = None, condition: Value | None = None, *initial: Item
+    call: OperatorCall, limit: Value | None = None, condition: Value | None = None, *initial: Item
 ) -> Sequence[Item]:
     """The body's condition counts even without a condition input.
 
@@ -153,7 +155,7 @@ def loop(
     return [*state, *(_stack_of_none(call, sample, 0) for sample in samples)]
 
 
-def _truth(call: Call, condition: Value) -> bool | None:
+def _truth(call: OperatorCall, condition: Value) -> bool | None:
     """None if only the run can tell."""
     is_bool = condition.type.size == 1 and condition.dtype is DType.BOOL
     require(is_bool, f"its condition is {condition.type}, not a single bool")
@@ -170,7 +172,7 @@ def _keeps_condition(body: Body) -> bool:
     return body.outputs[0] in copies
 
 
-def _stack_of_none(call: Call, sample: Value, axis: int) -> Value:
+def _stack_of_none(call: OperatorCall, sample: Value, axis: int) -> Value:
     """What a loop that never runs has collected. A trip that is thrown away gives the `sample`."""
     shape = list(sample.shape)
     shape.insert(normalize_axis(axis, len(shape) + 1), 0)
@@ -178,7 +180,7 @@ def _stack_of_none(call: Call, sample: Value, axis: int) -> Value:
 
 
 @handles("Scan")
-def scan(call: Call, *inputs: Value | None) -> Sequence[Item]:
+def scan(call: OperatorCall, *inputs: Value | None) -> Sequence[Item]:
     if call.opset >= 9:
         return _scan(call, tensors(inputs, "inputs"))
     # Before opset 9, every input and output has a batch axis in front.
@@ -193,7 +195,7 @@ def scan(call: Call, *inputs: Value | None) -> Sequence[Item]:
     return [call.stack(column, 0) for column in zip(*results, strict=True)]
 
 
-def _scan(call: Call, inputs: Tensors) -> Tensors:
+def _scan(call: OperatorCall, inputs: Tensors) -> Tensors:
     body: Body = call.attrs["body"]
     carried = len(inputs) - call.attrs["num_scan_inputs"]
     require(0 <= carried < len(inputs), "its num_scan_inputs does not fit its inputs")

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 
 from packager.errors import PackagerError, escape
-from packager.files import Use
 from packager.runtime.params import MAGIC
+from packager.support.files import Use
 
 
 def data_file(model: Path, location: str) -> Path:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
-from packager.import_.call import Call
+from packager.import_.call import OperatorCall
 from packager.import_.schemas import default_attributes
 from packager.ir.graph import Value
 from packager.topi.registry import OPERATORS
@@ -23,7 +23,9 @@ def plain(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def add_defined(call: Call, schema: OpSchema, operands: Sequence[Value | None]) -> Sequence[Value]:
+def add_defined(
+    call: OperatorCall, schema: OpSchema, operands: Sequence[Value | None]
+) -> Sequence[Value]:
     entry, attrs = OPERATORS[call.op], dict(call.attrs)
     formal = [parameter.name.lower() for parameter in schema.inputs]
     inputs: list[Value | None] = []

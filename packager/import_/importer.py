@@ -20,7 +20,7 @@ from packager.import_.source import Source
 from packager.import_.walker import Slot, Walker
 from packager.ir.graph import Graph, Value
 from packager.ir.limits import CONSTANT, CONSTANTS, MOST_GROWTH, PORT
-from packager.notices import logger
+from packager.support.notices import logger
 from packager.topi.folding import check_constants
 
 

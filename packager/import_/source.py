@@ -9,10 +9,10 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import Message
 
-from packager.files import Use
 from packager.import_.data_files import data_file, model_files
 from packager.import_.model_file import read_model
-from packager.notices import logger
+from packager.support.files import Use
+from packager.support.notices import logger
 
 
 class Source:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from packager.import_.call import Call, Item, handles
+from packager.import_.call import Item, OperatorCall, handles
 from packager.import_.tensors import element_type
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
@@ -19,7 +19,7 @@ SIZED_BY_INPUT = {"NonZero": 0, "Compress": 1}
 
 
 @handles("Constant")
-def constant(call: Call) -> Sequence[Item]:
+def constant(call: OperatorCall) -> Sequence[Item]:
     require(len(call.attrs) == 1, "it must have exactly one value")
     ((form, value),) = call.attrs.items()
     require("string" not in form, "strings are not supported")
@@ -29,7 +29,7 @@ def constant(call: Call) -> Sequence[Item]:
 
 
 @handles("ConstantOfShape")
-def constant_of_shape(call: Call, shape: Value) -> Sequence[Item]:
+def constant_of_shape(call: OperatorCall, shape: Value) -> Sequence[Item]:
     given = call.attrs.get("value")
     element = np.zeros(1, np.float32) if given is None else call.stored(given)
     require(element.size == 1, "its value must be a single number")
@@ -37,17 +37,17 @@ def constant_of_shape(call: Call, shape: Value) -> Sequence[Item]:
 
 
 @handles("Shape")
-def shape_of(call: Call, x: Value) -> Sequence[Item]:
+def shape_of(call: OperatorCall, x: Value) -> Sequence[Item]:
     return [call.constant(x.shape[call.attrs.get("start") : call.attrs.get("end")], DType.INT64)]
 
 
 @handles("Size")
-def size_of(call: Call, x: Value) -> Sequence[Item]:
+def size_of(call: OperatorCall, x: Value) -> Sequence[Item]:
     return [call.constant(x.type.size, DType.INT64)]
 
 
 @handles("Range")
-def range_(call: Call, start: Value, limit: Value, delta: Value) -> Sequence[Item]:
+def range_(call: OperatorCall, start: Value, limit: Value, delta: Value) -> Sequence[Item]:
     first, stop = call.number(start, "start"), call.number(limit, "limit")
     step = call.number(delta, "delta")
     require(step and math.isfinite(stop - first + step), f"it never gets from {first} to {stop}")
@@ -58,14 +58,14 @@ def range_(call: Call, start: Value, limit: Value, delta: Value) -> Sequence[Ite
     return [call.constant((first + _counting(call, count) * step).astype(start.dtype.numpy))]
 
 
-def _counting(call: Call, count: int) -> np.ndarray:
+def _counting(call: OperatorCall, count: int) -> np.ndarray:
     # With room for the arithmetic that follows.
     call.builder.allowance.demand(3 * count * DType.INT64.size, "its sequence of numbers")
     return np.arange(count)
 
 
 @handles("EyeLike")
-def eye_like(call: Call, x: Value) -> Sequence[Item]:
+def eye_like(call: OperatorCall, x: Value) -> Sequence[Item]:
     require(len(x.shape) == 2, f"the input {x.type} is no matrix")
     dtype = element_type(call.attrs.get("dtype", x.dtype.value), "its output")
     rows, columns = x.shape
@@ -76,21 +76,21 @@ def eye_like(call: Call, x: Value) -> Sequence[Item]:
 
 
 @handles("CastLike")
-def cast_like(call: Call, x: Value, like: Value) -> Sequence[Item]:
+def cast_like(call: OperatorCall, x: Value, like: Value) -> Sequence[Item]:
     return [_cast(call, x, like.dtype)]
 
 
-def _cast(call: Call, x: Value, dtype: DType) -> Value:
+def _cast(call: OperatorCall, x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else call.emit("Cast", x, to=dtype.value)
 
 
 @handles("Identity")
-def identity(call: Call, x: Item) -> Sequence[Item]:
+def identity(call: OperatorCall, x: Item) -> Sequence[Item]:
     return [call.emit("Identity", x) if isinstance(x, Value) and x.data is None else x]
 
 
 @handles("Split")
-def split(call: Call, x: Value, sizes: Value | None = None) -> Sequence[Item]:
+def split(call: OperatorCall, x: Value, sizes: Value | None = None) -> Sequence[Item]:
     axis = normalize_axis(call.attrs.get("axis", 0), len(x.shape))
     count, extent = len(call.outputs), x.shape[axis]
     lengths = call.attrs.get("split") if sizes is None else call.numbers(sizes, "split")
@@ -106,7 +106,7 @@ def split(call: Call, x: Value, sizes: Value | None = None) -> Sequence[Item]:
 
 
 @handles("GroupNormalization")
-def group_normalization(call: Call, x: Value, scale: Value, bias: Value) -> Sequence[Item]:
+def group_normalization(call: OperatorCall, x: Value, scale: Value, bias: Value) -> Sequence[Item]:
     """ONNX's own body loses the variance where the mean is large."""
     groups = call.attrs["num_groups"]
     fits = len(x.shape) > 1 and groups > 0 and x.shape[1] % groups == 0
@@ -124,7 +124,7 @@ def group_normalization(call: Call, x: Value, scale: Value, bias: Value) -> Sequ
 
 @handles("Dropout")
 def dropout(
-    call: Call, x: Value, ratio: Value | None = None, training: Value | None = None
+    call: OperatorCall, x: Value, ratio: Value | None = None, training: Value | None = None
 ) -> Sequence[Item]:
     mask = call.fill(call.constant(1, DType.BOOL if call.opset >= 10 else x.dtype), x.shape)
     if training is None:
@@ -138,12 +138,12 @@ def dropout(
 
 
 @handles("NonZero")
-def non_zero(call: Call, x: Value) -> Sequence[Item]:
+def non_zero(call: OperatorCall, x: Value) -> Sequence[Item]:
     """Exporters before opset 11 wrote `arange` this way."""
     return [call.constant(_positions(call, call.known(x, "input")).T, DType.INT64)]
 
 
-def _positions(call: Call, data: np.ndarray) -> np.ndarray:
+def _positions(call: OperatorCall, data: np.ndarray) -> np.ndarray:
     """Of the elements that are not zero, one in each row."""
     size = int(np.count_nonzero(data)) * data.ndim * DType.INT64.size
     call.builder.allowance.demand(2 * size, "its list of positions")
@@ -151,7 +151,7 @@ def _positions(call: Call, data: np.ndarray) -> np.ndarray:
 
 
 @handles("Compress")
-def compress(call: Call, x: Value, condition: Value) -> Sequence[Item]:
+def compress(call: OperatorCall, x: Value, condition: Value) -> Sequence[Item]:
     picks = _positions(call, call.known(condition, "condition").reshape(-1))[:, 0]
     source = x if "axis" in call.attrs else call.reshape(x, [x.type.size])
     axis = normalize_axis(call.attrs.get("axis", 0), len(source.shape))

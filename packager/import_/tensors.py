@@ -16,7 +16,7 @@ from packager.import_.foreign import HEAD_BYTES, refuse_lfs_pointer
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
 from packager.ir.limits import RANK, TENSOR
-from packager.topi.folding import Allowance
+from packager.topi.folding import FoldingBudget
 
 _DTYPES = {dtype.value: dtype for dtype in DType if dtype is not DType.INDEX}
 _GET_AGAIN = "\n  download or export the model again"
@@ -47,7 +47,7 @@ def check_size(type_: TensorType, owner: str) -> None:
 
 
 def read_tensor(
-    tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None, allowance: Allowance
+    tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None, allowance: FoldingBudget
 ) -> np.ndarray:
     """The values of a tensor of the file `model`. What it stores adds to the `allowance`."""
     stored = tensor.values if isinstance(tensor, onnx.SparseTensorProto) else tensor
@@ -77,7 +77,7 @@ def _read_inline(tensor: onnx.TensorProto) -> np.ndarray:
 
 
 def _read_sparse(
-    tensor: onnx.SparseTensorProto, type_: TensorType, model: Path | None, allowance: Allowance
+    tensor: onnx.SparseTensorProto, type_: TensorType, model: Path | None, allowance: FoldingBudget
 ) -> np.ndarray:
     values, indices = (read_tensor(t, model, allowance) for t in (tensor.values, tensor.indices))
     extents = type_.shape if indices.ndim == 2 else (type_.size,)

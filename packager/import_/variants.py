@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from packager.import_.call import Call, Item, handles
+from packager.import_.call import Item, OperatorCall, handles
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
 from packager.topi.operators.normalization import TRAINING_BATCH_NORM
@@ -19,7 +19,7 @@ DIVISIONS = ("Div", "Mod")
 
 
 @handles(*DIVISIONS)
-def division(call: Call, a: Value, b: Value) -> Sequence[Item]:
+def division(call: OperatorCall, a: Value, b: Value) -> Sequence[Item]:
     """The run checks an integer divisor, unless the build can tell that it holds no zero."""
     if b.dtype.is_float or ((known := call.builder.evaluate(b)) is not None and known.all()):
         return [call.emit(call.op, a, b, **call.attrs)]
@@ -30,7 +30,7 @@ def division(call: Call, a: Value, b: Value) -> Sequence[Item]:
 
 @handles("Clip")
 def clip(
-    call: Call, x: Value, low: Value | None = None, high: Value | None = None
+    call: OperatorCall, x: Value, low: Value | None = None, high: Value | None = None
 ) -> Sequence[Item]:
     """A bound that is left out is the type's largest finite number, so it limits infinity."""
     if not x.dtype.is_float:
@@ -53,7 +53,7 @@ def _largest_finite(dtype: DType) -> float:
 
 
 @handles("BatchNormalization")
-def batch_normalization(call: Call, *inputs: Value) -> Sequence[Item]:
+def batch_normalization(call: OperatorCall, *inputs: Value) -> Sequence[Item]:
     """Before opset 14, asking for the statistics is what selects training mode."""
     attrs, gives_statistics = dict(call.attrs), any(call.outputs[1:])
     if attrs.pop("training_mode", call.opset < 14 and gives_statistics):
@@ -63,7 +63,7 @@ def batch_normalization(call: Call, *inputs: Value) -> Sequence[Item]:
 
 
 @handles("Resize", "Upsample")
-def resize(call: Call, x: Value, *lists: Value | None) -> Sequence[Item]:
+def resize(call: OperatorCall, x: Value, *lists: Value | None) -> Sequence[Item]:
     """Interpolation is separable, and one kernel's reads are exponential in its axes."""
     names = ("roi", "scales", "sizes") if call.opset >= 11 else ("scales",)
     attrs: dict[str, Any] = {**call.attrs, "opset": call.opset}

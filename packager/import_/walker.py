@@ -14,9 +14,9 @@ from onnx.defs import OpSchema
 
 from packager.errors import PackagerError
 from packager.import_ import control_flow, sequences, static_values, variants  # noqa: F401 - HANDLERS
-from packager.import_.bodies import Body, Step, function_body, graph_body, malformed
+from packager.import_.bodies import Body, BodyNode, function_body, graph_body, malformed
 from packager.import_.builder import GraphBuilder
-from packager.import_.call import HANDLERS, Call, Item
+from packager.import_.call import HANDLERS, Item, OperatorCall
 from packager.import_.definitions import add_defined, plain
 from packager.import_.model_file import domain_of, opsets_of
 from packager.import_.refusals import BlockedError, Refused, Unsupported
@@ -112,7 +112,7 @@ class Walker:
     def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self._functions.get((domain_of(node.domain), node.op_type, node.overload))
 
-    def _body(self, step: Step, function: onnx.FunctionProto) -> Body:
+    def _body(self, step: BodyNode, function: onnx.FunctionProto) -> Body:
         """Of one of the model's own functions, as the step calls it."""
         key = id(function), tuple(map(bool, step.node.output))
         if key not in self._bodies:
@@ -139,7 +139,7 @@ class Walker:
                 self._weights[body, name] = Refused(str(error), is_data=False)
         return self._weights[body, name]
 
-    def _step(self, step: Step, scope: _Scope) -> Sequence[Slot] | Refused:
+    def _step(self, step: BodyNode, scope: _Scope) -> Sequence[Slot] | Refused:
         inputs = [scope.names[name] if name else None for name in step.node.input]
         label = f"{step} in {scope.within}" if scope.within else str(step)
         try:
@@ -167,7 +167,7 @@ class Walker:
         return Refused(message, _refused_among(inputs))
 
     def _import(
-        self, step: Step, inputs: Sequence[Slot], scope: _Scope
+        self, step: BodyNode, inputs: Sequence[Slot], scope: _Scope
     ) -> Sequence[Slot] | Refused:
         node, domain = step.node, domain_of(step.node.domain)
         attributes = _resolved(node, scope)
@@ -201,7 +201,7 @@ class Walker:
         return add_defined(call, schema, [x if isinstance(x, Value) else None for x in items])
 
     def _constant(
-        self, step: Step, opset: int, attributes: Attributes, scope: _Scope
+        self, step: BodyNode, opset: int, attributes: Attributes, scope: _Scope
     ) -> Sequence[Item]:
         """Read once, as a weight is. The attributes are kept, so that their ids stay theirs."""
         key = tuple(map(id, attributes.values()))
@@ -210,7 +210,9 @@ class Walker:
             self._constants[key] = attributes, static_values.constant(call)
         return self._constants[key][1]
 
-    def _call(self, step: Step, opset: int, attributes: Attributes, scope: _Scope) -> Call:
+    def _call(
+        self, step: BodyNode, opset: int, attributes: Attributes, scope: _Scope
+    ) -> OperatorCall:
         name = scope.prefix + step.name
 
         def run(body: Body, arguments: Sequence[Item], tag: str) -> list[Item]:
@@ -230,11 +232,13 @@ class Walker:
         }
         outputs = tuple(output and scope.prefix + output for output in step.node.output)
         op = step.node.op_type
-        return Call(op, name, opset, attrs, outputs, self.builder, self._path, run, self._trips)
+        return OperatorCall(
+            op, name, opset, attrs, outputs, self.builder, self._path, run, self._trips
+        )
 
     def _expand(
         self,
-        step: Step,
+        step: BodyNode,
         function: onnx.FunctionProto,
         body: Body,
         inputs: Sequence[Slot],
@@ -262,7 +266,7 @@ class Walker:
         position = static_values.SIZED_BY_INPUT.get(node.op_type, len(inputs))
         return position < len(inputs) and self._is_data(inputs[position])
 
-    def _unsupported(self, step: Step, inputs: Sequence[Slot], scope: _Scope) -> Refused:
+    def _unsupported(self, step: BodyNode, inputs: Sequence[Slot], scope: _Scope) -> Refused:
         node, domain = step.node, domain_of(step.node.domain)
         operator = f"{domain}.{node.op_type}" if domain else node.op_type
         if domain not in scope.opsets:
@@ -276,7 +280,7 @@ class Walker:
         cause = Unsupported(operator, scope.prefix + step.name, *cuts)
         return Refused(cause, _refused_among(inputs))
 
-    def _blocked(self, step: Step, inputs: Sequence[Slot], scope: _Scope) -> Refused:
+    def _blocked(self, step: BodyNode, inputs: Sequence[Slot], scope: _Scope) -> Refused:
         """The node cannot be judged without its inputs, but its subgraphs' operators can."""
         earlier = _refused_among(inputs)
         for body in step.subgraphs.values():

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from onnx.defs import OpSchema
 
-from packager.import_.call import Call, Item, handles
+from packager.import_.call import Item, OperatorCall, handles
 from packager.ir.graph import Value
 from packager.topi.tensor import require
 
@@ -77,18 +77,18 @@ SCHEMAS = {
 
 
 @handles("Scale")
-def scale(call: Call, x: Value) -> Sequence[Item]:
+def scale(call: OperatorCall, x: Value) -> Sequence[Item]:
     return [call.emit("Mul", x, call.constant(call.attrs.get("scale", 1), x.dtype))]
 
 
 @handles("Affine")
-def affine(call: Call, x: Value) -> Sequence[Item]:
+def affine(call: OperatorCall, x: Value) -> Sequence[Item]:
     numbers = call.attrs.get("alpha", 1), call.attrs.get("beta", 0)
     return [call.emit("ScaleShift", x, *(call.constant(n, x.dtype) for n in numbers))]
 
 
 @handles("ImageScaler")
-def image_scaler(call: Call, x: Value) -> Sequence[Item]:
+def image_scaler(call: OperatorCall, x: Value) -> Sequence[Item]:
     require(len(x.shape) == 4, f"the input {x.type} is no batch of images")
     bias = call.attrs.get("bias", ())
     fits = len(bias) in (0, x.shape[1])
@@ -98,7 +98,7 @@ def image_scaler(call: Call, x: Value) -> Sequence[Item]:
 
 
 @handles("Crop")
-def crop(call: Call, x: Value) -> Sequence[Item]:
+def crop(call: OperatorCall, x: Value) -> Sequence[Item]:
     """`scale` is the height and width to keep, and overrides the right and bottom borders."""
     border, size = call.attrs["border"], call.attrs.get("scale", ())
     require(len(x.shape) == 4, f"the input {x.type} is no batch of images")
@@ -112,11 +112,11 @@ def crop(call: Call, x: Value) -> Sequence[Item]:
 
 
 @handles("DynamicSlice")
-def dynamic_slice(call: Call, x: Value, *lists: Value | None) -> Sequence[Item]:
+def dynamic_slice(call: OperatorCall, x: Value, *lists: Value | None) -> Sequence[Item]:
     given = zip(("starts", "ends", "axes"), lists, strict=False)
     return [call.emit("Slice", x, **{name: call.numbers(v, name) for name, v in given if v})]
 
 
 @handles("SimplifiedLayerNormalization")
-def simplified_layer_normalization(call: Call, x: Value, scale: Value) -> Sequence[Item]:
+def simplified_layer_normalization(call: OperatorCall, x: Value, scale: Value) -> Sequence[Item]:
     return [call.emit("RMSNormalization", x, scale, **call.attrs)]

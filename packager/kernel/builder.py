@@ -12,7 +12,7 @@ from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.access import Failure
 from packager.kernel.expr import Expr, Index, Operand
-from packager.kernel.memory import Buffer, Space, View
+from packager.kernel.memory import Buffer, MemorySpace, View
 from packager.target import Target
 
 Statement: TypeAlias = (
@@ -190,14 +190,14 @@ class Kernel:
 
     def scratch(self, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> View:
         """Memory of this thread's own, which lasts from one of its tasks to the next."""
-        buffer = Buffer(dtype, Space.SCRATCH, self.scratch_bytes)
+        buffer = Buffer(dtype, MemorySpace.SCRATCH, self.scratch_bytes)
         line = self.target.cache_line
         self.scratch_bytes += math.ceil(math.prod(shape) * dtype.size / line) * line
         return View.dense(buffer, shape)
 
     def stack(self, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> View:
         """A few kilobytes at most, for one task."""
-        return View.dense(Buffer(dtype, Space.STACK, math.prod(shape)), shape)
+        return View.dense(Buffer(dtype, MemorySpace.STACK, math.prod(shape)), shape)
 
 
 def _partial(mask: Mask, lanes: int) -> Mask:

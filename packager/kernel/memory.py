@@ -13,7 +13,7 @@ from packager.ir.dtype import DType
 from packager.kernel.expr import Expr, Index, weighted_sum
 
 
-class Space(Enum):
+class MemorySpace(Enum):
     ARGUMENT = auto()  # `position` counts the kernel's arguments
     SCRATCH = auto()  # the thread's own, or on a GPU the kernel's; `position` is a byte offset
     STACK = auto()  # small, and gone when the task ends; `position` is the length
@@ -24,7 +24,7 @@ class Space(Enum):
 @dataclass(frozen=True, eq=False)
 class Buffer:
     dtype: DType
-    space: Space
+    space: MemorySpace
     position: int = 0
     data: np.ndarray | None = None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from packager.ir.graph import WIDEN, Graph, Node, Value
 from packager.passes.queries import variables_of
-from packager.topi.folding import Allowance, fold
+from packager.topi.folding import FoldingBudget, fold
 
 # Limits, in elements, on a constant that is larger than what it was folded from.
 _MOST_ELEMENTS = 1 << 28
@@ -15,7 +15,7 @@ _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization")
 
 def fold_constants(graph: Graph) -> Graph:
     weights = _weights_and_their_sources(graph)
-    allowance = Allowance()
+    allowance = FoldingBudget()
     allowance.earn(sum(value.type.nbytes for value in graph.values() if value.data is not None))
     last_reader = {value: node for node in graph.nodes for value in node.operands}
     kept = set(graph.outputs.values())

@@ -9,19 +9,19 @@ from collections.abc import Iterable, Sequence
 
 from packager.ir.limits import ARENA
 from packager.plan.plan import ALIGNMENT, Region
-from packager.plan.storage import Block, Call
+from packager.plan.storage import Allocation, KernelCall
 
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def plan_arena(calls: Sequence[Call]) -> tuple[dict[Block, int], int]:
+def plan_arena(calls: Sequence[KernelCall]) -> tuple[dict[Allocation, int], int]:
     """Each block's offset, and the arena's size, in bytes."""
     last_use = {place.block: n for n, call in enumerate(calls) for place in call.places}
     lengths = {b: aligned(b.value.type.nbytes) for b in last_use if b.region is Region.ARENA}
-    offsets: dict[Block, int] = {}
-    endings: defaultdict[int, list[Block]] = defaultdict(list)
+    offsets: dict[Allocation, int] = {}
+    endings: defaultdict[int, list[Allocation]] = defaultdict(list)
     free = _FreeList(lengths.values())
     for number, call in enumerate(calls):
         for block in (place.block for place in call.places):

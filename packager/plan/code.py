@@ -10,7 +10,7 @@ from packager.kernel.gpu.hardware import WIDEST_ACCESS
 from packager.kernel.llvm.cpu_module import module_text
 from packager.kernel.llvm.ptx_module import entry_name, ptx_module_text
 from packager.plan.plan import Launch
-from packager.plan.storage import Call
+from packager.plan.storage import KernelCall
 from packager.target import Target
 from packager.topi.selection import Choice
 
@@ -48,7 +48,7 @@ def gpu_code(choice: Choice, target: Target, symbol: str, unaligned: tuple[int, 
     return Code(text, blocks, k.scratch_bytes, tuple(k.failures), launches)
 
 
-def unaligned_arguments(call: Call) -> tuple[int, ...]:
+def unaligned_arguments(call: KernelCall) -> tuple[int, ...]:
     """The views that start where a GPU's vector loads and stores would fault.
 
     Every block starts at a multiple of the widest access, the caller's too.

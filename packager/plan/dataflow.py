@@ -6,20 +6,22 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from packager.ir.graph import Graph, Value
-from packager.plan.plan import Buffer, Dataflow, Region, StepFlow, Visible
-from packager.plan.storage import Block, Call, Place, whole_of
+from packager.plan.plan import BufferInfo, Dataflow, Region, StepFlow, Visible
+from packager.plan.storage import Allocation, KernelCall, Placement, whole_of
 from packager.topi.workload import distinct_inputs
 
 
-def trace_dataflow(graph: Graph, calls: Sequence[Call], arena: Mapping[Block, int]) -> Dataflow:
+def trace_dataflow(
+    graph: Graph, calls: Sequence[KernelCall], arena: Mapping[Allocation, int]
+) -> Dataflow:
     blocks = (place.block for call in calls for place in call.places)
     in_use = dict.fromkeys(block for block in blocks if block.region is not Region.PARAMS)
     numbers = {block: number for number, block in enumerate(in_use)}
-    writers: defaultdict[Block, list[int]] = defaultdict(list)
+    writers: defaultdict[Allocation, list[int]] = defaultdict(list)
     producers: dict[Value, int] = {}
     visible: dict[str, Visible] = {}
 
-    def show(value: Value, place: Place) -> None:
+    def show(value: Value, place: Placement) -> None:
         if value.source and value.type.size and writers[place.block]:
             where = numbers[place.block], place.offset * value.dtype.size, place.strides
             found = Visible(
@@ -55,7 +57,9 @@ def trace_dataflow(graph: Graph, calls: Sequence[Call], arena: Mapping[Block, in
     )
 
 
-def _buffer(block: Block, output_names: Sequence[str], arena: Mapping[Block, int]) -> Buffer:
+def _buffer(
+    block: Allocation, output_names: Sequence[str], arena: Mapping[Allocation, int]
+) -> BufferInfo:
     value = block.value
     name = output_names[block.index] if block.region is Region.OUTPUT else value.name
-    return Buffer(name, block.region.name.lower(), arena.get(block, 0), value.type.nbytes)
+    return BufferInfo(name, block.region.name.lower(), arena.get(block, 0), value.type.nbytes)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packager.errors import PackagerError
-from packager.files import Use, refuse_overwriting
 from packager.ir.graph import Graph
 from packager.ir.printer import format_graph
+from packager.support.files import Use, refuse_overwriting
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class Param:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class BufferInfo:
     """This and the next two are as docs/formats.md has them in graph.json."""
 
     name: str
@@ -117,7 +117,7 @@ class Visible:
 class Dataflow:
     """For `inspect` and `verify`. No run needs it."""
 
-    buffers: Sequence[Buffer]
+    buffers: Sequence[BufferInfo]
     steps: Sequence[StepFlow]
     tensors: Sequence[Visible]
 

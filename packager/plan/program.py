@@ -17,9 +17,9 @@ from packager.plan.code import Code, cpu_code, gpu_code, unaligned_arguments
 from packager.plan.dataflow import trace_dataflow
 from packager.plan.dump import Dump
 from packager.plan.plan import Address, Plan, Port, Region, Step, Variant
-from packager.plan.storage import Block, Call
+from packager.plan.storage import Allocation, KernelCall
 from packager.plan.traffic import traffic
-from packager.plan.weights import Weights
+from packager.plan.weights import PackedWeights
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, needs_of
 
@@ -29,7 +29,7 @@ class Lowered:
     """A model as kernel calls. No schedule has had a say in it, so any schedules fit it."""
 
     graph: Graph
-    calls: Sequence[Call]
+    calls: Sequence[KernelCall]
     constants: Mapping[str, object]  # the inputs that `const` fixed
     dim: Mapping[str, int]
     metadata: Mapping[str, str]  # the model's `metadata_props`
@@ -60,7 +60,7 @@ class _Function:
 def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
     """`shapes` is one model, lowered for each set of shapes."""
     calls = [call for shape in shapes for call in shape.calls]
-    arena: dict[Block, int] = {}
+    arena: dict[Allocation, int] = {}
     blanks = []
     for shape in shapes:
         offsets, arena_bytes = plan_arena(shape.calls)
@@ -68,7 +68,7 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
         blanks.append(_blank_variant(shape, settings.target, offsets, arena_bytes))
         # Packing takes long, and only enlarges weights.
         _check_fits(blanks[-1], _unpacked_bytes(shape.calls))
-    weights = Weights(_unpacked_bytes(shapes[0].calls))
+    weights = PackedWeights(_unpacked_bytes(shapes[0].calls))
     addresses: dict[Node, tuple[Address, ...]] = {}
     variants: list[Variant] = []
     objects: list[bytes] = []
@@ -109,7 +109,7 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
 
 
 def _blank_variant(
-    shape: Lowered, target: Target, arena: Mapping[Block, int], arena_bytes: int
+    shape: Lowered, target: Target, arena: Mapping[Allocation, int], arena_bytes: int
 ) -> Variant:
     """All that is known before a kernel is written."""
     inputs = tuple(Port(value.name, value.dtype, value.shape) for value in shape.graph.inputs)
@@ -123,7 +123,7 @@ def _check_fits(variant: Variant, params_bytes: int) -> None:
     check_fits(variant.target, variant.inputs, variant.outputs, working_bytes, params_bytes)
 
 
-def _unpacked_bytes(calls: Sequence[Call]) -> int:
+def _unpacked_bytes(calls: Sequence[KernelCall]) -> int:
     arrays = (place.block.value.data for call in calls for place in call.places)
     return sum({id(data): data.nbytes for data in arrays if data is not None}.values())
 
@@ -133,7 +133,7 @@ def _stage(verb: str, settings: Settings, target: Target) -> str:
 
 
 def _write_functions(
-    calls: Sequence[Call], settings: Settings, target: Target, compiler: Compiler
+    calls: Sequence[KernelCall], settings: Settings, target: Target, compiler: Compiler
 ) -> dict[Node, _Function]:
     """By each call's node."""
     keys = [(call.workload, unaligned_arguments(call) if target.gpu else ()) for call in calls]
@@ -164,7 +164,7 @@ def packed_arguments(node: Node, choice: Choice) -> tuple[int, ...]:
 
 
 def _addresses(
-    call: Call, choice: Choice, arena: Mapping[Block, int], weights: Weights
+    call: KernelCall, choice: Choice, arena: Mapping[Allocation, int], weights: PackedWeights
 ) -> tuple[Address, ...]:
     packed = packed_arguments(call.node, choice)
     addresses = []
@@ -183,7 +183,7 @@ def _addresses(
 
 
 def _step(
-    node: Node, function: _Function, addresses: tuple[Address, ...], weights: Weights
+    node: Node, function: _Function, addresses: tuple[Address, ...], weights: PackedWeights
 ) -> Step:
     members, choice = node.members, function.choice
     return Step(

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from packager.ir.graph import Graph, TensorType
-from packager.plan.storage import Call
+from packager.plan.storage import KernelCall
 from packager.plan.weights import digest_of
 from packager.topi.selection import needs_of
 from packager.topi.workload import Workload
@@ -30,7 +30,7 @@ class WeightPool:
                     value.data = first
 
 
-def groups_sharing_weights(calls: Iterable[Call]) -> list[tuple[Workload, ...]]:
+def groups_sharing_weights(calls: Iterable[KernelCall]) -> list[tuple[Workload, ...]]:
     """All the workloads. Those in a group need one algorithm, or weights would be packed twice."""
     group_of: dict[Workload, list[Workload]] = {}
     first_reader: dict[_WeightKey, Workload] = {}
@@ -47,7 +47,7 @@ def groups_sharing_weights(calls: Iterable[Call]) -> list[tuple[Workload, ...]]:
     return list(map(tuple, {id(group): group for group in group_of.values()}.values()))
 
 
-def _packed_weights(call: Call) -> list[_WeightKey]:
+def _packed_weights(call: KernelCall) -> list[_WeightKey]:
     slots = ((m, needs_of(m).packed_input) for m in call.node.members if m.algorithms)
     values = (member.inputs[slot] for member, slot in slots if slot is not None)
     return [(value.name, value.type) for value in values if value and value.data is not None]

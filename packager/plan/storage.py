@@ -20,7 +20,7 @@ _MOST_PARTS = 128  # of a Concat in one kernel, since LLVM takes square time in 
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Allocation:
     """Memory that holds `value`, and any views of it."""
 
     region: Region
@@ -29,22 +29,22 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Place:
-    block: Block
+class Placement:
+    block: Allocation
     offset: int  # elements
     strides: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     node: Node
     workload: Workload
-    places: tuple[Place, ...]  # of the workload's arguments
+    places: tuple[Placement, ...]  # of the workload's arguments
 
 
-def plan_calls(graph: Graph, *, share: bool) -> list[Call]:
+def plan_calls(graph: Graph, *, share: bool) -> list[KernelCall]:
     """The kernel calls, in order. Without `share`, every tensor has memory of its own."""
-    places = {v: whole_of(Block(Region.INPUT, v, n)) for n, v in enumerate(graph.inputs)}
+    places = {v: whole_of(Allocation(Region.INPUT, v, n)) for n, v in enumerate(graph.inputs)}
     producers = graph.producers()
     nodes = list(graph.nodes)
     for number, (name, value) in enumerate(graph.outputs.items()):
@@ -52,7 +52,7 @@ def plan_calls(graph: Graph, *, share: bool) -> list[Call]:
         if value in places or value not in producers:  # an input, a constant or a repeat
             written = Value(name, value.type)
             nodes.append(Node("Identity", name, (value,), (written,)))
-        places[written] = whole_of(Block(Region.OUTPUT, written, number))
+        places[written] = whole_of(Allocation(Region.OUTPUT, written, number))
     # Backwards, so that a Concat has its own place before it hands out parts of it.
     nodes = [part for node in nodes[::-1] for part in _concat_in_place(node, places, share)][::-1]
     calls = []
@@ -62,23 +62,23 @@ def plan_calls(graph: Graph, *, share: bool) -> list[Call]:
         elif any(value.type.size for value in node.outputs):
             arguments = {v: _place(v, places) for v in (*distinct_inputs(node), *node.outputs)}
             workload = Workload.of(node, {v: place.strides for v, place in arguments.items()})
-            calls.append(Call(node, workload, tuple(arguments.values())))
+            calls.append(KernelCall(node, workload, tuple(arguments.values())))
     return calls
 
 
-def whole_of(block: Block) -> Place:
-    return Place(block, 0, dense_strides(block.value.layout, block.value.shape))
+def whole_of(block: Allocation) -> Placement:
+    return Placement(block, 0, dense_strides(block.value.layout, block.value.shape))
 
 
-def _place(value: Value, places: dict[Value, Place]) -> Place:
+def _place(value: Value, places: dict[Value, Placement]) -> Placement:
     if value not in places:
         places[value] = whole_of(
-            Block(Region.ARENA if value.data is None else Region.PARAMS, value)
+            Allocation(Region.ARENA if value.data is None else Region.PARAMS, value)
         )
     return places[value]
 
 
-def _concat_in_place(node: Node, places: dict[Value, Place], share: bool) -> list[Node]:
+def _concat_in_place(node: Node, places: dict[Value, Placement], share: bool) -> list[Node]:
     """Give a Concat's inputs their places in its output. Returns the copies still needed."""
     if node.op != "Concat" or (not share and len(node.inputs) <= _MOST_PARTS):
         return [node]
@@ -86,7 +86,7 @@ def _concat_in_place(node: Node, places: dict[Value, Place], share: bool) -> lis
     copies, start = [], 0
     for part in node.operands:
         strides = tuple(s if n > 1 else 0 for s, n in zip(whole.strides, part.shape, strict=True))
-        place = Place(whole.block, whole.offset + start * whole.strides[axis], strides)
+        place = Placement(whole.block, whole.offset + start * whole.strides[axis], strides)
         start += part.shape[axis]
         has_own_memory = not share or part in places or part.data is not None
         if has_own_memory or not honours(strides, part.layout, part.shape):
@@ -98,7 +98,7 @@ def _concat_in_place(node: Node, places: dict[Value, Place], share: bool) -> lis
     return copies
 
 
-def _as_view(node: Node, places: dict[Value, Place]) -> Place | None:
+def _as_view(node: Node, places: dict[Value, Placement]) -> Placement | None:
     output, inputs = node.output, distinct_inputs(node)
     if output in places or any(kind_of(member) is not Kind.MOVEMENT for member in node.members):
         return None
@@ -106,5 +106,5 @@ def _as_view(node: Node, places: dict[Value, Place]) -> Place | None:
     for reading in even_readings(Workload.of(node, strides)):
         if reading.is_whole_output and honours(reading.strides, output.layout, output.shape):
             source = places[inputs[reading.input]]
-            return Place(source.block, source.offset + reading.offset, reading.strides)
+            return Placement(source.block, source.offset + reading.offset, reading.strides)
     return None

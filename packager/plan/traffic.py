@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from packager.ir.graph import Node, Value
 from packager.plan.plan import Address, Region
-from packager.plan.weights import Weights
+from packager.plan.weights import PackedWeights
 from packager.topi.registry import Kind, kind_of
 from packager.topi.workload import distinct_inputs
 
 
-def traffic(node: Node, addresses: tuple[Address, ...], weights: Weights) -> tuple[int, int]:
+def traffic(node: Node, addresses: tuple[Address, ...], weights: PackedWeights) -> tuple[int, int]:
     """Of weights, as they are packed, and of other tensors."""
     readers: defaultdict[Value, list[Node]] = defaultdict(list)
     for member in node.members:

@@ -21,7 +21,7 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-class Weights:
+class PackedWeights:
     """Packing can make weights four times as large. So copies are kept only up to about the size
     of the model's own weights, and the others are packed again when they are written."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packager.errors import DeploymentError, escape
-from packager.manifest import COPY_AGAIN
+from packager.runtime.manifest import COPY_AGAIN
 from packager.target import Target, resolve_target
 
 _ELF_MACHINES = {62: "x86-64-v1", 183: "aarch64", 40: "armv7"}

@@ -13,12 +13,12 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from packager.children import terminate_family
 from packager.emit.cache import cached
 from packager.emit.link import link_program, toolchain_digest
 from packager.errors import DeploymentError, escape
 from packager.remote.abi import Abi
-from packager.remote.place import Place
+from packager.remote.site import RemoteSite
+from packager.support.children import terminate_family
 
 _NO_RUNNER, _NO_FOLDER, _NO_ROOM, _SSH_FAILED = 90, 91, 92, 255  # see start.sh
 _SIGNALLED = 128  # a shell adds the signal's number to this
@@ -34,7 +34,7 @@ class CrashError(DeploymentError):
 class Connection:
     """Bytes to and from a running driver."""
 
-    def __init__(self, place: Place, abi: Abi) -> None:
+    def __init__(self, place: RemoteSite, abi: Abi) -> None:
         self.place, self.abi = place, abi
         self.machine = self.folder = ""  # `uname -m` there, and where our files are
         self._has_started = False

@@ -19,7 +19,7 @@ from packager.errors import DeploymentError, escape
 from packager.remote.abi import Abi
 from packager.remote.connection import MAKE_ROOM, Connection
 from packager.remote.cpus import cpu_name_in
-from packager.remote.place import Place
+from packager.remote.site import RemoteSite
 
 _Request = IntEnum(
     "_Request",
@@ -35,7 +35,7 @@ class _RefusedError(Exception):
 
 
 @dataclass(frozen=True)
-class Block:
+class GuardedMemory:
     """Memory there, with an unreadable page on each side."""
 
     mapping: int
@@ -45,7 +45,7 @@ class Block:
 
 
 class Driver:
-    def __init__(self, place: Place, abi: Abi) -> None:
+    def __init__(self, place: RemoteSite, abi: Abi) -> None:
         self.place, self.abi = place, abi
         self._connection = Connection(place, abi)
         self._program = PurePosixPath(os.fsdecode(self._reply())).name
@@ -91,17 +91,17 @@ class Driver:
     def remove(self, path: str) -> None:
         self._request(_Request.REMOVE, text=path)
 
-    def map(self, size: int) -> Block:
+    def map(self, size: int) -> GuardedMemory:
         self._request(_Request.MAP, size)
         try:
-            return Block(*struct.unpack("<4Q", self._reply()))
+            return GuardedMemory(*struct.unpack("<4Q", self._reply()))
         except _RefusedError as error:
             raise DeploymentError(
                 f"cannot allocate {size:,} bytes {self.place}: {error}\n"
                 "  free some memory there, or build for smaller inputs"
             ) from None
 
-    def unmap(self, block: Block) -> None:
+    def unmap(self, block: GuardedMemory) -> None:
         self._request(_Request.UNMAP, block.mapping, block.mapping_bytes)
 
     def write(self, address: int, data: bytes | np.ndarray) -> None:

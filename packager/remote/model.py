@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packager import runtime
 from packager.errors import DeploymentError, PackagerError, escape
-from packager.manifest import (
+from packager.remote.abi import Abi
+from packager.remote.driver import Driver
+from packager.remote.site import RemoteSite
+from packager.runtime.manifest import (
     COPY_AGAIN,
     DTYPE_NUMBERS,
     library_file,
@@ -22,24 +24,22 @@ from packager.manifest import (
     params_path,
     shapes_of,
 )
-from packager.remote.abi import Abi
-from packager.remote.driver import Driver
-from packager.remote.place import Place
-from packager.runtime.model import run_error
+from packager.runtime.model import Model, run_error
 from packager.runtime.native import Options, check_library
+from packager.runtime.signature import Signature
 
 _TENSOR_FORMATS = {"Q": "<QiiQi4x", "I": "<IiiIi"}  # packager_tensor, by the size of a pointer
 _OPTIONS_FORMAT = "<i12xQ64x"  # packager_options on every target: the threads and the flags
 
 
-class RemoteModel(runtime.Model):
+class RemoteModel(Model):
     """Given a place, it starts a driver of its own there. It serves one thread at a time."""
 
     def __init__(
         self,
         path: str | os.PathLike[str],
         threads: int | None,
-        where: Place | Driver,
+        where: RemoteSite | Driver,
         *,
         check_params: bool = True,
     ) -> None:
@@ -80,7 +80,7 @@ class RemoteModel(runtime.Model):
         check_library(library, manifest["bundle_id"])
         if (params := params_path(directory, manifest)) and not params.is_file():
             raise DeploymentError(f"{escape(params)} is missing{COPY_AGAIN}")
-        if isinstance(self._where, Place):
+        if isinstance(self._where, RemoteSite):
             self._driver = Driver(self._where, Abi.of_library(library, manifest["libc"]))
             self._cleanup.callback(self._driver.close)
         else:
@@ -110,7 +110,7 @@ class _Handle:
         self._sent: dict[int, bytes] = {}  # by address
         self._calls: dict[int, _Call] = {}  # by signature
 
-    def open(self, options: Options, signatures: Sequence[runtime.Signature]) -> None:
+    def open(self, options: Options, signatures: Sequence[Signature]) -> None:
         driver, name = self._driver, library_file(self._manifest["name"])
         self._library = driver.load((self._directory / name).read_bytes(), name)
         self._cleanup.callback(driver.unload, self._library)

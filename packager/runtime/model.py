@@ -11,14 +11,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, overload
 import numpy as np
 
 from packager.errors import DeploymentError, PackagerError, RequestError, escape, quote
-from packager.manifest import (
-    PARAMS_FILE,
-    metadata_of,
-    open_flags,
-    read_manifest,
-    shapes_of,
-    wait_for_build,
-)
 from packager.runtime.device_array import (
     LEGACY_STREAM,
     DeviceArray,
@@ -28,6 +20,14 @@ from packager.runtime.device_array import (
 )
 from packager.runtime.dlpack import SupportsDLPack, view_of
 from packager.runtime.host_array import OutputIndex, input_array, output_buffer
+from packager.runtime.manifest import (
+    PARAMS_FILE,
+    metadata_of,
+    open_flags,
+    read_manifest,
+    shapes_of,
+    wait_for_build,
+)
 from packager.runtime.native import NativeModel, Options
 from packager.runtime.params import check_weights
 from packager.runtime.signature import (

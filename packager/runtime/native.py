@@ -16,7 +16,8 @@ import cffi
 import numpy as np
 
 from packager.errors import DeploymentError, escape
-from packager.manifest import (
+from packager.runtime.device_array import DeviceArray
+from packager.runtime.manifest import (
     COPY_AGAIN,
     DTYPE_NUMBERS,
     GRAPH_FILE,
@@ -27,8 +28,7 @@ from packager.manifest import (
     params_path,
     shapes_of,
 )
-from packager.runtime.device_array import DeviceArray
-from packager.system import check_system
+from packager.runtime.system import check_system
 
 _DECLARATIONS = """
 typedef struct {

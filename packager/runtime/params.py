@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from packager.errors import DeploymentError, escape
-from packager.manifest import COPY_AGAIN
+from packager.runtime.manifest import COPY_AGAIN
 
 MAGIC = b"PKGRPARM"
 VERSION = 1

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from packager.errors import PackagerError
-from packager.system import process_architecture
+from packager.runtime.system import process_architecture
 from packager.target.catalog import CPUS, FEATURES, LEVELS
 from packager.target.description import KIB, Target
 from packager.target.features import having

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 from packager.errors import PackagerError
-from packager.system import process_architecture, process_libc
+from packager.runtime.system import process_architecture, process_libc
 from packager.target.aliases import (
     CPU_ALIASES,
     CPU_TAGS,

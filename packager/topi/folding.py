@@ -17,7 +17,7 @@ from packager.kernel import expr as e
 from packager.kernel.evaluate import CheckFailedError, evaluate, operations
 from packager.kernel.expr import Expr
 from packager.kernel.llvm.execute import execute, local_kernel
-from packager.kernel.memory import Buffer, Space, View
+from packager.kernel.memory import Buffer, MemorySpace, View
 from packager.topi.registry import OPERATORS, define, may_fail, placeholder
 from packager.topi.tensor import Routine, Tensor, from_view
 
@@ -28,7 +28,7 @@ _NATIVE_SPEED_UP = 8  # of a routine's own code over numpy
 _SORT_WORK = 4
 
 
-class Allowance:
+class FoldingBudget:
     """The memory and the work that are left for folding. Stored weights add to both."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ def fold(node: Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         raise _failed(node, error.args[0].reason) from None
 
 
-def check_constants(node: Node, contents: _Contents, allowance: Allowance) -> None:
+def check_constants(node: Node, contents: _Contents, allowance: FoldingBudget) -> None:
     """Refuse a node that is sure to fail when it runs, as with a constant index out of range.
 
     `contents` gives a value's elements where they are known at build time.
@@ -114,11 +114,13 @@ def check_constants(node: Node, contents: _Contents, allowance: Allowance) -> No
 
 
 def _is_broken(
-    condition: Expr, inputs: Sequence[Value | None], contents: _Contents, allowance: Allowance
+    condition: Expr, inputs: Sequence[Value | None], contents: _Contents, allowance: FoldingBudget
 ) -> bool:
     memory = {}
     for term in e.walk(condition):
-        if term.op == "value" or (term.op == "load" and term.payload.space is not Space.ARGUMENT):
+        if term.op == "value" or (
+            term.op == "load" and term.payload.space is not MemorySpace.ARGUMENT
+        ):
             return False
         if term.op == "load":
             source = inputs[term.payload.position]
@@ -139,7 +141,7 @@ def _is_broken(
 
 
 def _view(type_: TensorType, position: int) -> View:
-    return View.dense(Buffer(type_.dtype, Space.ARGUMENT, position), type_.shape)
+    return View.dense(Buffer(type_.dtype, MemorySpace.ARGUMENT, position), type_.shape)
 
 
 def _output_views(node: Node, first: int) -> list[View]:

@@ -11,7 +11,7 @@ from packager.ir.dtype import DType
 from packager.ir.layout import dense_strides, with_innermost
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
-from packager.kernel.memory import Buffer, Space, View
+from packager.kernel.memory import Buffer, MemorySpace, View
 from packager.kernel.vectorize import Emitter
 from packager.topi.loops import each_vector
 from packager.topi.workload import Argument, Stage, Workload
@@ -81,4 +81,4 @@ def _channels_last(k: Kernel, shape: Sequence[int]) -> View:
 def unplaced(shape: tuple[int, ...], innermost: int) -> View:
     """A tensor between two parts, before it has memory: enough for sizes and estimates."""
     strides = dense_strides(with_innermost(innermost, len(shape)), shape)
-    return View(Buffer(DType.FLOAT32, Space.SCRATCH), shape, strides)
+    return View(Buffer(DType.FLOAT32, MemorySpace.SCRATCH), shape, strides)

@@ -20,7 +20,7 @@ from packager.ir.dtype import DType
 from packager.ir.graph import Node, TensorType
 from packager.kernel import access
 from packager.kernel.expr import Expr
-from packager.kernel.memory import Buffer, Space, View
+from packager.kernel.memory import Buffer, MemorySpace, View
 from packager.topi.tensor import Routine, Tensor, broadcast_shape, compute, from_view
 
 _Result: TypeAlias = Tensor | Sequence[Tensor] | Routine
@@ -139,7 +139,7 @@ def _check(member: int, condition: Expr, reason: str) -> Expr:
 
 
 def placeholder(type_: TensorType) -> Tensor:
-    return from_view(View.dense(Buffer(type_.dtype, Space.ARGUMENT), type_.shape))
+    return from_view(View.dense(Buffer(type_.dtype, MemorySpace.ARGUMENT), type_.shape))
 
 
 def infer(node: Node) -> tuple[TensorType, ...]:

@@ -17,7 +17,7 @@ from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
-from packager.kernel.memory import Buffer, Space, View
+from packager.kernel.memory import Buffer, MemorySpace, View
 
 Position: TypeAlias = tuple[Expr, ...]
 # check(condition, reason) is the condition, and fails the run where that is false.
@@ -92,7 +92,7 @@ def from_view(view: View) -> Tensor:
 
 def table(data: np.ndarray) -> Tensor:
     """A small array that a definition works out at build time."""
-    buffer = Buffer(DType.of(data), Space.TABLE, data=data.flatten())
+    buffer = Buffer(DType.of(data), MemorySpace.TABLE, data=data.flatten())
     return from_view(View.dense(buffer, data.shape))
 
 

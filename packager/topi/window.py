@@ -22,7 +22,7 @@ class Geometry(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """How a window moves along one axis."""
 
     extent: int  # of the input
@@ -61,7 +61,7 @@ def slides(
     pads: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-) -> tuple[Slide, ...]:
+) -> tuple[WindowAxis, ...]:
     """One Slide for each spatial axis, from ONNX's attributes."""
     rank = len(extents)
     strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
@@ -91,9 +91,11 @@ def slides(
         if ceil_mode and (steps - 1) * stride >= before + extent:
             steps -= 1  # no window may start beyond the input
         require(steps > 0 or not extent, f"its window of {span} is larger than the padded input")
-        result.append(Slide(extent, taps, stride, dilation, before, after, max(steps, 0)))
+        result.append(WindowAxis(extent, taps, stride, dilation, before, after, max(steps, 0)))
     return tuple(result)
 
 
-def sources(window: Sequence[Slide], steps: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+def sources(
+    window: Sequence[WindowAxis], steps: Sequence[Expr], taps: Sequence[Expr]
+) -> list[Expr]:
     return [slide.source(s, t) for slide, s, t in zip(window, steps, taps, strict=True)]

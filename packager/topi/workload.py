@@ -12,7 +12,7 @@ import numpy as np
 from packager.ir.graph import Node, TensorType, Value
 from packager.ir.layout import dense_strides
 from packager.kernel import expr as e
-from packager.kernel.memory import Buffer, Space, View
+from packager.kernel.memory import Buffer, MemorySpace, View
 from packager.topi.registry import define
 from packager.topi.tensor import Routine, Tensor, from_view
 
@@ -71,7 +71,7 @@ class Workload:
     def views(self) -> tuple[View, ...]:
         return tuple(
             View(
-                Buffer(argument.type.dtype, Space.ARGUMENT, n),
+                Buffer(argument.type.dtype, MemorySpace.ARGUMENT, n),
                 argument.type.shape,
                 argument.strides,
             )

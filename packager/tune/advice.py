@@ -10,8 +10,8 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 
-from packager.arguments import check_count
 from packager.errors import PackagerError
+from packager.support.arguments import check_count
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, default_choice
 from packager.topi.shared_algorithms import shared_choices
@@ -21,7 +21,7 @@ from packager.tune.keys import workload_key
 from packager.tune.log_file import read_log
 from packager.tune.log_report import LogReport
 from packager.tune.records import Record
-from packager.tune.space import Space, candidate_of
+from packager.tune.space import ScheduleSpace, candidate_of
 
 
 class Advice:
@@ -38,7 +38,7 @@ class Advice:
             flag = "--strict-log" if is_strict else "--tuned-for-threads"
             raise PackagerError(f"{flag} needs a tuning log\n  name one with --tuning-log")
         self._threads, self._report = threads, LogReport(self._logs, is_strict)
-        self._fitting: dict[tuple[Workload, Target], tuple[list[Record], Space]] = {}
+        self._fitting: dict[tuple[Workload, Target], tuple[list[Record], ScheduleSpace]] = {}
 
     def chooser(self, workloads: Iterable[Workload], target: Target, default: Chooser) -> Chooser:
         """Follows the logs where they apply, and logs what was passed over."""
@@ -80,7 +80,7 @@ class Advice:
         keys = {workload: workload_key(workload) for workload in workloads if workload.anchor}
         records = self._records_by_key(set(keys.values()), {target.name for target in targets})
         tasks = {
-            (workload, target): (records[key, target.name], Space(workload, target))
+            (workload, target): (records[key, target.name], ScheduleSpace(workload, target))
             for workload, key in keys.items()
             for target in targets
             if (key, target.name) in records
@@ -118,7 +118,7 @@ class Advice:
                 by_key[record.workload, record.target].append(record)
         return by_key
 
-    def _sift(self, records: Sequence[Record], space: Space) -> list[Record]:
+    def _sift(self, records: Sequence[Record], space: ScheduleSpace) -> list[Record]:
         fitting = []
         for record in records:
             if self._threads not in (None, record.threads):
@@ -129,7 +129,7 @@ class Advice:
                 fitting.append(record)
         return fitting
 
-    def _choose(self, fitting: Sequence[Record], space: Space, default: Choice) -> Choice:
+    def _choose(self, fitting: Sequence[Record], space: ScheduleSpace, default: Choice) -> Choice:
         if not fitting:
             return default
         evidence = Evidence(fitting, candidate_of(default))

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from enum import Enum
 
 from packager.topi.selection import ALL_TEMPLATES
-from packager.tune.records import Candidate, Record, Stage
-from packager.tune.space import Space
+from packager.tune.records import Candidate, Record, TrialStage
+from packager.tune.space import ScheduleSpace
 
 # A candidate replaces the default only below this share of its time. The best of many quick
 # trials is partly luck, so it has to win by more.
-WINS_BELOW = {Stage.SEARCH: 0.97, Stage.CONFIRM: 0.99, Stage.MODEL: 0.99}
+WINS_BELOW = {TrialStage.SEARCH: 0.97, TrialStage.CONFIRM: 0.99, TrialStage.MODEL: 0.99}
 
 
 class Reason(Enum):
@@ -42,10 +42,10 @@ class Reason(Enum):
 class Winner:
     candidate: Candidate
     ratio: float  # its time over the default's
-    stage: Stage  # of the records that say so
+    stage: TrialStage  # of the records that say so
 
 
-def misfit(candidate: Candidate, space: Space) -> Reason | None:
+def misfit(candidate: Candidate, space: ScheduleSpace) -> Reason | None:
     """Why a candidate is not in today's space."""
     if candidate in space.points:
         return None
@@ -87,7 +87,7 @@ class Evidence:
         templates = {(each.algorithm, each.template_version) for each in (baseline, default)}
         return record.ratio if len(templates) == 1 else None
 
-    def ranking(self, stage: Stage) -> list[Winner]:
+    def ranking(self, stage: TrialStage) -> list[Winner]:
         """The candidates timed at a stage, best first. One that ever failed is left out."""
         failed = {record.candidate for record in self.records if record.ratio is None}
         ratios = defaultdict(list)
@@ -97,18 +97,18 @@ class Evidence:
         medians = sorted((statistics.median(each), key) for key, each in ratios.items())
         return [Winner(candidate, ratio, stage) for ratio, candidate in medians]
 
-    def challengers(self, stage: Stage) -> list[Winner]:
+    def challengers(self, stage: TrialStage) -> list[Winner]:
         """The part of the ranking that beats the default."""
         return [each for each in self.ranking(stage) if each.ratio < WINS_BELOW[stage]]
 
     def winner(self) -> Winner | None:
         """By the latest stage that was reached. None if nothing was timed."""
-        if not any(map(self.ranking, Stage)):
+        if not any(map(self.ranking, TrialStage)):
             return None
-        stage = next(stage for stage in reversed(Stage) if any(self._at(stage)))
+        stage = next(stage for stage in reversed(TrialStage) if any(self._at(stage)))
         return next(iter(self.challengers(stage)), Winner(self.default, 1.0, stage))
 
-    def _at(self, stage: Stage) -> Iterable[Record]:
+    def _at(self, stage: TrialStage) -> Iterable[Record]:
         return (
             record
             for record in self.records

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from packager.tune.evidence import WINS_BELOW, Evidence
 from packager.tune.measure.runner import Race
-from packager.tune.records import Candidate, Stage
+from packager.tune.records import Candidate, TrialStage
 from packager.tune.tasks import Task
 
 GAIN_COLUMNS = ("trials", "failed", "default ms", "tuned ms", "gain", "schedule")
 _REPEATED = {
-    Stage.MODEL: "in the whole model",
-    Stage.CONFIRM: "when measured again",
-    Stage.SEARCH: "over all its trials",
+    TrialStage.MODEL: "in the whole model",
+    TrialStage.CONFIRM: "when measured again",
+    TrialStage.SEARCH: "over all its trials",
 }
 
 
@@ -28,12 +28,12 @@ class Gain:
     default_seconds: float | None
     best_seconds: float | None
     remark: str  # why the default stays, if it does
-    stage: Stage | None = None  # of the records that `best` rests on
+    stage: TrialStage | None = None  # of the records that `best` rests on
 
 
 def gain_of(evidence: Evidence) -> Gain:
     records, winner = evidence.records, evidence.winner()
-    trials = sum(record.stage is Stage.SEARCH for record in records)
+    trials = sum(record.stage is TrialStage.SEARCH for record in records)
     failures = dict(Counter(str(record.status) for record in records if not record.ratio))
     if winner is None:
         return Gain(trials, failures, None, None, None, _why_default(evidence))
@@ -43,7 +43,7 @@ def gain_of(evidence: Evidence) -> Gain:
             for record in records
             if record.stage is stage and record.timing.seconds and (ratio := evidence.ratio(record))
         ]
-        for stage in reversed(Stage)
+        for stage in reversed(TrialStage)
     }
     default = statistics.median(next(filter(None, defaults.values())))
     remark = _why_default(evidence) if winner.candidate == evidence.default else ""
@@ -64,7 +64,7 @@ def _why_default(evidence: Evidence) -> str:
     if not (trial := best_trial(evidence)) or trial[1] <= 1:
         return "nothing was faster"
     candidate, speedup = trial
-    if 1 / speedup >= WINS_BELOW[Stage.SEARCH]:
+    if 1 / speedup >= WINS_BELOW[TrialStage.SEARCH]:
         return f"the best trial, {speedup:.2f}x, is within the noise"
     return f"the best trial, {speedup:.2f}x, {_fate(evidence, candidate)}"
 
@@ -74,7 +74,7 @@ def best_trial(evidence: Evidence) -> tuple[Candidate, float] | None:
     trials = [
         (record.candidate, 1 / ratio)
         for record in evidence.records
-        if record.stage is Stage.SEARCH and record.candidate != evidence.default
+        if record.stage is TrialStage.SEARCH and record.candidate != evidence.default
         if (ratio := evidence.ratio(record))
     ]
     return max(trials, key=lambda trial: trial[1], default=None)

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from packager.emit.ascii_text import as_ascii
 from packager.errors import PackagerError
-from packager.files import sync
+from packager.support.files import sync
 from packager.tune.records import FORMAT_KEY, FORMAT_VERSION, Record, from_fields, to_line
 
 _OPENING = f'{{"{FORMAT_KEY}"'

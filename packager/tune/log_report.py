@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from packager.errors import PackagerError
-from packager.notices import logger
+from packager.support.notices import logger
 from packager.tune.evidence import Reason
 from packager.tune.log_file import Log
 from packager.tune.records import Record

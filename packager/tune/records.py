@@ -16,7 +16,7 @@ Knobs: TypeAlias = tuple[tuple[str, int], ...]  # sorted by name
 _LARGEST = 1e30  # so that no ratio of two numbers overflows
 
 
-class Stage(StrEnum):
+class TrialStage(StrEnum):
     """Why a measurement was made. Each stage is better evidence than the one before."""
 
     SEARCH = "search"
@@ -57,7 +57,7 @@ class Record:
     threads: int
     timing: Timing
     baseline: Timing  # of the default schedule, which ran in turns with the candidate
-    stage: Stage = Stage.SEARCH
+    stage: TrialStage = TrialStage.SEARCH
     status: str = Status.OK  # a later release may know more kinds of failure
     error: str = ""
     flops: float | None = None
@@ -116,7 +116,7 @@ def from_fields(fields: Mapping[str, Any]) -> Record:
         threads=_integer(fields.get("threads")),
         timing=_timing(fields),
         baseline=_timing(_object(fields.get("baseline"))),
-        stage=Stage(_text(fields.get("stage"))),
+        stage=TrialStage(_text(fields.get("stage"))),
         status=_text(fields.get("status")),
         error=_remark(fields.get("error")),
         flops=_positive(fields.get("flops")),

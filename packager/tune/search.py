@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from packager.tune.cost_models import CostModel
-from packager.tune.records import Record, Stage
+from packager.tune.records import Record, TrialStage
 from packager.tune.tasks import Task
 
 _PARENTS = 8  # the best measured schedules, from which each evolution starts
@@ -67,7 +67,7 @@ class Search:
                 point, ratio = task.space.points[record.candidate], evidence.ratio(record)
                 # A default that failed gets another chance, as its task can do nothing without it.
                 is_failure = record.ratio is None and point != task.default
-                if record.stage is Stage.SEARCH and (ratio or is_failure):
+                if record.stage is TrialStage.SEARCH and (ratio or is_failure):
                     state.note(point, ratio, record.timing.seconds)
 
     @property

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from packager.errors import PackagerError
-from packager.notices import logger
+from packager.support.notices import logger
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, candidates, default_choice
 from packager.topi.workload import Workload
@@ -20,7 +20,7 @@ from packager.tune.keys import workload_key
 from packager.tune.log_file import LogWriter
 from packager.tune.measure.budget import Budget, Deadline, OutOfTimeError, Timetable
 from packager.tune.measure.runner import Outcome, Race, RunError, Runner
-from packager.tune.records import Candidate, Record, Stage, Status
+from packager.tune.records import Candidate, Record, Status, TrialStage
 from packager.tune.search import Search
 from packager.tune.tasks import Task
 
@@ -101,7 +101,7 @@ class Session:
                 return search.trials > earlier
             running = sum(len(points) for _, points in batches)
             pace.count += running
-            for task, record in self._measure(batches, Stage.SEARCH):
+            for task, record in self._measure(batches, TrialStage.SEARCH):
                 search.observe(task, record)
                 running -= 1
                 elapsed = time.monotonic() - start
@@ -153,7 +153,7 @@ class Session:
         if not self._has_time_to_confirm():
             return
         last = time.monotonic()
-        with closing(self._measure(batches, Stage.CONFIRM)) as records:
+        with closing(self._measure(batches, TrialStage.CONFIRM)) as records:
             for done, _ in enumerate(records, 1):
                 self._timetable.repeats.add(time.monotonic() - last)
                 last = time.monotonic()
@@ -204,25 +204,27 @@ class Session:
             untuned, tuned = (seconds / len(task.steps) for seconds in times[task])
             recipe = task.recipe(task.space.points[candidate])
             self._append(
-                task, Stage.MODEL, Outcome(recipe, Status.OK, tuned, untuned, cpu=race.cpu)
+                task, TrialStage.MODEL, Outcome(recipe, Status.OK, tuned, untuned, cpu=race.cpu)
             )
 
     def _reject(self, new: Mapping[Task, Candidate], why: str) -> None:
         logger.warning("builds will not use the new winners: %s", why)
         for task, candidate in new.items():
             recipe = task.recipe(task.space.points[candidate])
-            self._append(task, Stage.MODEL, Outcome(recipe, Status.REJECTED, error=why))
+            self._append(task, TrialStage.MODEL, Outcome(recipe, Status.REJECTED, error=why))
 
     def _measure(
-        self, batches: Sequence[tuple[Task, Sequence[int]]], stage: Stage
+        self, batches: Sequence[tuple[Task, Sequence[int]]], stage: TrialStage
     ) -> Generator[tuple[Task, Record]]:
-        jobs = [task.job(points, is_thorough=stage is Stage.CONFIRM) for task, points in batches]
+        jobs = [
+            task.job(points, is_thorough=stage is TrialStage.CONFIRM) for task, points in batches
+        ]
         with closing(self._runner.measure(jobs, self._timetable.deadline)) as outcomes:
             for number, outcome in outcomes:
                 task = batches[number][0]
                 yield task, self._append(task, stage, outcome)
 
-    def _append(self, task: Task, stage: Stage, outcome: Outcome) -> Record:
+    def _append(self, task: Task, stage: TrialStage, outcome: Outcome) -> Record:
         record = task.record(stage, outcome)
         self._log.append(record)
         task.records.append(record)
@@ -243,7 +245,7 @@ class Session:
 def _rests_on_search(task: Task) -> bool:
     """Whether a build would take a schedule that has won only a quick trial."""
     winner = task.evidence().winner()
-    return winner is not None and winner.stage is Stage.SEARCH and winner.ratio < 1
+    return winner is not None and winner.stage is TrialStage.SEARCH and winner.ratio < 1
 
 
 def _seconds_in_model(task: Task) -> float:
@@ -254,18 +256,18 @@ def _seconds_in_model(task: Task) -> float:
 
 def _finalists(task: Task) -> list[int]:
     evidence = task.evidence()
-    confirmed = {each.candidate for each in evidence.ranking(Stage.CONFIRM)}
+    confirmed = {each.candidate for each in evidence.ranking(TrialStage.CONFIRM)}
     return [
         task.space.points[each.candidate]
-        for each in evidence.ranking(Stage.SEARCH)[:_FINALISTS]
-        if each.ratio < WINS_BELOW[Stage.CONFIRM] and each.candidate not in confirmed
+        for each in evidence.ranking(TrialStage.SEARCH)[:_FINALISTS]
+        if each.ratio < WINS_BELOW[TrialStage.CONFIRM] and each.candidate not in confirmed
     ]
 
 
 def _untried_winner(task: Task) -> Candidate | None:
     evidence = task.evidence()
-    tried = {each.candidate for each in evidence.ranking(Stage.MODEL)}
-    best = (each.candidate for each in evidence.challengers(Stage.CONFIRM)[:1])
+    tried = {each.candidate for each in evidence.ranking(TrialStage.MODEL)}
+    best = (each.candidate for each in evidence.challengers(TrialStage.CONFIRM)[:1])
     return next((candidate for candidate in best if candidate not in tried), None)
 
 

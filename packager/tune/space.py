@@ -22,7 +22,7 @@ def candidate_of(choice: Choice) -> Candidate:
     return Candidate(choice.algorithm, choice.template.version, knobs)
 
 
-class Space:
+class ScheduleSpace:
     """A point is a schedule's number. Equal schedules are one point."""
 
     def __init__(self, workload: Workload, target: Target) -> None:

@@ -8,21 +8,21 @@ from dataclasses import replace
 
 from packager.plan.arena import plan_arena
 from packager.plan.program import packed_arguments
-from packager.plan.storage import Call
+from packager.plan.storage import KernelCall
 from packager.target import Target
 from packager.topi.selection import Choice, default_choice
 from packager.tune.evidence import Evidence
 from packager.tune.keys import label_of, workload_key
-from packager.tune.measure.runner import Job, Outcome, Problem, Recipe
-from packager.tune.records import Record, Stage, Timing
-from packager.tune.space import Space, candidate_of
+from packager.tune.measure.runner import Job, KernelRecipe, Outcome, Problem
+from packager.tune.records import Record, Timing, TrialStage
+from packager.tune.space import ScheduleSpace, candidate_of
 
 
 class Task:
     """One workload, with the records that bear on it."""
 
     def __init__(
-        self, call: Call, choice: Choice, steps: Sequence[int], threads: int, footprint: int
+        self, call: KernelCall, choice: Choice, steps: Sequence[int], threads: int, footprint: int
     ) -> None:
         """`choice` is the call's default."""
         assert choice.template is not None
@@ -30,7 +30,7 @@ class Task:
         self.steps = steps  # the model's calls that have this workload
         self.key = workload_key(call.workload)
         self.label = label_of(self.key)
-        self.space = Space(call.workload, target)
+        self.space = ScheduleSpace(call.workload, target)
         self.default = self.space.points[candidate_of(choice)]
         self.flops = choice.flops
         self.problem = Problem(
@@ -63,7 +63,7 @@ class Task:
         target, threads = self.problem.target, self.problem.threads
         return Record(self.key, target.name, threads, timing, baseline, flops=self.flops)
 
-    def record(self, stage: Stage, outcome: Outcome) -> Record:
+    def record(self, stage: TrialStage, outcome: Outcome) -> Record:
         template = self.space.templates[outcome.recipe.template.algorithm]
         choice = Choice(self.problem.workload, template, outcome.recipe.schedule)
         blank = self.blank_record(self.space.points[candidate_of(choice)])
@@ -77,14 +77,14 @@ class Task:
             cpu=outcome.cpu,
         )
 
-    def recipe(self, point: int) -> Recipe:
+    def recipe(self, point: int) -> KernelRecipe:
         choice = self.space.choices[point]
         assert choice.template is not None
-        return Recipe(type(choice.template), choice.schedule)
+        return KernelRecipe(type(choice.template), choice.schedule)
 
 
 def find_tasks(
-    calls: Sequence[Call], target: Target, threads: int, records: Sequence[Record] = ()
+    calls: Sequence[KernelCall], target: Target, threads: int, records: Sequence[Record] = ()
 ) -> list[Task]:
     """Each task starts with those of `records` that fit it."""
     arrays = (place.block.value.data for call in calls for place in call.places)

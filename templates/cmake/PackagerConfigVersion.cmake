@@ -1,7 +1,7 @@
 # A release serves a request for any earlier one. Packager runs on the build machine, so it suits
 # every toolchain and pointer size.
 
-set(PACKAGE_VERSION "0.4.0") # as in packager/version.py
+set(PACKAGE_VERSION "0.4.0") # as in packager/runtime/version.py
 
 set(PACKAGE_VERSION_COMPATIBLE TRUE)
 if(PACKAGE_VERSION VERSION_LESS "${PACKAGE_FIND_VERSION}")

@@ -35,10 +35,10 @@ from packager.emit.cache import cache_entry
 from packager.emit.naming import check_name, default_name
 from packager.errors import PackagerError
 from packager.ir.dtype import DType
-from packager.manifest import read_manifest
 from packager.plan.plan import Param, Port
-from packager.runtime import load
-from packager.version import VERSION
+from packager.runtime.manifest import read_manifest
+from packager.runtime.model import load
+from packager.runtime.version import VERSION
 
 CORE = ("graph.json", "libnet.so", "net.h", "params.bin")
 FILES = sorted((*CORE, "net.hpp", "net.pc", "netConfig.cmake"))

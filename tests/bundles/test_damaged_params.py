@@ -18,7 +18,7 @@ from toolchains import output_of
 
 import packager
 from packager.remote.model import RemoteModel
-from packager.remote.place import Place
+from packager.remote.site import RemoteSite
 
 RELEASED = DATA / "bundle_0.1.0"
 
@@ -100,7 +100,7 @@ def test_both_loaders_check_or_skip_whatever_the_librarys_default(tmp_path, rele
         (graph,) = (DATA / release).rglob("graph.json")
         shutil.copytree(graph.parent, tmp_path, dirs_exist_ok=True)
     flip(tmp_path / "params.bin", 4096)
-    for load in (packager.load, partial(RemoteModel, where=Place(("env",), None))):
+    for load in (packager.load, partial(RemoteModel, where=RemoteSite(("env",), None))):
         with pytest.raises(packager.PackagerError, match="checksum"):
             load(tmp_path, 1)
         load(tmp_path, 1, check_params=False).close()

@@ -13,7 +13,7 @@ from paths import DATA
 import packager
 from packager import DeploymentError, PackagerError, RequestError
 from packager.remote.model import RemoteModel
-from packager.remote.place import place_of
+from packager.remote.site import place_of
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 bundles")
 

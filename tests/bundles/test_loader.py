@@ -19,9 +19,9 @@ import packager
 from packager import PackagerError
 from packager.emit.bundle import write_bundle
 from packager.ir.dtype import DType
-from packager.manifest import read_manifest
 from packager.plan.plan import Port
-from packager.runtime import profile, thread_count
+from packager.runtime.manifest import read_manifest
+from packager.runtime.model import profile, thread_count
 
 X = np.arange(60, dtype=np.float32).reshape(SHAPE)
 BIAS = np.float32([10, 20, 30, 40, 50])

@@ -8,7 +8,7 @@ import pytest
 from command_line import succeeds
 from support import Net
 
-from packager.manifest import read_manifest
+from packager.runtime.manifest import read_manifest
 
 
 def build(net, y, folder, *flags):

@@ -24,7 +24,7 @@ from watching import contents
 
 import packager
 from packager.emit import digests, provenance
-from packager.manifest import read_manifest
+from packager.runtime.manifest import read_manifest
 from packager.target import resolve_target
 
 FLAGS = {"dim": {"n": 2}}

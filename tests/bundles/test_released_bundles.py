@@ -22,7 +22,7 @@ from support import Net, assert_close, reference
 from toolchains import STRICT, gnu, output_of
 
 import packager
-from packager.manifest import read_manifest, variants_of
+from packager.runtime.manifest import read_manifest, variants_of
 from packager.topi.selection import TEMPLATES
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs the bundles natively")

@@ -7,7 +7,7 @@ from small_model import small_model
 from toolchains import gnu, output_of
 
 import packager
-from packager.manifest import read_manifest, variants_of
+from packager.runtime.manifest import read_manifest, variants_of
 
 
 @pytest.mark.parametrize(

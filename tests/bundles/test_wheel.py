@@ -27,14 +27,14 @@ from test_install import install, link_dependencies, run
 
 import packager
 from packager.emit.bundle import write_bundle
-from packager.emit.forms import Forms
+from packager.emit.output_formats import OutputFormats
 from packager.ir.dtype import DType
 from packager.plan.plan import Port
 from packager.target import resolve_target
 
 EXAMPLES = ROOT / "examples"
 DIGITS = EXAMPLES / "digits"
-WHEEL = Forms(wheel=True)
+WHEEL = OutputFormats(wheel=True)
 
 
 def wheel_in(folder):

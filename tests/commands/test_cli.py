@@ -23,7 +23,7 @@ from paths import ROOT
 from packager import commands
 from packager.commands.checking.comparison import compare
 from packager.commands.console import progress
-from packager.version import VERSION
+from packager.runtime.version import VERSION
 
 COMMAND = [sys.executable, "-m", "packager"]
 WEIGHTS = np.random.default_rng(0).standard_normal((4, 6)).astype(np.float32)

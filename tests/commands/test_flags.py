@@ -16,7 +16,7 @@ from onnx_text import parse
 
 import packager
 from packager.commands.console import flags
-from packager.manifest import read_manifest, shapes_of
+from packager.runtime.manifest import read_manifest, shapes_of
 
 # As exporters write them, such as "/stem/Conv_output_0", "onnx::Add_5" and "serving/x:0".
 USUAL_NAMES = st.from_regex(r"[/a-cx0-2][/a-cx0-2_.-]{0,6}(::[a-c]_[0-9])?(:[01])?", fullmatch=True)

@@ -15,7 +15,7 @@ from paths import DATA
 from support import Net
 
 import packager
-from packager.manifest import read_manifest
+from packager.runtime.manifest import read_manifest
 
 
 def save_model(path, location=None):

@@ -15,7 +15,7 @@ from support import Net
 
 import packager
 from packager.emit.bundle import write_bundle
-from packager.manifest import read_manifest
+from packager.runtime.manifest import read_manifest
 from packager.target import resolve_target
 
 HOSTILE = "\"'></td></title></svg><script>alert(1)</script><img src=x onerror=alert(2)>&lt;$name"

@@ -19,7 +19,7 @@ from packager.commands.checking.comparison import compare
 from packager.commands.checking.divergence import inner_tensors
 from packager.commands.checking.reference import reference_outputs
 from packager.commands.running.cases import Case
-from packager.manifest import read_manifest
+from packager.runtime.manifest import read_manifest
 
 LAYERS = ("first", "second", "third")
 

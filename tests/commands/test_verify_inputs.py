@@ -13,8 +13,8 @@ from onnx_text import parse
 import packager
 from packager.commands.checking.reference import Reference
 from packager.commands.checking.samples import find_demands, random_samples
-from packager.manifest import read_manifest
-from packager.runtime import TensorInfo
+from packager.runtime.manifest import read_manifest
+from packager.runtime.signature import TensorInfo
 
 NEWEST = onnx.defs.onnx_opset_version()
 

@@ -6,7 +6,7 @@ import pytest
 from packager.commands.checking.comparison import compare
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
-from packager.tolerance import HALF, HALF_MODEL, SINGLE, error_scales
+from packager.support.tolerance import HALF, HALF_MODEL, SINGLE, error_scales
 from packager.topi.workload import Argument
 from packager.tune.measure.operands import UNWRITTEN, Operand
 

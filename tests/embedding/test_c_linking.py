@@ -20,7 +20,7 @@ from toolchains import STRICT, cmake_build, gnu, output_of, pkg_config
 
 import packager
 from packager.emit.bundle import write_bundle
-from packager.emit.forms import Forms
+from packager.emit.output_formats import OutputFormats
 from packager.emit.zig import Zig
 from packager.plan.plan import Param
 from packager.target import resolve_target
@@ -209,7 +209,7 @@ def test_embedded_weights_are_added_after_archiving(target, size, tmp_path, monk
     resolved, app = resolve_target(target), tmp_path / "app"
     weights = np.random.default_rng(0).integers(0, 256, size, np.uint8)
     heavy = replace(plan(params=[Param(0, weights)]), target=resolved)
-    write_bundle(heavy, tmp_path, Forms(static=True, embed_params=True))
+    write_bundle(heavy, tmp_path, OutputFormats(static=True, embed_params=True))
     assert 0 < max(archived) < size / 10
     (tmp_path / "params.bin").unlink()
     (tmp_path / "app.c").write_text(OPENS_AND_CHECKS)
@@ -225,16 +225,16 @@ def test_embedded_weights_are_added_after_archiving(target, size, tmp_path, monk
 
 
 def test_weights_too_large_to_embed_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("packager.emit.forms._MOST_EMBEDDED_BYTES", 99)
+    monkeypatch.setattr("packager.emit.output_formats._MOST_EMBEDDED_BYTES", 99)
     heavy = plan(params=[Param(0, np.zeros(100, np.uint8))])
     with pytest.raises(
         packager.PackagerError, match=r"take 100 bytes.*\n  leave out --embed-params"
     ):
-        write_bundle(heavy, tmp_path / "out", Forms(embed_params=True))
+        write_bundle(heavy, tmp_path / "out", OutputFormats(embed_params=True))
     assert not (tmp_path / "out").exists()
 
 
-EVERY_FORM = Forms(static=True, embed_params=True, wheel=True)
+EVERY_FORM = OutputFormats(static=True, embed_params=True, wheel=True)
 
 
 def names_in(folder):

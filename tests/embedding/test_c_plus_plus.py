@@ -10,7 +10,7 @@ from toolchains import STRICT, gnu, output_of
 
 import packager
 from packager.emit.bundle import write_bundle
-from packager.emit.forms import Forms
+from packager.emit.output_formats import OutputFormats
 from packager.ir.dtype import DType
 from packager.plan.plan import Port
 
@@ -49,7 +49,7 @@ def built(tmp_path_factory):
     ports = [Port(str(t), t, ()) for t in (DType.BOOL, DType.FLOAT16, DType.BFLOAT16, DType.INT64)]
     copies = [step("copy", p.dtype.size, input_at(i), output_at(i)) for i, p in enumerate(ports)]
     ports.append(Port("none", DType.FLOAT64, (0, 2)))
-    write_bundle(plan(ports, ports, copies, name="linux"), folder / "linux", Forms(**forms))
+    write_bundle(plan(ports, ports, copies, name="linux"), folder / "linux", OutputFormats(**forms))
     return folder
 
 

@@ -31,12 +31,12 @@ from llvmlite import binding
 from toolchains import STRICT_C11
 
 from packager.emit.bundle import write_bundle
-from packager.emit.forms import Forms
+from packager.emit.output_formats import OutputFormats
 from packager.errors import PackagerError
 from packager.ir.dtype import DType
 from packager.plan.plan import Param, Port
-from packager.resources import RUNTIME_C
-from packager.runtime import load, profile, thread_count
+from packager.runtime.model import load, profile, thread_count
+from packager.support.resources import RUNTIME_C
 from packager.target import resolve_target
 
 CALLS, THREAD, PREVIOUS, LAST_IN_SCRATCH, SCRATCH = range(5)  # what the `record` kernel notes
@@ -247,7 +247,7 @@ def test_two_handles_run_at_once(gated):
 @pytest.mark.parametrize("embed_params", [False, True])
 def test_handles_share_one_copy_of_the_weights(tmp_path, embed_params):
     weights = [Param(0, np.ones(8 << 20, np.uint8))]
-    write_bundle(plan(params=weights), tmp_path, Forms(embed_params=embed_params))
+    write_bundle(plan(params=weights), tmp_path, OutputFormats(embed_params=embed_params))
     with load(tmp_path), load(tmp_path), load(tmp_path):  # each reads all of them
         mappings = re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text())
     # Pss counts each page of memory once, however often it is mapped.
@@ -259,7 +259,7 @@ def test_a_child_can_use_a_handle_before_during_and_after_its_parents_run(gated)
     script = """
         import os, signal, sys, threading, time
         import numpy as np
-        from packager.runtime import load, thread_count
+        from packager.runtime.model import load, thread_count
 
         model = load(sys.argv[1], threads=2)
         gate, progress = np.zeros(1, np.int32), np.zeros(2, np.int32)

@@ -17,7 +17,7 @@ import packager
 from packager.emit.elf_objects import global_symbols, rename_symbols
 from packager.emit.link import runtime_sources
 from packager.emit.params import summarize_payload, write_params
-from packager.resources import RUNTIME_C
+from packager.support.resources import RUNTIME_C
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from small_model import small_model
 from support import reference
 from toolchains import STRICT, cmake, cmake_build, gnu, output_of
 
-from packager.manifest import read_manifest
+from packager.runtime.manifest import read_manifest
 
 EXAMPLES = ROOT / "examples"
 MAKE, NINJA = "Unix Makefiles", "Ninja"

@@ -17,7 +17,7 @@ from support import Net, dynamic_linking
 
 import packager
 from packager.emit.link import runtime_sources
-from packager.resources import RUNTIME_C
+from packager.support.resources import RUNTIME_C
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ from tuning_support import as_node, other_points, timed, tuned_nodes, write_log
 import packager
 from packager.pipeline import bindings_of, device_of, lower
 from packager.plan.dump import Dump
-from packager.tune.records import Stage
+from packager.tune.records import TrialStage
 from packager.tune.tasks import find_tasks
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}  # of a whole model, as in `packager verify`
@@ -115,7 +115,7 @@ def test_an_unpadded_winograd_convolution_from_a_tuning_log(tmp_path, shape, fil
     calls = lower(model, bindings, 3, (), Dump(None), lambda *_: None, device_of(target)).calls
     (task,) = find_tasks(calls, target, 1)
     point = min(other_points(task, "winograd_f4_cuda"), key=task.space.estimates.__getitem__)
-    records = [timed(task, point, 0.5, Stage.CONFIRM)] * is_tuned
+    records = [timed(task, point, 0.5, TrialStage.CONFIRM)] * is_tuned
     log = write_log(tmp_path / "log", records) if is_tuned else None
     result = run(model, net.feeds, target="cuda-sm_61", tuning_log=log)
 

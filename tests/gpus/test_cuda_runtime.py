@@ -21,7 +21,7 @@ from support import Net, check
 
 import packager
 from packager import PackagerError, runtime
-from packager.manifest import read_manifest
+from packager.runtime.manifest import read_manifest
 
 FEED = lookup_feed()
 BLANK = np.zeros((3, 8), np.float32)

@@ -21,7 +21,7 @@ from packager.plan.plan import Region
 from packager.plan.program import packed_arguments
 from packager.remote.abi import Abi
 from packager.remote.driver import Driver
-from packager.remote.place import place_of
+from packager.remote.site import place_of
 from packager.target import resolve_target
 from packager.topi.selection import default_choice
 

@@ -9,7 +9,7 @@ from packager.pipeline import bindings_of, device_of, lower
 from packager.plan.dump import Dump
 from packager.target import resolve_target
 from packager.tune.measure.runner import Outcome
-from packager.tune.records import Stage, to_line
+from packager.tune.records import TrialStage, to_line
 from packager.tune.tasks import find_tasks
 
 COMMAND = [sys.executable, "-m", "packager"]
@@ -41,7 +41,7 @@ def tasks_of(model, opt_level=3, target="host", threads=2, records=(), precision
     return find_tasks(lowered.calls, machine, threads, records)
 
 
-def timed(task, point, ratio, stage=Stage.SEARCH):
+def timed(task, point, ratio, stage=TrialStage.SEARCH):
     """A record in which a point takes `ratio` of the default's time."""
     outcome = Outcome(task.recipe(point), seconds=1e-3 * ratio, default_seconds=1e-3)
     return task.record(stage, outcome)

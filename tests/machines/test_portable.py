@@ -14,8 +14,8 @@ from tuning_support import PADDED, as_node, one_conv, other_points, tasks_of, ti
 
 import packager
 from packager.emit.bundle import write_bundle
-from packager.manifest import read_manifest, targets_of
-from packager.runtime import variant_index
+from packager.runtime.manifest import read_manifest, targets_of
+from packager.runtime.model import variant_index
 from packager.target import resolve_target
 
 LEVELS = ["x86-64-v4", "x86-64-v3", "x86-64-v2"]

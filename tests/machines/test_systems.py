@@ -20,10 +20,10 @@ import packager
 from packager.emit.bundle import write_bundle
 from packager.emit.link import link_program
 from packager.emit.params import summarize_payload, write_params
-from packager.manifest import read_manifest
-from packager.plan.weights import Weights
-from packager.resources import RUNTIME_C
-from packager.system import process_architecture
+from packager.plan.weights import PackedWeights
+from packager.runtime.manifest import read_manifest
+from packager.runtime.system import process_architecture
+from packager.support.resources import RUNTIME_C
 from packager.target import resolve_target
 from packager.target.catalog import BOARDS, LEVELS
 
@@ -137,7 +137,7 @@ def widening(inputs, outputs, through):
 def test_a_model_too_large_for_32_bits_is_refused_before_packing(
     inputs, outputs, through, message, tmp_path, monkeypatch
 ):
-    monkeypatch.delattr(Weights, "add")
+    monkeypatch.delattr(PackedWeights, "add")
     with pytest.raises(packager.PackagerError, match=f"too large for the 32-bit.*{message}"):
         packager.build(widening(inputs, outputs, through), tmp_path / "out", target="armv7")
     assert not list(tmp_path.iterdir())

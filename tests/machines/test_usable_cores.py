@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from packager import system
 from packager.kernel.llvm.compiler import Compiler
+from packager.runtime import system
 from packager.target import resolve_target
 
 V1_FILES = {"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}

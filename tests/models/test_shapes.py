@@ -21,9 +21,9 @@ from test_published_models import MINILM, download
 import packager
 from packager.emit.bundle import write_bundle
 from packager.ir.dtype import DType
-from packager.manifest import read_manifest
 from packager.plan.plan import Port
-from packager.runtime import profile, variant_index
+from packager.runtime.manifest import read_manifest
+from packager.runtime.model import profile, variant_index
 from packager.tune.measure.race import race_bundles
 
 SIZES = [{"batch": b, "length": n} for b, n in itertools.product((1, 4), (3, 9))]

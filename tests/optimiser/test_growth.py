@@ -15,7 +15,7 @@ from packager.plan.dump import Dump
 from packager.plan.plan import Region
 from packager.plan.sharing import groups_sharing_weights
 from packager.plan.traffic import traffic
-from packager.plan.weights import Weights
+from packager.plan.weights import PackedWeights
 
 
 def calls_of(model, opt_level=3):
@@ -65,7 +65,7 @@ def test_the_arena_takes_linear_work():
 def test_the_traffic_of_a_wide_node_takes_linear_work():
     def lines_for(size):
         (call,) = calls_of(graphs.wide_sum(size + 1), 0)
-        return lines_run(traffic, call.node, [p.block for p in call.places], Weights(0))
+        return lines_run(traffic, call.node, [p.block for p in call.places], PackedWeights(0))
 
     assert_linear(lines_for, 30)
 

@@ -15,24 +15,11 @@ from support import Net, assert_close, dynamic_linking, reference
 import packager
 
 PACKAGE = Path(packager.__file__).parent
-LOADER = ("errors", "version", "manifest", "system", "runtime")
+LOADER = ("errors", "runtime")
 # Each part imports only from those before it.
 LAYERS = (
     *LOADER,
-    *(
-        "arguments",
-        "notices",
-        "tolerance",
-        "resources",
-        "files",
-        "children",
-        "target",
-        "ir",
-        "kernel",
-        "topi",
-        "import_",
-        "passes",
-    ),
+    *("support", "target", "ir", "kernel", "topi", "import_", "passes"),
     *("plan", "emit", "remote", "tune", "pipeline", "building", "tuning", "onnx_backend"),
     *("__init__", "commands", "cli", "__main__"),
 )

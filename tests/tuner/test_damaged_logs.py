@@ -17,7 +17,7 @@ from packager.errors import PackagerError
 from packager.topi.selection import default_choice
 from packager.tune.advice import Advice
 from packager.tune.log_file import read_log
-from packager.tune.records import Stage
+from packager.tune.records import TrialStage
 
 MODEL, FEEDS = one_conv(kernel=1)
 
@@ -34,7 +34,9 @@ def log(task, tmp_path):
     onnx.save(MODEL, tmp_path / "m.onnx")
     winner, *losers = other_points(task)[:3]
     records = [timed(task, task.default, 1.0), *(timed(task, point, 1.5) for point in losers)]
-    return write_log(tmp_path / "a.log", records + [timed(task, winner, 0.5, s) for s in Stage])
+    return write_log(
+        tmp_path / "a.log", records + [timed(task, winner, 0.5, s) for s in TrialStage]
+    )
 
 
 def damaged_logs(rng, count, log):

@@ -32,11 +32,11 @@ from packager.ir.graph import TensorType
 from packager.target import resolve_target
 from packager.topi.selection import default_choice
 from packager.topi.workload import Argument, Workload
-from packager.topi.workload import Stage as Operator
+from packager.topi.workload import TrialStage as Operator
 from packager.tune.advice import Advice
 from packager.tune.keys import workload_key
 from packager.tune.log_file import LogWriter, read_log
-from packager.tune.records import Stage, Status, to_line
+from packager.tune.records import Status, TrialStage, to_line
 
 VERSION_1 = DATA / "version1.log"
 MODEL, FEEDS = one_conv()
@@ -245,11 +245,11 @@ def chosen(tmp_path, records, level=3, threads=None):
 def test_later_stages_overrule_earlier_ones_in_any_order(tmp_path):
     a, b = other_points(task())[:2]
     search = [timed(task(), a, 0.5), timed(task(), b, 0.8)]
-    confirm = [timed(task(), a, 0.9, Stage.CONFIRM), timed(task(), b, 0.8, Stage.CONFIRM)]
+    confirm = [timed(task(), a, 0.9, TrialStage.CONFIRM), timed(task(), b, 0.8, TrialStage.CONFIRM)]
     cases = [
         (search, a),
         (search + confirm, b),
-        ([*search, *confirm, timed(task(), b, 1.1, Stage.MODEL)], task().default),
+        ([*search, *confirm, timed(task(), b, 1.1, TrialStage.MODEL)], task().default),
         ([*search, replace(search[0], status=Status.WRONG)], b),
         ([timed(task(), a, 0.98)], task().default),  # which is within a quick trial's noise
         ([timed(task(), a, 1.5)], task().default),
@@ -400,9 +400,17 @@ def test_a_log_that_cannot_be_synced_can_be_written():
     [
         (1.5, {}, "nothing was faster"),
         (0.98, {}, "the best trial, 1.02x, is within the noise"),
-        (0.25, {Stage.CONFIRM: 1.25}, "the best trial, 4.00x, was 0.80x when measured again"),
-        (0.25, {Stage.CONFIRM: 0.5, Stage.MODEL: 1}, "4.00x, was 1.00x in the whole model"),
-        (0.25, {Stage.CONFIRM: 0.5, Stage.MODEL: None}, "4.00x, failed later (rejected: slower)"),
+        (0.25, {TrialStage.CONFIRM: 1.25}, "the best trial, 4.00x, was 0.80x when measured again"),
+        (
+            0.25,
+            {TrialStage.CONFIRM: 0.5, TrialStage.MODEL: 1},
+            "4.00x, was 1.00x in the whole model",
+        ),
+        (
+            0.25,
+            {TrialStage.CONFIRM: 0.5, TrialStage.MODEL: None},
+            "4.00x, failed later (rejected: slower)",
+        ),
     ],
 )
 def test_inspect_says_why_the_best_trial_is_not_taken(trial, later, why, tmp_path):

@@ -17,7 +17,7 @@ from tuning_support import lines_of, one_conv, tasks_of, tuned_nodes
 from watching import drivers, wait_until
 
 import packager
-from packager.remote.place import place_of
+from packager.remote.site import place_of
 from packager.target import resolve_variants
 from packager.topi.selection import TEMPLATES
 from packager.tune.log_file import read_log

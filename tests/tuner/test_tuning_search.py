@@ -209,7 +209,7 @@ def test_a_race_takes_fewer_turns_when_time_is_short(tmp_path):
 
     with (
         mock.patch("time.monotonic", lambda: clock.now),
-        mock.patch("packager.runtime.profile", profile),
+        mock.patch("packager.tune.measure.race.profile", profile),
     ):
         for seconds in (2, 0.4):
             clock.now = 0.0

@@ -18,9 +18,9 @@ from packager.commands.checking.ties import Arrays, break_ties, inexact, noises
 from packager.commands.console.terminal import plural, report
 from packager.commands.running.cases import Case
 from packager.errors import PackagerError, quote
-from packager.manifest import precision_of
-from packager.runtime import Model
-from packager.tolerance import HALF, HALF_MODEL, SINGLE, Accuracy
+from packager.runtime.manifest import precision_of
+from packager.runtime.model import Model
+from packager.support.tolerance import HALF, HALF_MODEL, SINGLE, Accuracy
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Failure:
+class Mismatch:
     sample: Sample
     wrong: Mapping[str, Difference]  # by output
     accuracy: Accuracy
@@ -39,7 +39,7 @@ class Failure:
 
 
 @dataclass
-class Outcome:
+class Verdict:
     """Of all the samples of one shape."""
 
     case: Case
@@ -47,7 +47,7 @@ class Outcome:
     samples: int = 0
     # By output: the largest difference, and the sample that gave it.
     worst: dict[str, tuple[Difference, str]] = field(default_factory=dict)
-    failure: Failure | None = None  # the first
+    failure: Mismatch | None = None  # the first
 
     def has_failed(self, output: str) -> bool:
         return output in self.worst and bool(self.worst[output][0].fault)
@@ -60,7 +60,7 @@ class Outcome:
                 self.worst[name] = new, sample.name
         wrong = {name: each for name, each in differences.items() if each.fault}
         if wrong and not self.failure:
-            self.failure = Failure(sample, wrong, self.accuracy, is_widened)
+            self.failure = Mismatch(sample, wrong, self.accuracy, is_widened)
 
 
 @dataclass
@@ -100,12 +100,12 @@ class Checker:
     are_random: bool
     _noted: set[str] = field(default_factory=set)
 
-    def check(self, samples: Iterable[Sample]) -> Outcome:
+    def check(self, samples: Iterable[Sample]) -> Verdict:
         """Of one shape. They are drawn one at a time, and share a session."""
         rest = iter(samples)
         first = next(rest)
         reference = self._reference(first.case)
-        outcome = Outcome(first.case, self._accuracy(first.case, reference))
+        outcome = Verdict(first.case, self._accuracy(first.case, reference))
         widened = functools.cache(lambda: self._widened(first.case) if reference.has_half else None)
         refusals, response = [], _Response()
         for sample in itertools.chain([first], rest):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from packager.commands.console.terminal import format_shape
-from packager.tolerance import SINGLE, Accuracy, error_scales
+from packager.support.tolerance import SINGLE, Accuracy, error_scales
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import onnx
 
-from packager import runtime
 from packager.commands.checking.comparison import Difference, compare
 from packager.commands.checking.reference import names_read, reference_outputs, varying_tensors
 from packager.commands.checking.ties import QUANTISERS
 from packager.commands.running.cases import Case
 from packager.errors import PackagerError
 from packager.import_.model_file import read_model
-from packager.manifest import COPY_AGAIN, GRAPH_FILE
+from packager.runtime.manifest import COPY_AGAIN, GRAPH_FILE
+from packager.runtime.model import Model, read_arena, run_steps, signature_index
 from packager.runtime.signature import tensor_info
-from packager.tolerance import Accuracy
+from packager.support.tolerance import Accuracy
 
 _MOST_TIES = 0.01  # of a tensor's elements
 
@@ -41,7 +41,7 @@ class Divergence:
 
 def first_divergence(
     path: Path,
-    model: runtime.Model,
+    model: Model,
     case: Case,
     wrong_outputs: Mapping[str, Difference],
     accuracy: Accuracy,
@@ -89,22 +89,22 @@ def _is_one_step(actual: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def inner_tensors(
-    model: runtime.Model, case: Case, tensors: Sequence[Mapping[str, Any]]
+    model: Model, case: Case, tensors: Sequence[Mapping[str, Any]]
 ) -> Iterator[tuple[Mapping[str, Any], np.ndarray]]:
     """Each of these `tensors` of graph.json, read as soon as the bundle has computed it."""
-    signature = model.signatures[runtime.signature_index(model, case.feed)]
+    signature = model.signatures[signature_index(model, case.feed)]
     out = {info.name: np.zeros(info.shape, info.dtype) for info in signature.outputs}
     done = 0
     for tensor in tensors:
         if done <= tensor["node"]:
-            runtime.run_steps(model, case.feed, out, range(done, tensor["node"] + 1))
+            run_steps(model, case.feed, out, range(done, tensor["node"] + 1))
             done = tensor["node"] + 1
         info = tensor_info(tensor)
         strides = [stride * info.dtype.itemsize for stride in tensor["strides"]]
         try:
             buffer = case.variant["buffers"][tensor["buffer"]]
             if buffer["region"] == "arena":
-                memory = runtime.read_arena(model, buffer["offset"], buffer["bytes"])
+                memory = read_arena(model, buffer["offset"], buffer["bytes"])
             else:
                 memory = out[buffer["name"]].tobytes()
             array = np.ndarray(info.shape, info.dtype, memory, tensor["offset"], strides)

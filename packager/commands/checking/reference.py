@@ -20,7 +20,7 @@ from packager.import_.cuts import inferred_types, make_inputs, tensor_names
 from packager.import_.model_file import read_model
 from packager.import_.schemas import OLDEST_OPSET
 from packager.import_.source import resolve_data_files
-from packager.manifest import constant_numbers
+from packager.runtime.manifest import constant_numbers
 
 _LOG_ONLY_FATAL = 4
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"

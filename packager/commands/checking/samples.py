@@ -21,10 +21,10 @@ from packager.errors import PackagerError, quote
 from packager.import_.importer import attempt_import
 from packager.import_.inputs import Bindings
 from packager.import_.model_file import read_model
-from packager.manifest import GRAPH_FILE, constant_numbers
-from packager.notices import logger
 from packager.passes.constants import fold_constants
-from packager.runtime import TensorInfo
+from packager.runtime.manifest import GRAPH_FILE, constant_numbers
+from packager.runtime.signature import TensorInfo
+from packager.support.notices import logger
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 5, 32
 _CHEAP = 1 << 22  # flops and bytes, of all samples together

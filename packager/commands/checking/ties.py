@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from packager.tolerance import Accuracy, error_scales
+from packager.support.tolerance import Accuracy, error_scales
 
 QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _RANKING = ("TopK", "ArgMax", "ArgMin")

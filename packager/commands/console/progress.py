@@ -11,7 +11,7 @@ from time import monotonic
 
 from packager.commands.console.terminal import report
 from packager.errors import escape
-from packager.notices import logger
+from packager.support.notices import logger
 
 Progress = Callable[[str, int, int], None]
 

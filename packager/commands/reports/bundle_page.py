@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from packager import runtime
 from packager.commands.console.terminal import format_schedule, format_shape, plural, report
 from packager.commands.reports.drawings import graph_rows, memory_plan
 from packager.commands.reports.pages import text, write_page
@@ -18,7 +17,8 @@ from packager.commands.running.cases import Sizes, each_case, matching_shapes, v
 from packager.commands.running.clocks import clock_of
 from packager.commands.running.opening import open_bundle
 from packager.errors import PackagerError
-from packager.manifest import shapes_of
+from packager.runtime.manifest import shapes_of
+from packager.runtime.model import gpu_name, thread_count
 
 _SECONDS, _MIN_RUNS = 0.5, 4
 _BAR_WIDTH = 100
@@ -84,8 +84,8 @@ def _measure(bundle: Path, where: Where) -> list[_Profile]:
         for case in each_case(model, bundle, where.inputs, where.dim):
             clock = clock_of(model, case.feed)
             ms = (np.median(clock.time_steps(_SECONDS, _MIN_RUNS), axis=0) * 1e3).tolist()
-            threads = plural(runtime.thread_count(model), "thread")
-            place = runtime.gpu_name(model) or f"{threads} of {clock.cpu}"
+            threads = plural(thread_count(model), "thread")
+            place = gpu_name(model) or f"{threads} of {clock.cpu}"
             caveat = " That was under an emulator, so it says nothing of a real CPU."
             origin = f"They took {sum(ms):.3f} ms on {place}.{caveat if clock.is_emulated else ''}"
             profiles.append(_Profile(case.variant, ms, origin))

@@ -11,12 +11,15 @@ from packager.commands.reports.pages import text, write_page
 from packager.tune.evidence import Evidence
 from packager.tune.gains import gain_cells, gain_of
 from packager.tune.keys import label_of
-from packager.tune.records import Candidate, Stage
+from packager.tune.records import Candidate, TrialStage
 
 _WIDTH, _HEIGHT = 360, 200
 _LEFT, _RIGHT, _TOP, _BOTTOM = 42, 348, 12, 168
 _LAST_TRIAL = 244
-_CHECKS = {Stage.CONFIRM: 280, Stage.MODEL: 326}  # a column each, to the right of the trials
+_CHECKS = {
+    TrialStage.CONFIRM: 280,
+    TrialStage.MODEL: 326,
+}  # a column each, to the right of the trials
 _LABEL_HEIGHT = 12
 _LOWEST = 0.5  # slower trials and failures sit on the lower edge
 
@@ -37,15 +40,15 @@ def _figure(task: Evidence) -> str:
     )
 
 
-def _speedups(task: Evidence, stage: Stage) -> list[tuple[Candidate, float]]:
+def _speedups(task: Evidence, stage: TrialStage) -> list[tuple[Candidate, float]]:
     """Of each record over the default. A failure's is 0."""
     ratios = ((each.candidate, task.ratio(each)) for each in task.records if each.stage is stage)
     return [(candidate, 1 / ratio if ratio else 0) for candidate, ratio in ratios]
 
 
 def _plot(task: Evidence, taken: float) -> str:
-    stages = {stage: _speedups(task, stage) for stage in Stage}
-    trials = stages[Stage.SEARCH]
+    stages = {stage: _speedups(task, stage) for stage in TrialStage}
+    trials = stages[TrialStage.SEARCH]
     highest = max([1.1, *(speedup for each in stages.values() for _, speedup in each)])
 
     def x(trial: int) -> float:

@@ -7,8 +7,8 @@ from pathlib import Path
 from string import Template
 
 from packager.errors import escape
-from packager.files import replacing
-from packager.resources import TEMPLATES
+from packager.support.files import replacing
+from packager.support.resources import TEMPLATES
 
 
 def text(words: object) -> str:

@@ -22,7 +22,7 @@ from numpy.lib import format as npy
 
 from packager.commands.console.terminal import format_shape
 from packager.errors import PackagerError, escape, quote
-from packager.files import replacing
+from packager.support.files import replacing
 
 _ZIP_MAGIC = b"PK"
 _MAX_MEMBER_NAME_BYTES = 0xFFFF

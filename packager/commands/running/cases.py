@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packager import runtime
 from packager.commands.running.inputs import announce_random_inputs, read_inputs, safe_inputs
 from packager.errors import PackagerError
-from packager.manifest import describe_dim, read_manifest, shapes_of, targets_of
+from packager.runtime.manifest import describe_dim, read_manifest, shapes_of, targets_of
+from packager.runtime.model import Model, variant_index
 
 Sizes: TypeAlias = Mapping[str, Sequence[int]]
 
@@ -44,11 +44,9 @@ def variant_label(variant: Mapping[str, Any]) -> str:
     return level + (f" with {label}" if (label := shape_label(variant)) else "")
 
 
-def each_case(
-    model: runtime.Model, bundle: Path, inputs: Path | None, dim: Sizes | None
-) -> Iterator[Case]:
+def each_case(model: Model, bundle: Path, inputs: Path | None, dim: Sizes | None) -> Iterator[Case]:
     """The shape of the inputs in the file, or else every one that `--dim` allows."""
-    shapes = shapes_of(read_manifest(bundle), runtime.variant_index(model))
+    shapes = shapes_of(read_manifest(bundle), variant_index(model))
     chosen = matching_shapes(shapes, dim or {})
     if inputs is None:
         if model.inputs:

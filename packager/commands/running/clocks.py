@@ -8,8 +8,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from packager import runtime
 from packager.commands.running.timing import cpu_name, repeat, seconds_of
+from packager.runtime.model import Model, profile
 
 
 class Clock(Protocol):
@@ -28,17 +28,17 @@ class Clock(Protocol):
 
 @runtime_checkable
 class Remote(Clock, Protocol):
-    def load_beside(self, path: Path, threads: int) -> runtime.Model: ...
+    def load_beside(self, path: Path, threads: int) -> Model: ...
 
 
 class _LocalClock:
     is_emulated = False
 
     def __init__(
-        self, model: runtime.Model, feed: Mapping[str, np.ndarray], out: Mapping[str, np.ndarray]
+        self, model: Model, feed: Mapping[str, np.ndarray], out: Mapping[str, np.ndarray]
     ) -> None:
         self._run = lambda: model.run(feed, out=out)
-        self._profile = lambda: runtime.profile(model, feed)
+        self._profile = lambda: profile(model, feed)
         self.cpu = cpu_name()
 
     def time_runs(self, seconds: float, at_least: int) -> Sequence[float]:
@@ -48,6 +48,6 @@ class _LocalClock:
         return repeat(self._profile, seconds, at_least)
 
 
-def clock_of(model: runtime.Model, feed: Mapping[str, np.ndarray]) -> Clock:
+def clock_of(model: Model, feed: Mapping[str, np.ndarray]) -> Clock:
     outputs = model.run(feed)
     return model if isinstance(model, Remote) else _LocalClock(model, feed, outputs)

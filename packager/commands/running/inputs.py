@@ -11,8 +11,13 @@ import numpy as np
 from packager.commands.console.terminal import report
 from packager.commands.running.array_files import RAW_HALF, StoredArray, list_arrays
 from packager.errors import PackagerError, quote
-from packager.runtime import Signature, TensorInfo
-from packager.runtime.signature import check_names, check_shape, pick_signature
+from packager.runtime.signature import (
+    Signature,
+    TensorInfo,
+    check_names,
+    check_shape,
+    pick_signature,
+)
 
 SEED = 0
 _IMAGE_RANK = 3  # or more

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from packager import runtime
-from packager.remote.place import place_of
+from packager.remote.site import place_of
+from packager.runtime.model import Model, load
 
 
-def open_bundle(bundle: Path, threads: int, runner: str | None, ssh: str | None) -> runtime.Model:
+def open_bundle(bundle: Path, threads: int, runner: str | None, ssh: str | None) -> Model:
     place = place_of(runner, ssh)
     if place is None:
-        return runtime.load(bundle, threads=threads)
+        return load(bundle, threads=threads)
     from packager.remote.model import RemoteModel  # which needs the linker, unlike the loader
 
     return RemoteModel(bundle, threads, place)

@@ -15,11 +15,11 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.llvm.compiler import Compiler
 from packager.kernel.llvm.cpu_module import module_text
-from packager.kernel.memory import Buffer, Space
+from packager.kernel.memory import Buffer, MemorySpace
 from packager.plan.plan import Address, Plan, Region, Step
 from packager.target import Target
 
-_MEMORY = Buffer(DType.FLOAT32, Space.ARGUMENT)
+_MEMORY = Buffer(DType.FLOAT32, MemorySpace.ARGUMENT)
 _FLOAT = DType.FLOAT32.size
 _TASKS_A_THREAD = 4
 _TRIPS = 1 << 14

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from packager import runtime
 from packager.commands.console.terminal import report
 from packager.commands.running.clocks import Remote, clock_of
 from packager.errors import PackagerError
+from packager.runtime.model import Model, load, thread_count
 
 _MOST_PROBED_BYTES = 1 << 28  # beyond any cache
 
@@ -55,10 +55,10 @@ def note_on(
 
 
 def measure_roofline(
-    model: runtime.Model, manifest: Mapping[str, Any], seconds: float, at_least: int
+    model: Model, manifest: Mapping[str, Any], seconds: float, at_least: int
 ) -> Roofline | None:
     """None, with a warning, where the probe cannot be built or run."""
-    threads, arena = runtime.thread_count(model), manifest["arena_bytes"]
+    threads, arena = thread_count(model), manifest["arena_bytes"]
     sizes = [min(size, _MOST_PROBED_BYTES) for size in (manifest["params_bytes"] + arena, arena)]
     try:
         from packager.commands.running.probe import write_probe  # 32-bit ARM has only the loader
@@ -67,8 +67,8 @@ def measure_roofline(
         target = resolve_variants(manifest["target"], manifest["libc"])[0]
         with tempfile.TemporaryDirectory() as folder:
             work = write_probe(Path(folder), target, threads, sizes)
-            load = model.load_beside if isinstance(model, Remote) else runtime.load
-            with load(Path(folder), threads) as probe:
+            open_probe = model.load_beside if isinstance(model, Remote) else load
+            with open_probe(Path(folder), threads) as probe:
                 fastest = np.min(clock_of(probe, {}).time_steps(seconds, at_least), axis=0)
     except (ImportError, PackagerError) as error:
         report("warning", f"there is no roofline, as its probe cannot be built or run: {error}")

@@ -24,12 +24,12 @@ from packager.kernel.gpu.statements import (
     Barrier,
     Commit,
     Exchange,
-    Launch,
+    GridProgram,
     LoadMatrices,
     MultiplyMatrices,
     Wait,
 )
-from packager.kernel.memory import Buffer, Space, View
+from packager.kernel.memory import Buffer, MemorySpace, View
 from packager.target import Target
 
 
@@ -40,7 +40,7 @@ class GpuKernel(Kernel):
         assert target.gpu is not None
         super().__init__(target)
         self.gpu, self.arguments = target.gpu, arguments
-        self.launches: list[Launch] = []
+        self.launches: list[GridProgram] = []
         self._shared_used = 0
 
     def launch(self, blocks: int, threads: int, registers: int | None = None) -> tuple[Expr, Expr]:
@@ -52,7 +52,7 @@ class GpuKernel(Kernel):
                 "  build for smaller inputs, or for the CPU"
             )
         limit = register_limit(self.target, threads)
-        launch = Launch(
+        launch = GridProgram(
             blocks, threads, min(registers or limit, limit), e.axis(blocks), e.axis(threads)
         )
         self.launches.append(launch)
@@ -78,7 +78,7 @@ class GpuKernel(Kernel):
 
     def shared(self, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> View:
         """Memory of this block's own."""
-        buffer, launch = Buffer(dtype, Space.SHARED, self._shared_used), self.launches[-1]
+        buffer, launch = Buffer(dtype, MemorySpace.SHARED, self._shared_used), self.launches[-1]
         self._shared_used += round_up(math.prod(shape) * dtype.size, WIDEST_ACCESS)
         launch.shared_bytes = max(launch.shared_bytes, self._shared_used)
         assert launch.shared_bytes <= self.gpu.shared_bytes_per_block

@@ -56,7 +56,7 @@ class MultiplyMatrices(DeviceStatement):
 
 
 @dataclass
-class Launch:
+class GridProgram:
     """One grid. It and its blocks have a single dimension."""
 
     blocks: int

@@ -18,9 +18,9 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from packager.children import Children, describe_ending
 from packager.errors import PackagerError
-from packager.system import usable_cores
+from packager.runtime.system import usable_cores
+from packager.support.children import Children, describe_ending
 from packager.target import Target
 
 _MOST_WORKERS = 8  # one process writes the IR, and cannot keep more than these busy

@@ -16,7 +16,7 @@ from packager.kernel.llvm.control import ControlWriter, stored_type, table_text
 from packager.kernel.llvm.legalize import replacement
 from packager.kernel.llvm.values import shuffle_mask, type_name, type_suffix
 from packager.kernel.maths.gates import AVX512_INTRINSICS
-from packager.kernel.memory import Buffer, Space
+from packager.kernel.memory import Buffer, MemorySpace
 
 # LLVM takes square time in a function's noalias pointers, and in values that are alive together.
 _MOST_PARAMETERS = 128
@@ -108,21 +108,21 @@ class _FunctionWriter(ControlWriter):
     def _base(self, buffer: Buffer) -> str:
         if buffer in self.pointers:
             return self.pointers[buffer]
-        if buffer.space is Space.ARGUMENT and len(self.parameters) >= _MOST_PARAMETERS:
+        if buffer.space is MemorySpace.ARGUMENT and len(self.parameters) >= _MOST_PARAMETERS:
             self.parameters["%slots"] = "  %slots = getelementptr ptr, ptr %arguments, i32 0"
             slot = self.assign(f"getelementptr ptr, ptr %slots, i32 {buffer.position}")
             return self.assign(f"load volatile ptr, ptr {slot}")  # or it is hoisted out of loops
         name = f"%{buffer.space.name.lower()}{buffer.position}"
-        if buffer.space is Space.ARGUMENT:
+        if buffer.space is MemorySpace.ARGUMENT:
             self.parameters[name] = (
                 f"  {name}.slot = getelementptr ptr, ptr %arguments, i32 {buffer.position}\n"
                 f"  {name} = load ptr, ptr {name}.slot"
             )
-        elif buffer.space is Space.SCRATCH:
+        elif buffer.space is MemorySpace.SCRATCH:
             self.parameters[name] = (
                 f"  {name} = getelementptr i8, ptr %scratch, i64 {buffer.position}"
             )
-        elif buffer.space is Space.STACK:
+        elif buffer.space is MemorySpace.STACK:
             name = self.fresh("%stack")
             size = buffer.position * buffer.dtype.size
             self.entry.append(f"  {name} = alloca [{size} x i8], align 64")

@@ -15,7 +15,7 @@ from packager.kernel.gpu.hardware import WIDEST_ACCESS
 from packager.kernel.llvm.control import ControlWriter, stored_type, table_text
 from packager.kernel.llvm.legalize import fits_word
 from packager.kernel.llvm.values import type_name
-from packager.kernel.memory import Buffer, Space
+from packager.kernel.memory import Buffer, MemorySpace
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _HALVES = "<2 x half>"
@@ -63,7 +63,7 @@ def _known(value: Expr) -> bool:
 
 class _EntryWriter(ControlWriter):
     def __init__(
-        self, kernel: GpuKernel, launch: gpu.Launch, symbol: str, unaligned: Collection[int]
+        self, kernel: GpuKernel, launch: gpu.GridProgram, symbol: str, unaligned: Collection[int]
     ) -> None:
         super().__init__(counts_in_words=True)
         self._kernel, self._launch = kernel, launch
@@ -149,11 +149,11 @@ class _EntryWriter(ControlWriter):
     def _base(self, buffer: Buffer) -> tuple[str, str, int]:
         """The pointer's type and name, and how many bytes after it the buffer starts."""
         match buffer.space:
-            case Space.ARGUMENT:
+            case MemorySpace.ARGUMENT:
                 return _GLOBAL, f"%argument{buffer.position}", 0
-            case Space.SCRATCH:
+            case MemorySpace.SCRATCH:
                 return _GLOBAL, "%own", buffer.position
-            case Space.SHARED:
+            case MemorySpace.SHARED:
                 return _SHARED, f"@{self._symbol}_shared", buffer.position
         if buffer not in self._tables:
             name = self._tables[buffer] = f"@{self._symbol}_table{len(self._tables)}"
@@ -173,7 +173,7 @@ class _EntryWriter(ControlWriter):
 
     def _alignment(self, buffer: Buffer, offset: Expr) -> int:
         """What the address is sure to be a multiple of. LLVM splits any access that is wider."""
-        if buffer.space is Space.ARGUMENT and buffer.position in self._unaligned:
+        if buffer.space is MemorySpace.ARGUMENT and buffer.position in self._unaligned:
             return buffer.dtype.size
         atoms, constant = e.linear_form(offset)
         return math.gcd(WIDEST_ACCESS, math.gcd(constant, *atoms.values()) * buffer.dtype.size)
@@ -185,7 +185,9 @@ class _EntryWriter(ControlWriter):
         self._bind_loaded(result, value)
 
     def _store(self, buffer: Buffer, offset: Expr, value: Expr) -> None:
-        self._written.add("%scratch" if buffer.space is Space.SCRATCH else self._base(buffer)[1])
+        self._written.add(
+            "%scratch" if buffer.space is MemorySpace.SCRATCH else self._base(buffer)[1]
+        )
         stored = self.typed(e.cast(value, stored_type(buffer.dtype)))
         address = " ".join(self._address(buffer, offset))
         self._instruction(f"store {stored}, {address}, align {self._alignment(buffer, offset)}")

@@ -22,7 +22,7 @@ from packager.kernel.maths.floats import (
     halves,
     with_sign,
 )
-from packager.kernel.memory import Buffer, Space
+from packager.kernel.memory import Buffer, MemorySpace
 
 _DIGIT_BITS = 26  # so that a digit times half a float64 is exact
 _WINDOW = 8  # digits of 2 / π that matter to any one argument
@@ -53,7 +53,10 @@ def _quarter_turn_terms(x: Expr) -> list[Expr]:
     first = e.maximum(field - (form.bias + form.fraction_bits + 2), 0) / _DIGIT_BITS
     scale = from_exponent_field(e.cast(form.bias - first * _DIGIT_BITS, form.integer), x.dtype)
     head, tail = halves(x * scale)
-    table, start = Buffer(x.dtype, Space.TABLE, data=_turn_digits()), e.cast(first, DType.INDEX)
+    table, start = (
+        Buffer(x.dtype, MemorySpace.TABLE, data=_turn_digits()),
+        e.cast(first, DType.INDEX),
+    )
     digits = [access.load(table, start + n) * unit for n, unit in enumerate(units)]
     terms = [head * digits[0]]
     for digit, before in zip(digits[1:], digits, strict=False):

@@ -10,7 +10,7 @@ from packager.ir.graph import Node
 from packager.kernel.sums import LONGEST_SUM
 from packager.topi.common.epilogue import Finish
 from packager.topi.template import Template
-from packager.topi.window import Slide, slides
+from packager.topi.window import WindowAxis, slides
 
 CHANNELS = 1  # the axis
 FEW_CHANNELS = 4  # up to here, separate planes read as well as channels-last does
@@ -32,7 +32,7 @@ def product_input_axes(conv: Node) -> dict[int, int]:
     return {} if conv.operands[0].shape[CHANNELS] <= FEW_CHANNELS else {0: CHANNELS}
 
 
-def window_of(template: Template[Any], kernel_shape: Sequence[int]) -> tuple[Slide, ...]:
+def window_of(template: Template[Any], kernel_shape: Sequence[int]) -> tuple[WindowAxis, ...]:
     """Of a pooling too."""
     attrs = {name: value for name, value in template.attrs.items() if name in _WINDOW_ATTRIBUTES}
     return slides(template.view(0).shape[2:], kernel_shape, **attrs)

@@ -30,9 +30,9 @@ from packager.topi.common.winograd_weights import (
     recovery_rounding,
 )
 from packager.topi.operators.convolution import is_phase_tap
-from packager.topi.window import Slide
+from packager.topi.window import WindowAxis
 
-Axes: TypeAlias = Sequence[tuple[Slide, Transform]]
+Axes: TypeAlias = Sequence[tuple[WindowAxis, Transform]]
 # Gives a vector of channels as float32, from the offset of channel 0. Spare lanes are zero.
 ChannelReader: TypeAlias = Callable[[Buffer, Expr], Expr]
 
@@ -134,7 +134,7 @@ class TileScreen:
         shape = [slide.taps if is_window else t.size for slide, t in self.axes]
         energy = k.local(self._zeros(DType.FLOAT64))
         with k.loop(math.prod(shape)) as cell:
-            at = list(map(Slide.source, slides, output, e.unravel(cell, shape)))
+            at = list(map(WindowAxis.source, slides, output, e.unravel(cell, shape)))
             # Padding adds nothing to a window. A transform may read the nearest pixel for it.
             with k.when(e.all_of(map(e.within, at, self.source.shape[2:]) if is_window else ())):
                 for read in self.each_vector():
@@ -147,7 +147,7 @@ class TileScreen:
         return self.total(k.get(energy))
 
 
-def _sentinels(slide: Slide, matrices: Transform) -> list[int]:
+def _sentinels(slide: WindowAxis, matrices: Transform) -> list[int]:
     """The fewest cells of a tile's axis such that one lies under each output's inner taps."""
     inner = inner_taps(slide.taps)
     cells = [inner[-1]]
@@ -157,7 +157,7 @@ def _sentinels(slide: Slide, matrices: Transform) -> list[int]:
     return cells
 
 
-def _meet_image(slide: Slide, matrices: Transform, first: Expr) -> Expr:
+def _meet_image(slide: WindowAxis, matrices: Transform, first: Expr) -> Expr:
     """Whether no output of a tile has all of its inner taps on padding.
 
     Then the pixel nearest to a sentinel on padding lies under the inner taps too.

@@ -30,7 +30,7 @@ from packager.topi.cpu.tiles import each_group, each_tile, tile_runs
 from packager.topi.operators.attention import ATTENTION, after_steps
 from packager.topi.template import Needs, Template
 from packager.topi.tensor import Position, Tensor
-from packager.topi.window import Slide
+from packager.topi.window import WindowAxis
 
 _MOST_ROWS = 12
 _MOST_VECTORS = 4
@@ -228,7 +228,7 @@ class _Writer:
                     k.store(self.query_copy.buffer, at, column)
 
     def _tiles(self, rows: int, vectors: int, depth: int) -> Iterator[tuple[Expr, Accumulators]]:
-        runs = tile_runs(Slide(rows, steps=rows), self.template.most_rows(vectors))
+        runs = tile_runs(WindowAxis(rows, steps=rows), self.template.most_rows(vectors))
         for start, run in each_tile(self.k, runs):
             yield start, Accumulators(self.k, run.size, vectors, depth)
 

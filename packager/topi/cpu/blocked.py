@@ -23,7 +23,7 @@ from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import FLOAT, Accumulators, Panels, tile_shapes
 from packager.topi.cpu.tile_output import Placing, prefetch_tile, store_tile
 from packager.topi.cpu.tiles import each_group, each_tile_from, tile_runs, tile_sizes
-from packager.topi.window import Slide
+from packager.topi.window import WindowAxis
 
 RUN = 8  # floats of one row that lie together in the copy; the depth is a multiple of it
 _RELATIVE_STEP = 0.93  # of a step's time in `dense`, whose loop is unrolled less
@@ -146,7 +146,7 @@ class _Writer:
         self, k: Kernel, product: BlockedProduct, s: BlockedSchedule, operands: Operands
     ) -> None:
         self.k, self.product, self.s, self.operands = k, product, s, operands
-        self.runs = tile_runs(Slide(product.rows, steps=product.rows), s.rows)
+        self.runs = tile_runs(WindowAxis(product.rows, steps=product.rows), s.rows)
         self.width = s.vectors * k.lanes
         self.groups = math.ceil(product.channels / self.width)
         self.passes = math.ceil(product.depth / s.depth)

@@ -23,7 +23,7 @@ from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import Accumulators, Lookahead, Panels, pack_panels
 from packager.topi.cpu.product import Product, ProductTemplate, Tile
 from packager.topi.template import Needs
-from packager.topi.window import Slide
+from packager.topi.window import WindowAxis
 
 _MANY_COLUMNS = 64  # from here, A is read often enough to repay a copy that lies along the depth
 _MANY_ROWS = 16  # with fewer, the time goes to reading the weights however the loops are cut
@@ -56,7 +56,7 @@ class Dense(ProductTemplate):
         count, rows = math.prod(m.batch_shape), math.prod(m.row_shape)
         row = e.variable(rows)
         stride = access.stride_along(m.a_offset(0, row, 0), row)
-        return Product(1, Slide(rows, steps=rows), m.columns, m.depth, stride, m.depth, count)
+        return Product(1, WindowAxis(rows, steps=rows), m.columns, m.depth, stride, m.depth, count)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         return pack_panels(weights if self.attrs.get("transb") else weights.T, self.target)

@@ -25,7 +25,7 @@ from packager.topi.cpu.gemm import Accumulators, Lookahead, Panels, pack_panels
 from packager.topi.cpu.image import Image, conv_epilogue, is_packable_conv, writes_planes
 from packager.topi.cpu.product import Product, ProductTemplate, Tile
 from packager.topi.template import Needs
-from packager.topi.window import Slide
+from packager.topi.window import WindowAxis
 
 _SLICE_DEPTH = 512
 
@@ -60,17 +60,17 @@ class Direct(ProductTemplate):
             pixel = e.variable(image.outputs)
             n, y, x = self.pixel(e.index(0), pixel)
             offset = image.source.offset((n, 0, image.down.source(y, 0), image.along.source(x, 0)))
-            line = Slide(image.outputs, steps=image.outputs)
+            line = WindowAxis(image.outputs, steps=image.outputs)
             return Product(1, line, *sizes, access.stride_along(offset, pixel), inputs, groups)
         stride = image.source.strides[3] * image.along.stride
         floats = inputs * math.prod(min(s.stride, s.taps) for s in (image.down, image.along))
         return Product(image.batch * image.down.steps, image.along, *sizes, stride, floats, groups)
 
     @property
-    def along_image(self) -> Slide:
+    def along_image(self) -> WindowAxis:
         """A line of the product, but never longer than one image of the batch."""
         pixels = self.image.outputs // self.image.batch
-        return Slide(pixels, steps=pixels) if self.is_one_line else self.image.along
+        return WindowAxis(pixels, steps=pixels) if self.is_one_line else self.image.along
 
     @cached_property
     def slices(self) -> int:

@@ -13,7 +13,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.lanes import transpose
-from packager.kernel.memory import Space, View
+from packager.kernel.memory import MemorySpace, View
 from packager.kernel.vectorize import Emitter
 from packager.topi.common.epilogue import Finish, FusedOutput
 from packager.topi.workload import Workload
@@ -114,5 +114,5 @@ class Epilogue:
     def prefetch(self, position: Sequence[Index]) -> None:
         """Start fetching what `store` will touch at that position."""
         for view in (*self._residuals, self._view):
-            if view.buffer.space is Space.ARGUMENT:
+            if view.buffer.space is MemorySpace.ARGUMENT:
                 self._k.prefetch(view.buffer, view.offset(position))

@@ -16,7 +16,7 @@ from packager.target import Target
 from packager.topi.common.convolution import CHANNELS, adding_bias, is_depthwise, window_of
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.template import Template
-from packager.topi.window import Slide
+from packager.topi.window import WindowAxis
 
 _TILE = 16  # outputs, about
 _MOST_WRITTEN_TAPS = 1 << 17  # a longer window would take minutes to compile
@@ -25,8 +25,8 @@ _MOST_WRITTEN_TAPS = 1 << 17  # a longer window would take minutes to compile
 @dataclass(frozen=True)
 class Image:
     source: View  # batch, channel, row, column
-    down: Slide
-    along: Slide
+    down: WindowAxis
+    along: WindowAxis
     is_flat: bool  # one-dimensional in the model, and given a single row here
 
     @staticmethod
@@ -35,7 +35,7 @@ class Image:
         if len(window) == 2:
             return Image(x, *window, is_flat=False)
         shape, strides = (*x.shape[:2], 1, x.shape[2]), (*x.strides[:2], 0, x.strides[2])
-        return Image(View(x.buffer, shape, strides), Slide(1), window[0], is_flat=True)
+        return Image(View(x.buffer, shape, strides), WindowAxis(1), window[0], is_flat=True)
 
     @property
     def batch(self) -> int:

@@ -18,7 +18,7 @@ from packager.topi.cpu.gemm import FLOAT, Accumulators, Lookahead, Panels, tile_
 from packager.topi.cpu.tile_output import prefetch_tile, store_tile
 from packager.topi.cpu.tiles import Blocks, Run, each_group, tile_runs, tile_sizes
 from packager.topi.template import Template
-from packager.topi.window import Slide
+from packager.topi.window import WindowAxis
 
 _TILE_CYCLES = 40  # to set up a tile and leave its loop
 _SLICE_STEPS = 24  # as costly as to put a tile's sums away and fetch them again
@@ -46,7 +46,7 @@ class Product:
     """`matrices` products, each of `lines` times `along.steps` rows."""
 
     lines: int
-    along: Slide
+    along: WindowAxis
     channels: int
     depth: int
     row_stride: int | None  # in A, if even

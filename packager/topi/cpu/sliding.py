@@ -11,7 +11,7 @@ from functools import cached_property
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
-from packager.kernel.memory import Space
+from packager.kernel.memory import MemorySpace
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue, Result
 from packager.topi.cpu.gemm import FLOAT
@@ -63,7 +63,7 @@ class Strip:
         source, down, along = self.image.source, self.image.down, self.image.along
         channel, row, start = self.channel + channels, self.row + rows, self.start + columns
         new_rows = range(max(0, down.taps - down.stride), down.taps)
-        for tap_row in new_rows if source.buffer.space is Space.ARGUMENT else ():
+        for tap_row in new_rows if source.buffer.space is MemorySpace.ARGUMENT else ():
             for column in range(self.run.size * along.stride):
                 at = (self.n, channel, down.source(row, tap_row), start * along.stride + column)
                 self.k.prefetch(source.buffer, source.offset(at))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
-from packager.topi.window import Slide
+from packager.topi.window import WindowAxis
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def halvings(total: int) -> list[int]:
     return sorted({math.ceil(total / 2**power) for power in range(total.bit_length() + 1)})
 
 
-def tile_runs(slide: Slide, most: int) -> list[Run]:
+def tile_runs(slide: WindowAxis, most: int) -> list[Run]:
     """Cover an axis with the fewest tiles of at most `most` outputs, as even as can be."""
     count = math.ceil(slide.steps / most)
     small, larger = divmod(slide.steps, count)

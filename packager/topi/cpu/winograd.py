@@ -50,7 +50,7 @@ from packager.topi.cpu.gemm import (
 from packager.topi.cpu.image import Image, conv_epilogue, is_packable_conv
 from packager.topi.cpu.tiles import each_group, tile_sizes
 from packager.topi.template import Needs, Template
-from packager.topi.window import Slide, sources
+from packager.topi.window import WindowAxis, sources
 
 _MOST_TILES = 128  # in a block
 _TILE_CYCLES = 25
@@ -85,7 +85,7 @@ class Winograd(Template[WinogradSchedule]):
         return Image.of(self, self.view(1).shape[2:])
 
     @cached_property
-    def _axes(self) -> tuple[tuple[Slide, Transform], ...]:
+    def _axes(self) -> tuple[tuple[WindowAxis, Transform], ...]:
         slides = (self.image.down, self.image.along)
         return tuple(
             (s, strided_transform(self.outputs if s.taps > 1 else 1, s.taps, s.stride))
@@ -405,7 +405,7 @@ def _in_memory_order(
 
 
 def _reach(
-    slide: Slide, matrices: Transform, tile: Expr
+    slide: WindowAxis, matrices: Transform, tile: Expr
 ) -> list[tuple[Expr, Callable[[Expr], Expr]]]:
     """Each input position under a tile, held inside the image, with what zeroes it if padding.
 

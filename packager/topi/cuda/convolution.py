@@ -14,14 +14,14 @@ from packager.topi.common.convolution import CHANNELS, product_input_axes
 from packager.topi.cuda.image import conv_epilogue, conv_window, is_float_conv, is_packable_conv
 from packager.topi.cuda.product import Product, pack_columns, packed_operand
 from packager.topi.cuda.sink import Sink
-from packager.topi.cuda.staging import ALWAYS, Operand
+from packager.topi.cuda.staging import ALWAYS, MatrixOperand
 from packager.topi.cuda.template import ProductTemplate
 from packager.topi.template import Needs
 from packager.topi.tensor import Position
-from packager.topi.window import Slide, sources
+from packager.topi.window import WindowAxis, sources
 
 
-def _is_inside(window: tuple[Slide, ...], at: list[Expr]) -> Expr:
+def _is_inside(window: tuple[WindowAxis, ...], at: list[Expr]) -> Expr:
     """Whether a window's tap is not on padding. Sides that have none need no test."""
     tests = []
     for slide, position in zip(window, at, strict=True):
@@ -79,7 +79,7 @@ class ImplicitGemm(ProductTemplate):
             n, *steps = e.unravel(row, pixels)
             return n, group * filters + column, *steps
 
-        a = Operand(
+        a = MatrixOperand(
             x.buffer,
             (math.prod(pixels), depth),
             locate,
@@ -91,6 +91,6 @@ class ImplicitGemm(ProductTemplate):
             b = packed_operand(w.buffer, groups, depth, filters)
         else:
             size = math.prod(w.shape) * w.buffer.dtype.size
-            b = Operand(w.buffer, (depth, filters), locate_weight, 1, size, runs_down=True)
+            b = MatrixOperand(w.buffer, (depth, filters), locate_weight, 1, size, runs_down=True)
         sink = Sink.through(conv_epilogue(self, filters), position)
         return Product(self.target, self.tiles, groups, filters, a, b, sink)

@@ -15,7 +15,7 @@ from packager.topi.common.dense import Matrices, has_packable_b, multiplies_matr
 from packager.topi.cuda.epilogue import Epilogue
 from packager.topi.cuda.product import Product, pack_columns, packed_operand
 from packager.topi.cuda.sink import Sink
-from packager.topi.cuda.staging import ALWAYS, Operand
+from packager.topi.cuda.staging import ALWAYS, MatrixOperand
 from packager.topi.cuda.template import ProductTemplate, are_float_tensors
 from packager.topi.template import Needs
 
@@ -44,10 +44,10 @@ class Dense(ProductTemplate):
         return Product(self.target, self.tiles, math.prod(m.batch_shape), m.columns, a, b, sink)
 
 
-def _operand(view: View, rows: int, offset: Callable[[Expr, Expr, Expr], Expr]) -> Operand:
+def _operand(view: View, rows: int, offset: Callable[[Expr, Expr, Expr], Expr]) -> MatrixOperand:
     runs_down = view.strides[-2] == 1 != view.strides[-1]
     axis = -2 if runs_down else -1
     run = view.shape[axis] if view.strides[axis] == 1 else 1
     size = math.prod(view.shape) * view.buffer.dtype.size
     shape = (rows, view.shape[-1])
-    return Operand(view.buffer, shape, lambda *i: (offset(*i), ALWAYS), run, size, runs_down)
+    return MatrixOperand(view.buffer, shape, lambda *i: (offset(*i), ALWAYS), run, size, runs_down)

@@ -23,7 +23,7 @@ from packager.topi.cuda.epilogue import Epilogue
 from packager.topi.cuda.image import conv_epilogue, conv_window, is_packable_conv, load_or_zero
 from packager.topi.cuda.template import CudaTemplate
 from packager.topi.template import Needs
-from packager.topi.window import Slide
+from packager.topi.window import WindowAxis
 
 _MOST_TAPS = 32  # along a row, as those are written out
 _MOST_WRITTEN_OUT = 9  # taps in all; a larger window loops over its rows
@@ -48,7 +48,7 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
         return Needs(CHANNELS, {0: CHANNELS}, packed_input=1) if is_depthwise(node) else None
 
     @cached_property
-    def _window(self) -> tuple[Slide, ...]:
+    def _window(self) -> tuple[WindowAxis, ...]:
         return conv_window(self)
 
     @cached_property

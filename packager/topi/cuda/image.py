@@ -14,7 +14,7 @@ from packager.kernel.memory import View
 from packager.topi.common.convolution import CHANNELS, adding_bias, window_of
 from packager.topi.cuda.epilogue import Epilogue
 from packager.topi.cuda.template import CudaTemplate, are_float_tensors
-from packager.topi.window import Slide
+from packager.topi.window import WindowAxis
 
 
 def is_float_conv(node: Node) -> bool:
@@ -25,7 +25,7 @@ def is_packable_conv(node: Node) -> bool:
     return is_float_conv(node) and node.operands[1].data is not None
 
 
-def conv_window(template: CudaTemplate[Any]) -> tuple[Slide, ...]:
+def conv_window(template: CudaTemplate[Any]) -> tuple[WindowAxis, ...]:
     return window_of(template, template.view(1).shape[2:])
 
 

@@ -25,7 +25,7 @@ from packager.target import Target
 from packager.target.description import Gpu
 from packager.topi.cuda import cost
 from packager.topi.cuda.sink import Finisher, Sink, total_of
-from packager.topi.cuda.staging import ALWAYS, Operand, Pipeline, Stager, Staging, steps_ahead
+from packager.topi.cuda.staging import ALWAYS, MatrixOperand, Pipeline, Stager, Staging, steps_ahead
 from packager.topi.cuda.tiles import ProductSchedule, Tiles
 
 _SIDES = (4, 8, 16, 32, 64, 128)
@@ -49,14 +49,16 @@ def pack_columns(weights: np.ndarray) -> np.ndarray:
     return np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, padding)])
 
 
-def packed_operand(buffer: Buffer, matrices: int, depth: int, columns: int) -> Operand:
+def packed_operand(buffer: Buffer, matrices: int, depth: int, columns: int) -> MatrixOperand:
     return dense_operand(View.dense(buffer, (matrices, depth, round_up(columns, _PACKED_COLUMNS))))
 
 
-def dense_operand(view: View) -> Operand:
+def dense_operand(view: View) -> MatrixOperand:
     _, rows, columns = view.shape
     size = math.prod(view.shape) * view.buffer.dtype.size
-    return Operand(view.buffer, (rows, columns), lambda *i: (view.offset(i), ALWAYS), columns, size)
+    return MatrixOperand(
+        view.buffer, (rows, columns), lambda *i: (view.offset(i), ALWAYS), columns, size
+    )
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,8 @@ class Product:
     tiles: type[Tiles]
     matrices: int
     columns: int
-    a: Operand
-    b: Operand
+    a: MatrixOperand
+    b: MatrixOperand
     sink: Sink
 
     @property

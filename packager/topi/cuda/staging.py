@@ -22,7 +22,7 @@ ALWAYS = e.equal(0, 0)
 
 
 @dataclass(frozen=True)
-class Operand:
+class MatrixOperand:
     """Matrices of one shape, which need not lie in memory as such."""
 
     buffer: Buffer
@@ -44,7 +44,7 @@ class Operand:
 class Staging:
     """How `threads` move one tile of an operand."""
 
-    operand: Operand
+    operand: MatrixOperand
     shape: tuple[int, int]
     dtype: DType  # in shared memory
     threads: int

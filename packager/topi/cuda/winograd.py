@@ -22,7 +22,7 @@ from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import WARP, round_up
 from packager.kernel.gpu.team import Team
 from packager.kernel.lanes import fold_lanes
-from packager.kernel.memory import Buffer, Space, View
+from packager.kernel.memory import Buffer, MemorySpace, View
 from packager.topi.common.convolution import CHANNELS, conv_flops
 from packager.topi.common.cook_toom import (
     Transform,
@@ -40,11 +40,11 @@ from packager.topi.cuda.epilogue import Epilogue
 from packager.topi.cuda.image import conv_epilogue, conv_window, is_packable_conv, load_or_zero
 from packager.topi.cuda.product import Product, dense_operand, pack_columns, packed_operand
 from packager.topi.cuda.sink import Sink
-from packager.topi.cuda.staging import Operand
+from packager.topi.cuda.staging import MatrixOperand
 from packager.topi.cuda.template import ProductTemplate
 from packager.topi.cuda.tiles import ProductSchedule
 from packager.topi.template import Needs
-from packager.topi.window import Slide, sources
+from packager.topi.window import WindowAxis, sources
 
 _LARGEST_IN_HALF = 4  # points along an axis: a larger transform rounds too much
 _THREADS = 128
@@ -70,7 +70,7 @@ class Winograd(ProductTemplate):
         return Needs(CHANNELS, {0: CHANNELS}, packed_input=1) if applies else None
 
     @cached_property
-    def _axes(self) -> list[tuple[Slide, Transform]]:
+    def _axes(self) -> list[tuple[WindowAxis, Transform]]:
         return [
             (s, transform(self.outputs if s.taps > 1 else 1, s.taps)) for s in conv_window(self)
         ]
@@ -122,7 +122,7 @@ class Winograd(ProductTemplate):
     @cached_property
     def product(self) -> Product:
         def unplaced(shape: Sequence[int], dtype: DType) -> View:
-            return View.dense(Buffer(dtype, Space.SCRATCH), shape)
+            return View.dense(Buffer(dtype, MemorySpace.SCRATCH), shape)
 
         return self._product(unplaced)[0]
 
@@ -218,7 +218,7 @@ class Winograd(ProductTemplate):
         return TileScreen(k, self._axes, x, *scales, width, each_vector, total)
 
     def _write_outputs(
-        self, k: GpuKernel, weights: Operand, results: View, verdicts: Buffer
+        self, k: GpuKernel, weights: MatrixOperand, results: View, verdicts: Buffer
     ) -> None:
         filters = self.view(1).shape[0]
         width = min(self._width(filters), self._epilogue.width)

@@ -12,7 +12,7 @@ from packager.kernel.access import guard, reduce
 from packager.kernel.expr import Expr
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Tensor, compute, require
-from packager.topi.window import Geometry, Slide, slides, sources
+from packager.topi.window import Geometry, WindowAxis, slides, sources
 
 OVERLAP_ADD = "OverlapAdd"
 
@@ -37,7 +37,7 @@ def convolution_window(
     group: int,
     kernel_shape: Sequence[int] | None,
     geometry: Geometry,
-) -> tuple[Slide, ...]:
+) -> tuple[WindowAxis, ...]:
     """Check that a convolution's inputs and attributes fit, and give its geometry."""
     require(
         x.rank == w.rank > 2 and group > 0 and x.shape[1] == w.shape[1] * group,
@@ -99,7 +99,7 @@ def transposed_window(
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
     **geometry: Unpack[Geometry],
-) -> list[Slide]:
+) -> list[WindowAxis]:
     """The window of the convolution that a ConvTranspose is the transpose of."""
     rank, auto_pad = len(extents), geometry.get("auto_pad", "NOTSET")
     # `slides` checks the attributes and fills in their defaults.
@@ -123,12 +123,12 @@ def transposed_window(
     return window
 
 
-def _landings(slide: Slide) -> int:
+def _landings(slide: WindowAxis) -> int:
     """How many pairs of a step and a tap can land on one position."""
     return math.ceil(slide.taps * math.gcd(slide.stride, slide.dilation) / slide.stride)
 
 
-def _landing(slide: Slide, position: Expr, number: Expr) -> tuple[Expr, Expr, Expr]:
+def _landing(slide: WindowAxis, position: Expr, number: Expr) -> tuple[Expr, Expr, Expr]:
     """Solve `slide.source(step, tap) == position`: whether that solution exists, step, tap."""
     common = math.gcd(slide.stride, slide.dilation)
     period, padded = slide.stride // common, position + slide.before
@@ -139,7 +139,7 @@ def _landing(slide: Slide, position: Expr, number: Expr) -> tuple[Expr, Expr, Ex
 
 
 def _overlap_sum(
-    window: Sequence[Slide],
+    window: Sequence[WindowAxis],
     position: Sequence[Expr],
     term: Callable[[Sequence[Expr], Sequence[Expr]], Expr],
 ) -> Expr:
@@ -190,7 +190,7 @@ def conv_transpose(
 
 
 @operator(OVERLAP_ADD, kind=Kind.STENCIL)
-def overlap_add(x: Tensor, b: Tensor | None = None, *, window: Sequence[Slide]) -> Tensor:
+def overlap_add(x: Tensor, b: Tensor | None = None, *, window: Sequence[WindowAxis]) -> Tensor:
     """Not ONNX's: the part of a ConvTranspose that is no matrix product.
 
     The channels of `x` hold all filters for the first tap, then all for the next.

@@ -14,13 +14,13 @@ from packager.topi.operators.convolution import convolution_window
 from packager.topi.operators.sampling import Sampler
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Tensor, compute, require
-from packager.topi.window import Geometry, Slide, slides, sources
+from packager.topi.window import Geometry, WindowAxis, slides, sources
 
 DEFORMED_PATCHES = "DeformedPatches"
 
 
 def _deformed(
-    x: Tensor, offset: Tensor, mask: Tensor | None, window: Sequence[Slide], offset_group: int
+    x: Tensor, offset: Tensor, mask: Tensor | None, window: Sequence[WindowAxis], offset_group: int
 ) -> Tensor:
     """What each tap sees, as [batch, channel, *tap, *step]."""
     rank, taps = len(window), [slide.taps for slide in window]

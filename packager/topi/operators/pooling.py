@@ -14,18 +14,22 @@ from packager.kernel.maths.power import power
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Position, Tensor, compute, require
 from packager.topi.wide_sums import from_sum
-from packager.topi.window import Geometry, Slide, slides, sources
+from packager.topi.window import Geometry, WindowAxis, slides, sources
 
 
 def _window(
     x: Tensor, kernel_shape: Sequence[int], ceil_mode: int, geometry: Geometry
-) -> tuple[Slide, ...]:
+) -> tuple[WindowAxis, ...]:
     require(x.rank > 2, f"the input {x.type} has no spatial axis")
     return slides(x.shape[2:], kernel_shape, ceil_mode=ceil_mode, **geometry)
 
 
 def _pooled(
-    x: Tensor, window: Sequence[Slide], kind: str, term: Callable[[Position], Expr], i: Position
+    x: Tensor,
+    window: Sequence[WindowAxis],
+    kind: str,
+    term: Callable[[Position], Expr],
+    i: Position,
 ) -> Expr:
     """Reduce `term(input position)` over the part of output `i`'s window that is in `x`."""
 
@@ -37,13 +41,13 @@ def _pooled(
     return reduce(kind, [slide.taps for slide in window], tap_term)
 
 
-def _pooled_shape(x: Tensor, window: Sequence[Slide]) -> tuple[int, ...]:
+def _pooled_shape(x: Tensor, window: Sequence[WindowAxis]) -> tuple[int, ...]:
     return (*x.shape[:2], *(slide.steps for slide in window))
 
 
 def _from_window_sums(
     x: Tensor,
-    window: Sequence[Slide],
+    window: Sequence[WindowAxis],
     term: Callable[[Expr], Expr],
     finish: Callable[[Expr, Position], Expr],
     may_underflow: bool = False,
@@ -58,7 +62,9 @@ def _from_window_sums(
     return from_sum(x, taps, sums, finish, may_underflow=may_underflow, dtype=x.dtype)
 
 
-def averaged_count(window: Sequence[Slide], steps: Sequence[Expr], count_include_pad: int) -> Expr:
+def averaged_count(
+    window: Sequence[WindowAxis], steps: Sequence[Expr], count_include_pad: int
+) -> Expr:
     """An average's divisor. What `ceil_mode` adds beyond the padding never counts."""
     count = e.index(1)
     for slide, step in zip(window, steps, strict=True):

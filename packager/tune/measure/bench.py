@@ -17,13 +17,13 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from packager.plan.arena import aligned
-from packager.tolerance import SINGLE, Accuracy
+from packager.support.tolerance import SINGLE, Accuracy
 from packager.topi.workload import Workload
-from packager.tune.measure.far_memory import cut
 from packager.tune.measure.operands import UNWRITTEN, Operand, with_margins
 from packager.tune.measure.programs import Loaded, Program
 from packager.tune.measure.race import race_bundles
-from packager.tune.measure.runner import Problem, Race, Recipe, RunError
+from packager.tune.measure.remote_memory import cut
+from packager.tune.measure.runner import KernelRecipe, Problem, Race, RunError
 from packager.tune.records import Status
 
 # Bytes where the kernels run: an array, or `FarBytes`.
@@ -65,7 +65,7 @@ class _Data:
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightCopies:
     """Copies of a kernel's constants: one sweep of the caches makes all of them cold."""
 
     algorithm: str | None
@@ -126,13 +126,15 @@ class Bench(ABC, Generic[_AnyHarness]):
             self._data.allowances = [operand.allowances(each) for operand, each in results]
         self._default = self._harness.load(default, problem.threads)
         self._default_weights = self._place_weights(problem.default, self._default_region)
-        self._own_weights: Weights | None = None
+        self._own_weights: WeightCopies | None = None
         start = time.monotonic()
         self._check(self._default, self._default_weights)
         self._harness.rest()
         return time.monotonic() - start
 
-    def measure(self, recipe: Recipe, program: Program, is_thorough: bool) -> tuple[float, float]:
+    def measure(
+        self, recipe: KernelRecipe, program: Program, is_thorough: bool
+    ) -> tuple[float, float]:
         """The candidate's seconds and the default's."""
         if self._own_weights is None or self._own_weights.algorithm != recipe.template.algorithm:
             self._own_weights = self._place_weights(recipe, self._own_region)
@@ -144,7 +146,7 @@ class Bench(ABC, Generic[_AnyHarness]):
         return default * (1 if recipe == self._problem.default else _ratio(pairs)), default
 
     @abstractmethod
-    def _pair_timer(self, kernel: Loaded, weights: Weights) -> PairTimer: ...
+    def _pair_timer(self, kernel: Loaded, weights: WeightCopies) -> PairTimer: ...
 
     def _accuracy(self, workload: Workload) -> Accuracy:
         return SINGLE
@@ -172,7 +174,7 @@ class Bench(ABC, Generic[_AnyHarness]):
             if not operand.is_constant:
                 memory[:] = content
 
-    def _place_weights(self, recipe: Recipe, region: Any) -> Weights:
+    def _place_weights(self, recipe: KernelRecipe, region: Any) -> WeightCopies:
         constants: dict[int, tuple[_Memory, int]] = {
             number: (self._data.inputs[number], operand.start)
             for number, operand in enumerate(self._inputs)
@@ -195,9 +197,9 @@ class Bench(ABC, Generic[_AnyHarness]):
                     constants[number] = memory, start
                 starts[number] = memory[start:]
             arguments.append(self._harness.arguments(starts))
-        return Weights(recipe.template.algorithm, arguments, size)
+        return WeightCopies(recipe.template.algorithm, arguments, size)
 
-    def _packed(self, recipe: Recipe, number: int) -> tuple[np.ndarray, int]:
+    def _packed(self, recipe: KernelRecipe, number: int) -> tuple[np.ndarray, int]:
         key = (recipe.template.algorithm, number)
         if key not in self._data.packed:
             template = recipe.template(self._problem.workload, self._problem.target)
@@ -215,7 +217,7 @@ class Bench(ABC, Generic[_AnyHarness]):
             raise RunError(Status.WRONG, f"the generic kernel gave status {status} on test data")
         return [np.asarray(memory) for memory in memories[len(inputs) :]]
 
-    def _check(self, kernel: Loaded, weights: Weights) -> None:
+    def _check(self, kernel: Loaded, weights: WeightCopies) -> None:
         for memory in (*self._output_memories, self._harness.scratch):
             memory.fill(UNWRITTEN)
         if status := self._harness.run(kernel, weights.arguments[0]):
@@ -240,7 +242,7 @@ class Bench(ABC, Generic[_AnyHarness]):
         return self._data.allowed_mismatches
 
     def _sample(
-        self, kernel: Loaded, weights: Weights, effort: _Effort
+        self, kernel: Loaded, weights: WeightCopies, effort: _Effort
     ) -> list[tuple[float, float]]:
         time_pair = self._pair_timer(kernel, weights)
         pairs: list[tuple[float, float]] = []

@@ -19,14 +19,14 @@ from pathlib import Path
 from typing import Any
 
 from packager.errors import PackagerError
-from packager.notices import logger
+from packager.runtime.version import VERSION
+from packager.support.notices import logger
 from packager.target import Target
 from packager.tune.measure import cluster_worker
 from packager.tune.measure.budget import NEVER, Deadline
 from packager.tune.measure.cluster_worker import Request
 from packager.tune.measure.local import Machine
 from packager.tune.measure.runner import Job, Outcome, Race
-from packager.version import VERSION
 
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.02

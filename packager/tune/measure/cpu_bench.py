@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from packager.tune.measure.bench import Bench, PairTimer, Weights
+from packager.tune.measure.bench import Bench, PairTimer, WeightCopies
 from packager.tune.measure.cpu_harness import CpuHarness
 from packager.tune.measure.programs import Loaded
 from packager.tune.measure.remote_harness import RemoteHarness
@@ -21,7 +21,7 @@ class CpuBench(Bench[CpuHarness | RemoteHarness]):
     def __init__(self, harness: RemoteHarness | None = None) -> None:
         super().__init__(harness or CpuHarness())
 
-    def _pair_timer(self, kernel: Loaded, weights: Weights) -> PairTimer:
+    def _pair_timer(self, kernel: Loaded, weights: WeightCopies) -> PairTimer:
         harness, problem = self._harness, self._problem
         footprint = min(problem.footprint, _MOST_FOOTPRINT)
         ballast: Any = self._ballast.take(footprint)

@@ -8,9 +8,9 @@ cache, and their weights too only if the whole model fits in it.
 from __future__ import annotations
 
 from packager.ir.dtype import DType
-from packager.tolerance import SINGLE, Accuracy
+from packager.support.tolerance import SINGLE, Accuracy
 from packager.topi.workload import Workload
-from packager.tune.measure.bench import Bench, PairTimer, Weights
+from packager.tune.measure.bench import Bench, PairTimer, WeightCopies
 from packager.tune.measure.gpu_device import GpuDevice
 from packager.tune.measure.gpu_harness import GpuHarness
 from packager.tune.measure.operands import HALF_OPERATOR
@@ -31,7 +31,7 @@ class GpuBench(Bench[GpuHarness]):
         dtypes = {argument.type.dtype for argument in (*workload.inputs, *workload.outputs)}
         return HALF_OPERATOR if DType.FLOAT16 in dtypes else SINGLE
 
-    def _pair_timer(self, kernel: Loaded, weights: Weights) -> PairTimer:
+    def _pair_timer(self, kernel: Loaded, weights: WeightCopies) -> PairTimer:
         harness, defaults = self._harness, self._default_weights
         rough = harness.time(self._default, defaults.arguments[:1], lambda: None)
         copies = min(len(weights.arguments), len(defaults.arguments))

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from packager.errors import PackagerError
-from packager.system import usable_cores
-from packager.tune.measure.far_memory import FarBytes, copied
+from packager.runtime.system import usable_cores
 from packager.tune.measure.gpu_device import open_gpu
 from packager.tune.measure.programs import Loaded, Program
+from packager.tune.measure.remote_memory import RemoteBuffer, copied
 from packager.tune.measure.runner import RunError
 from packager.tune.records import Status
 
@@ -48,7 +48,7 @@ _TICK = 1e-7  # seconds: below what events can tell
 _WORD = 4
 
 
-class _Region:
+class _DeviceMemory:
     """Memory that is used again from one candidate to the next."""
 
     def __init__(self, harness: GpuHarness) -> None:
@@ -56,11 +56,11 @@ class _Region:
         self._allocation: Any = None
         self._bytes = 0
 
-    def take(self, size: int) -> FarBytes:
+    def take(self, size: int) -> RemoteBuffer:
         if self._allocation is None or size > self._bytes:
             self._allocation = None  # which frees it
             self._allocation, self._bytes = self._harness.allocate(max(size, 1)), size
-        return FarBytes(self._harness, int(self._allocation), size)
+        return RemoteBuffer(self._harness, int(self._allocation), size)
 
 
 class GpuHarness:
@@ -90,10 +90,10 @@ class GpuHarness:
                 "  free some of it, then repeat this command: it goes on from the log"
             ) from None
 
-    def region(self) -> _Region:
-        return _Region(self)
+    def region(self) -> _DeviceMemory:
+        return _DeviceMemory(self)
 
-    def hold(self, arrays: Sequence[np.ndarray]) -> list[FarBytes]:
+    def hold(self, arrays: Sequence[np.ndarray]) -> list[RemoteBuffer]:
         return copied(arrays, self._held.take)
 
     def read(self, address: int, size: int) -> np.ndarray:
@@ -123,7 +123,7 @@ class GpuHarness:
         functions = [module.get_function(launch.entry) for launch in program.launches]
         return Loaded(functions, program, module)
 
-    def arguments(self, arrays: Sequence[FarBytes]) -> list[int]:
+    def arguments(self, arrays: Sequence[RemoteBuffer]) -> list[int]:
         return [array.address for array in arrays]
 
     def run(self, kernel: Loaded, arguments: Sequence[int]) -> int:

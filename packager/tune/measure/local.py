@@ -11,7 +11,8 @@ from pathlib import Path
 from llvmlite import binding
 
 from packager.errors import PackagerError
-from packager.notices import logger
+from packager.runtime.version import VERSION
+from packager.support.notices import logger
 from packager.target import Target, resolve_target
 from packager.target.gpus import ANY_GPU, ARCHITECTURES, GPU_NAMES
 from packager.tune.measure.child import Child
@@ -19,7 +20,6 @@ from packager.tune.measure.child_runner import ASK_SECONDS, ChildRunner
 from packager.tune.measure.cpu_bench import CpuBench
 from packager.tune.measure.gpu_bench import GpuBench
 from packager.tune.measure.gpu_device import GpuDevice
-from packager.version import VERSION
 
 
 @dataclass(frozen=True)

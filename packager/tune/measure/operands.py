@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from packager.ir.dtype import DType
-from packager.tolerance import HALF, SINGLE, Accuracy, error_scales
+from packager.support.tolerance import HALF, SINGLE, Accuracy, error_scales
 from packager.topi.workload import Argument
 
 HALF_OPERATOR = replace(HALF, tolerance=5e-3)  # what --precision fp16 promises of an operator

@@ -20,7 +20,7 @@ from packager.topi.workload import Workload
 from packager.tune.measure.budget import Deadline
 from packager.tune.measure.child import Child
 from packager.tune.measure.operands import Operand
-from packager.tune.measure.runner import Problem, Recipe, RunError
+from packager.tune.measure.runner import KernelRecipe, Problem, RunError
 from packager.tune.records import Status
 
 SYMBOL = "candidate"
@@ -29,7 +29,7 @@ _MOST_WORKERS = 8
 _COMPILE_SECONDS = 120
 _MOST_KEPT = 4096  # programs, of a few kB each
 
-_Order: TypeAlias = tuple[Workload, Target, Recipe | None]
+_Order: TypeAlias = tuple[Workload, Target, KernelRecipe | None]
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _Worker:
     def __init__(self) -> None:
         self._compiler = cache(Compiler)  # its worker ends when this process closes the pipe
 
-    def compile(self, workload: Workload, target: Target, recipe: Recipe | None) -> Program:
+    def compile(self, workload: Workload, target: Target, recipe: KernelRecipe | None) -> Program:
         choice = Choice(workload)
         if recipe:
             choice = Choice(workload, recipe.template(workload, target), recipe.schedule)
@@ -88,8 +88,8 @@ class Programs:
         self._kept: dict[_Order, Program] = {}
 
     def compile(
-        self, problem: Problem, recipes: Iterable[Recipe | None], deadline: Deadline
-    ) -> dict[Recipe | None, Program | RunError]:
+        self, problem: Problem, recipes: Iterable[KernelRecipe | None], deadline: Deadline
+    ) -> dict[KernelRecipe | None, Program | RunError]:
         """The recipe None is the generic tier's kernel. Returns once every worker is idle."""
         if len(self._kept) > _MOST_KEPT:
             self._kept.clear()

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from packager import runtime
+from packager.runtime.model import Model, load, profile
+from packager.runtime.signature import TensorInfo
 from packager.tune.measure.runner import Race
 
 _LOADS = 4  # where memory happens to lie shifts a kernel's time, so each load counts a little
@@ -18,11 +19,11 @@ _FEWEST_TURNS, _MOST_TURNS = 2, 30  # for each load
 _RUNS_A_TURN = 3  # after one that brings the bundle back into the caches
 _TICK = 1e-9
 
-_Load = Callable[[Path, int], runtime.Model]
+_Load = Callable[[Path, int], Model]
 
 
 def race_bundles(
-    untuned: Path, tuned: Path, threads: int, load: _Load = runtime.load, seconds: float = math.inf
+    untuned: Path, tuned: Path, threads: int, load: _Load = load, seconds: float = math.inf
 ) -> Race:
     """With few `seconds`, each load gets less time, and the later ones are left out."""
     start, turns = time.monotonic(), []
@@ -48,8 +49,8 @@ def _take_turns(
         return turns
 
 
-def _turn(model: runtime.Model, inputs: dict[str, np.ndarray]) -> np.ndarray:
-    runs = [runtime.profile(model, inputs) for _ in range(1 + _RUNS_A_TURN)]
+def _turn(model: Model, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    runs = [profile(model, inputs) for _ in range(1 + _RUNS_A_TURN)]
     return np.asarray(np.median(runs[1:], axis=0))
 
 
@@ -58,7 +59,7 @@ def _paired(seconds: np.ndarray) -> tuple[float, float]:
     return untuned, untuned * float(np.median(seconds[:, 1] / seconds[:, 0]))
 
 
-def _random(info: runtime.TensorInfo, rng: np.random.Generator) -> np.ndarray:
+def _random(info: TensorInfo, rng: np.random.Generator) -> np.ndarray:
     is_whole = info.dtype.kind in "biu"
     values = rng.integers(2, size=info.shape) if is_whole else rng.standard_normal(info.shape)
     return np.asarray(values).astype(info.dtype)

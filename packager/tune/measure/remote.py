@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from packager.errors import PackagerError
-from packager.notices import logger
 from packager.remote.abi import Abi
 from packager.remote.connection import CrashError
 from packager.remote.driver import Driver
 from packager.remote.model import RemoteModel
-from packager.remote.place import Place
-from packager.system import usable_cores
+from packager.remote.site import RemoteSite
+from packager.runtime.system import usable_cores
+from packager.support.notices import logger
 from packager.target import Target
 from packager.tune.measure.child import Child
 from packager.tune.measure.child_runner import ChildRunner
@@ -22,7 +22,7 @@ from packager.tune.measure.cpu_bench import CpuBench
 from packager.tune.measure.programs import Program
 from packager.tune.measure.race import race_bundles
 from packager.tune.measure.remote_harness import RemoteHarness
-from packager.tune.measure.runner import Problem, Race, Recipe, RunError
+from packager.tune.measure.runner import KernelRecipe, Problem, Race, RunError
 from packager.tune.records import Status
 
 _ASK_SECONDS = 120
@@ -31,7 +31,7 @@ _ASK_SECONDS = 120
 class _RemoteBench(CpuBench):
     """It keeps one connection, until a candidate fails and its child process is replaced."""
 
-    def __init__(self, place: Place, abi: Abi) -> None:
+    def __init__(self, place: RemoteSite, abi: Abi) -> None:
         self._driver = Driver(place, abi)
         self._remote = RemoteHarness(self._driver)
         super().__init__(self._remote)
@@ -51,7 +51,9 @@ class _RemoteBench(CpuBench):
         with _crash_as_outcome():
             return super().prepare(problem, reference, default)
 
-    def measure(self, recipe: Recipe, program: Program, is_thorough: bool) -> tuple[float, float]:
+    def measure(
+        self, recipe: KernelRecipe, program: Program, is_thorough: bool
+    ) -> tuple[float, float]:
         with _crash_as_outcome():
             return super().measure(recipe, program, is_thorough)
 
@@ -68,7 +70,7 @@ def _crash_as_outcome() -> Iterator[None]:
 class RemoteRunner(ChildRunner):
     patience = 6  # a trial also links its kernel, and sends data both ways
 
-    def __init__(self, place: Place, variants: Sequence[Target]) -> None:
+    def __init__(self, place: RemoteSite, variants: Sequence[Target]) -> None:
         """`target` becomes the first of the variants that can run there."""
         if variants[0].gpu:
             raise PackagerError(
@@ -98,7 +100,7 @@ class RemoteRunner(ChildRunner):
     def compilers(self) -> int:
         return usable_cores()
 
-    def _first_runnable(self, variants: Sequence[Target], place: Place) -> Target:
+    def _first_runnable(self, variants: Sequence[Target], place: RemoteSite) -> Target:
         for target in variants:
             if not (missing := self._bench.call("lacks", target.features, limit=_ASK_SECONDS)):
                 return target

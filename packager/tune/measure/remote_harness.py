@@ -12,10 +12,10 @@ import numpy as np
 
 from packager.emit.link import link_module
 from packager.errors import PackagerError
-from packager.remote.driver import Block, Driver
+from packager.remote.driver import Driver, GuardedMemory
 from packager.tune.measure.cpu_harness import link_harness, scratch_stride
-from packager.tune.measure.far_memory import FarBytes, copied
 from packager.tune.measure.programs import SYMBOL, Loaded, Program
+from packager.tune.measure.remote_memory import RemoteBuffer, copied
 
 # A kernel's own symbol is hidden.
 _KERNEL_SOURCE = f"""
@@ -25,17 +25,17 @@ __attribute__((visibility("default"))) packager_kernel *kernel_address(void) {{ 
 """
 
 
-class _Region:
+class _RemoteMemory:
     def __init__(self, harness: RemoteHarness) -> None:
         self._harness = harness
-        self._block: Block | None = None
+        self._block: GuardedMemory | None = None
 
-    def take(self, size: int) -> FarBytes:
+    def take(self, size: int) -> RemoteBuffer:
         if self._block is None or size > self._block.bytes:
             if self._block:
                 self._harness.driver.unmap(self._block)
             self._block = self._harness.driver.map(size)
-        return FarBytes(self._harness, self._block.start, size)
+        return RemoteBuffer(self._harness, self._block.start, size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +62,10 @@ class RemoteHarness:
     def has(self, feature: str) -> bool:
         return bool(self._call("has", *self._pass(f"{feature}\0".encode())))
 
-    def region(self) -> _Region:
-        return _Region(self)
+    def region(self) -> _RemoteMemory:
+        return _RemoteMemory(self)
 
-    def hold(self, arrays: Sequence[np.ndarray]) -> list[FarBytes]:
+    def hold(self, arrays: Sequence[np.ndarray]) -> list[RemoteBuffer]:
         return copied(arrays, self._held.take)
 
     def read(self, address: int, size: int) -> np.ndarray:
@@ -99,10 +99,12 @@ class RemoteHarness:
         function = driver.symbol(library.handle, "kernel_address")
         return Loaded(driver.call(function, returns=driver.abi.word_format), program, library)
 
-    def arguments(self, arrays: Sequence[FarBytes]) -> bytes:
+    def arguments(self, arrays: Sequence[RemoteBuffer]) -> bytes:
         return self.driver.words(*(array.address for array in arrays))
 
-    def spans(self, read: Sequence[FarBytes], written: Sequence[FarBytes] = ()) -> list[bytes]:
+    def spans(
+        self, read: Sequence[RemoteBuffer], written: Sequence[RemoteBuffer] = ()
+    ) -> list[bytes]:
         sides = enumerate((read, written))
         return [self.driver.words(a.address, a.size, side) for side, each in sides for a in each]
 

@@ -15,7 +15,7 @@ from packager.tune.records import Status
 
 
 @dataclass(frozen=True)
-class Recipe:
+class KernelRecipe:
     """How to write one candidate's kernel."""
 
     template: type[Template[Any]]
@@ -31,19 +31,19 @@ class Problem:
     threads: int
     packed: tuple[int, ...]  # the arguments that the template packs
     footprint: int  # bytes that the model touches between two calls of this kernel
-    default: Recipe
+    default: KernelRecipe
 
 
 @dataclass(frozen=True)
 class Job:
     problem: Problem
-    recipes: tuple[Recipe, ...]
+    recipes: tuple[KernelRecipe, ...]
     is_thorough: bool = False  # take several times as many samples
 
 
 @dataclass(frozen=True)
 class Outcome:
-    recipe: Recipe
+    recipe: KernelRecipe
     status: Status = Status.OK
     seconds: float | None = None
     default_seconds: float | None = None

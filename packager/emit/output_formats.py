@@ -19,17 +19,17 @@ _MOST_EMBEDDED_BYTES = 1_900_000_000
 
 
 @dataclass(frozen=True)
-class Forms:
+class OutputFormats:
     static: bool = False
     embed_params: bool = False
     wheel: bool = False
     wheel_version: str | None = None
 
 
-PLAIN = Forms()
+PLAIN = OutputFormats()
 
 
-def check_forms(forms: Forms, name: str) -> None:
+def check_forms(forms: OutputFormats, name: str) -> None:
     if forms.wheel:
         check_python_name(name)
     if (version := forms.wheel_version) is None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from string import Template
 
-PACKAGE = Path(__file__).resolve().parent
+PACKAGE = Path(__file__).resolve().parents[1]
 _ROOT = PACKAGE if (PACKAGE / "runtime_c").is_dir() else PACKAGE.parent
 
 RUNTIME_C = _ROOT / "runtime_c"

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from packager.errors import PackagerError
-from packager.manifest import GRAPH_FILE, PARAMS_FILE, library_file, read_manifest
+from packager.runtime.manifest import GRAPH_FILE, PARAMS_FILE, library_file, read_manifest
 
 _MOST_LINKS = 40  # that Linux follows
 

@@ -23,19 +23,19 @@ class _AddressSpace(Protocol):
 
 
 @dataclass(frozen=True)
-class FarBytes:
+class RemoteBuffer:
     space: _AddressSpace
     address: int
     size: int
 
-    def __getitem__(self, part: slice) -> FarBytes:
+    def __getitem__(self, part: slice) -> RemoteBuffer:
         span = range(self.size)[part]
-        return FarBytes(self.space, self.address + span.start, len(span))
+        return RemoteBuffer(self.space, self.address + span.start, len(span))
 
-    def __setitem__(self, part: slice, content: np.ndarray | FarBytes) -> None:
+    def __setitem__(self, part: slice, content: np.ndarray | RemoteBuffer) -> None:
         place = self[part]
         assert place.size == content.size
-        if isinstance(content, FarBytes):
+        if isinstance(content, RemoteBuffer):
             self.space.copy(place.address, content.address, place.size)
         else:
             self.space.write(place.address, content)
@@ -47,7 +47,7 @@ class FarBytes:
         self.space.fill(self.address, self.size, byte)
 
 
-_Bytes = TypeVar("_Bytes", np.ndarray, FarBytes)
+_Bytes = TypeVar("_Bytes", np.ndarray, RemoteBuffer)
 
 
 def cut(memory: _Bytes, sizes: Sequence[int]) -> list[_Bytes]:
@@ -56,7 +56,7 @@ def cut(memory: _Bytes, sizes: Sequence[int]) -> list[_Bytes]:
     return [memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 
-def copied(arrays: Sequence[np.ndarray], take: Callable[[int], FarBytes]) -> list[FarBytes]:
+def copied(arrays: Sequence[np.ndarray], take: Callable[[int], RemoteBuffer]) -> list[RemoteBuffer]:
     """The arrays, side by side in memory from `take`."""
     sizes = [array.size for array in arrays]
     copies = cut(take(sum(map(aligned, sizes))), sizes)

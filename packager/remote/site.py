@@ -19,7 +19,7 @@ _SSH_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Place:
+class RemoteSite:
     runner: tuple[str, ...]  # the words before the program, on whichever machine runs it
     ssh: str | None
 
@@ -37,7 +37,7 @@ class Place:
         return ["ssh", *_SSH_OPTIONS, "--", self.ssh, "sh"] if self.ssh else ["/bin/sh"]
 
 
-def place_of(runner: str | None, ssh: str | None) -> Place | None:
+def place_of(runner: str | None, ssh: str | None) -> RemoteSite | None:
     """None if neither is given."""
     if runner is None and ssh is None:
         return None
@@ -46,7 +46,7 @@ def place_of(runner: str | None, ssh: str | None) -> Place | None:
             f"--ssh cannot be {ssh!r}\n"
             "  give HOST, USER@HOST or ssh://USER@HOST:PORT; options go in ~/.ssh/config"
         )
-    return Place(() if runner is None else _words(runner), ssh)
+    return RemoteSite(() if runner is None else _words(runner), ssh)
 
 
 def _words(runner: object) -> tuple[str, ...]:
