@@ -5,6 +5,7 @@
 # make test-oldest           the quick tests, on the lower bounds of the dependencies; needs Python 3.11
 # make test-gpu              every test that runs a CUDA kernel, on this machine's GPU
 # make conformance           run all of ONNX's cases, and write the table in docs/operators.md
+# make kernel-diff BASE=REV  list the generated kernels that differ from that commit's; ONLY=REGEX picks builds
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -12,7 +13,7 @@ DEMO := build/demo
 OLDEST := build/oldest
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-full test-oldest test-gpu conformance lint clean
+.PHONY: demo test test-full test-oldest test-gpu conformance kernel-diff lint clean
 
 demo: .venv/installed-verify
 ifdef MODEL
@@ -48,6 +49,9 @@ test-gpu: .venv/installed-dev
 
 conformance: .venv/installed-dev
 	$(BIN)/python -m conformance -j 2 --table docs/operators.md
+
+kernel-diff: .venv/installed-dev
+	PYTHONPATH=tests/helpers ORT_DISABLE_TELEMETRY=1 $(BIN)/python -m kernel_diff "$$BASE" --only "$$ONLY"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
