@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,8 +25,8 @@ from packager.commands.console.exits import exit_status
 from packager.commands.running.inputs import random_inputs
 from packager.commands.running.timing import cpu_name, seconds_of
 from packager.emit.bundle import write_bundle
-from packager.pipeline import bindings_of, emit, lower
-from packager.plan.dump import Dump
+from packager.import_.inputs import Bindings
+from packager.pipeline import LoweringOptions, emit, lower
 from packager.plan.program import Settings, plan_program
 from packager.plan.sharing import groups_sharing_weights
 from packager.runtime.manifest import read_manifest
@@ -39,19 +40,17 @@ BUILDS = ("portable", "same algorithms", "own algorithms")
 def build_levels(model: Path, folder: Path) -> Iterator[tuple[str, list[Path]]]:
     """For each level that this CPU has, the bundles of BUILDS."""
     targets = resolve_variants("x86-64")
-    dump, quiet = Dump(), lambda *_: None
-    bindings = bindings_of(None, fixed_dimensions(model), None, None)
-    lowered = lower(model, bindings, 3, (), dump, quiet)
+    lowered = lower(model, LoweringOptions(Bindings(dim=fixed_dimensions(model))))
     groups = groups_sharing_weights(lowered.calls)
-    shared = Advice(None, None, is_strict=False).shared_chooser(groups, targets)
-    settings = Settings("model", targets[0], 3, shared, dump, quiet, targets[1:])
+    shared = Advice((), None, is_strict=False).shared_chooser(groups, targets)
+    settings = Settings("model", targets[0], 3, shared, fallbacks=targets[1:])
     plan = plan_program([lowered], settings)
     for index in range(targets.index(resolve_target("x86-64")), len(targets)):
         variant = plan.variants[index]
         bundles = [folder / f"{index}-{number}" for number in range(len(BUILDS))]
-        write_bundle(plan.with_variants(*plan.variants[index:]), bundles[0])
+        write_bundle(replace(plan, variants=plan.variants[index:]), bundles[0])
         for choose, bundle in zip((shared, default_choice), bundles[1:], strict=True):
-            emit([lowered], Settings("model", variant.target, 3, choose, dump, quiet), bundle)
+            emit([lowered], Settings("model", variant.target, 3, choose), bundle)
         yield variant.target.name, bundles
 
 

@@ -27,8 +27,8 @@ from benchmarks.models import find_models, fixed_dimensions
 from packager.commands.console import flags
 from packager.commands.console.exits import exit_status
 from packager.commands.running.timing import cpu_name
-from packager.pipeline import bindings_of, lower
-from packager.plan.dump import Dump
+from packager.import_.inputs import Bindings
+from packager.pipeline import LoweringOptions, lower
 from packager.target import resolve_target
 from packager.tune.cost_models import cost_model_named
 from packager.tune.log_file import LogWriter, read_log
@@ -139,8 +139,7 @@ def _search(folder: Path, names: Sequence[str], logs: Path, threads: int) -> Non
 
 
 def _tasks(model: Path, threads: int) -> list[Task]:
-    bindings = bindings_of(None, fixed_dimensions(model), None, None)
-    calls = lower(model, bindings, 3, (), Dump(None), lambda *_: None).calls
+    calls = lower(model, LoweringOptions(Bindings(dim=fixed_dimensions(model)))).calls
     return find_tasks(calls, resolve_target("host"), threads)
 
 

@@ -9,11 +9,20 @@ from typing import TYPE_CHECKING
 
 from packager.emit.destination import Destination
 from packager.emit.naming import check_name, default_name
-from packager.emit.provenance import BuildRequest, Flags, is_current
+from packager.emit.provenance import Provenance
+from packager.emit.request import BuildRequest, Flags
 from packager.errors import require_compiler
 from packager.runtime.manifest import read_manifest
 from packager.runtime.system import process_libc
-from packager.support.arguments import as_list, as_model, as_path, check_bindings, check_progress
+from packager.support.arguments import (
+    PathLike,
+    as_list,
+    as_model,
+    as_path,
+    check_bindings,
+    check_progress,
+)
+from packager.support.notices import Progress, ignore_progress
 from packager.target import resolve_variants
 from packager.target.catalog import PORTABLE
 from packager.target.host import host_architecture
@@ -21,8 +30,6 @@ from packager.target.host import host_architecture
 if TYPE_CHECKING:
     import onnx
     from numpy.typing import ArrayLike
-
-    from packager.pipeline import PathLike, Progress
 
 
 def build(
@@ -96,15 +103,17 @@ def build(
     )
     logs = as_list("tuning_log", tuning_log)
     paths = dict.fromkeys(as_path("tuning_log", log) for log in logs)
-    recipe = BuildRequest(source, list(paths), flags, targets)
-    is_needed = bool(force) or dump_ir is not None or not is_current(folder, recipe)
+    request = BuildRequest(source, list(paths), flags, targets)
+    provenance = Provenance(request)
+    is_needed = bool(force) or dump_ir is not None or not provenance.is_up_to_date(folder)
     if is_needed:
         from packager.pipeline import compile_model
 
-        compile_model(recipe, destination, progress or (lambda *_: None))
+        compile_model(provenance, destination, progress or ignore_progress)
     if depfile is not None or stamp is not None:
-        inputs = recipe.files(read_manifest(folder)["build"]["model"]["data_files"])
-        destination.check(name, inputs)
+        inputs = request.files(read_manifest(folder)["build"]["model"]["data_files"])
+        if not is_needed:  # or the build has checked
+            destination.check(name, inputs)
         destination.mark_done(inputs, start_ns)
     return is_needed
 

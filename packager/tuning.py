@@ -12,12 +12,14 @@ import onnx
 from numpy.typing import ArrayLike
 
 from packager.errors import PackagerError
+from packager.import_.inputs import Bindings
 from packager.import_.source import Source
-from packager.pipeline import PathLike, Progress, bindings_of, device_of, emit, lower_shapes
-from packager.plan.dump import Dump
+from packager.pipeline import LoweringOptions, device_of, emit, lower_shapes
 from packager.plan.program import Settings
 from packager.remote.site import place_of
 from packager.support.arguments import (
+    PathLike,
+    as_list,
     as_model,
     as_path,
     check_bindings,
@@ -26,7 +28,7 @@ from packager.support.arguments import (
     check_seconds,
 )
 from packager.support.files import Use, refuse_overwriting
-from packager.support.notices import logger
+from packager.support.notices import Progress, ignore_progress, logger
 from packager.target import resolve_target, resolve_variants
 from packager.topi.selection import Chooser
 from packager.tune.cost_models import cost_model_named
@@ -75,7 +77,7 @@ def autotune(
     The keywords mirror the flags of `packager tune`, and `progress` is as for `build`.
     Returns the table of gains, as text for people.
     """
-    start, report = time.monotonic(), progress or (lambda *_: None)
+    start, report = time.monotonic(), progress or ignore_progress
     _check_numbers(threads, trials, time_budget, early_stopping, seed)
     model, log = as_model(model), as_path("log", log)
     check_bindings(input_shapes, dim, const)
@@ -89,19 +91,21 @@ def autotune(
     make_model = cost_model_named(cost_model)
     if machine.gpu:
         threads = 1  # they do nothing there, so one count serves every build
-    bindings = bindings_of(input_shapes, None, const, output_names, input_names)
+    outputs = as_list("output_names", output_names or ())
+    inputs = as_list("input_names", input_names or ())
+    bindings = Bindings(input_shapes or {}, {}, const or {}, outputs, inputs)
+    disabled = as_list("disable_pass", disable_pass)
+    options = LoweringOptions(bindings, opt_level, disabled, device_of(machine), progress=report)
     source = Source(model)
     refuse_overwriting([Use(log, "--output")], source.files())
-    shapes = lower_shapes(
-        source, bindings, dim or {}, opt_level, disable_pass, Dump(None), report, device_of(machine)
-    )
+    shapes = lower_shapes(source, dim or {}, options)
 
     def build(choose: Chooser, folder: Path, deadline: Deadline) -> None:
         def step(stage: str, done: int, total: int) -> None:
             deadline.check()
             report(stage, done, total)
 
-        emit(shapes, Settings("model", machine, opt_level, choose, Dump(None), step), folder)
+        emit(shapes, Settings("model", machine, opt_level, choose, progress=step), folder)
 
     bench: Runner
     if place:

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from packager.emit.c_source import render_sources
 from packager.emit.companions import render_companions
-from packager.emit.digests import read_digest
 from packager.emit.graph_json import render_graph_json
 from packager.emit.link import link_libraries, toolchain_digest
 from packager.emit.naming import check_name
@@ -22,11 +21,11 @@ from packager.emit.output_formats import (
     OutputFormats,
     archive_file,
     check_embeddable,
-    check_forms,
+    check_formats,
 )
 from packager.emit.ownership import check_replaceable, foreign_companions, refuse_other_bundle
 from packager.emit.params import Payload, summarize_payload, write_params
-from packager.emit.provenance import checksum_of
+from packager.emit.provenance import sealed_graph_json
 from packager.emit.staging import publish, staging_folder
 from packager.emit.wheel import write_wheel
 from packager.errors import PackagerError, is_disk_full
@@ -38,7 +37,7 @@ from packager.support.notices import logger
 def write_bundle(
     plan: Plan,
     directory: Path,
-    forms: OutputFormats = PLAIN,
+    formats: OutputFormats = PLAIN,
     record: Mapping[str, object] | None = None,
     *,
     may_replace_other: bool = False,
@@ -48,57 +47,54 @@ def write_bundle(
     `record` says what it was built from. It stays out of the id, which is of the result alone.
     """
     check_name(plan.name)
-    check_destination(directory, plan.name, forms, may_replace_other)
+    check_destination(directory, plan.name, formats, may_replace_other)
     payload = summarize_payload(plan.params)
-    if forms.embed_params:
+    if formats.embed_params:
         check_embeddable(payload.size)
-    bundle_id = _bundle_id(plan, payload, forms)
+    bundle_id = _bundle_id(plan, payload, formats)
     sources = render_sources(plan, payload.size, bundle_id)
     origin = {"build": record} if record else {}
-    render_graph = partial(render_graph_json, plan, payload.size, bundle_id, forms)
+    render_graph = partial(render_graph_json, plan, payload.size, bundle_id, formats)
 
     with _explained(directory), staging_folder(directory) as staging:
         if not may_replace_other:  # another build may have had its turn meanwhile
             refuse_other_bundle(directory, plan.name)
         with (staging / PARAMS_FILE).open("wb") as file:
             write_params(file, plan.params, payload, bundle_id)
-        link_libraries(plan, sources, forms, staging)
+        link_libraries(plan, sources, formats, staging)
         (staging / header_file(plan.name)).write_bytes(sources.header.encode())
-        files: dict[str, str | None] = {}
-        for name, text in _companions(plan, forms, bundle_id, directory).items():
-            files[name] = None
-            if text is not None:
-                (staging / name).write_bytes(text.encode())
-        if forms.wheel:
-            write_wheel(staging, plan, forms, bundle_id, render_graph(origin))
-        digests = {path.name: read_digest(path) for path in staging.iterdir()}
-        whole = {**origin, "files": dict(sorted((files | digests).items()))}
-        checksum = checksum_of(render_graph(whole | {"checksum": ""}).encode())
-        (staging / GRAPH_FILE).write_bytes(render_graph(whole | {"checksum": checksum}).encode())
+        companions = render_companions(plan, formats, bundle_id)
+        foreign = _kept_files(directory, companions)
+        for name in companions.keys() - foreign:
+            (staging / name).write_bytes(companions[name].encode())
+        if formats.wheel:
+            write_wheel(staging, plan, formats, bundle_id, render_graph(origin))
+        graph = sealed_graph_json(lambda seal: render_graph({**origin, **seal}), staging, foreign)
+        (staging / GRAPH_FILE).write_bytes(graph)
         publish(staging, plan.name)
 
 
 def check_destination(
-    directory: Path, name: str, forms: OutputFormats, may_replace_other: bool
+    directory: Path, name: str, formats: OutputFormats, may_replace_other: bool
 ) -> None:
     """Refuse a folder that cannot take this bundle. Changes nothing, so it can come early."""
-    check_forms(forms, name)
+    check_formats(formats, name)
     with _explained(directory):
         nearest = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
         if not nearest.is_dir():
             raise PackagerError(f"{nearest} is not a folder\n  choose another output folder")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, f"{nearest} is not writable")
-        check_replaceable(directory, name, [archive_file(name)] if forms.static else [])
+        check_replaceable(directory, name, [archive_file(name)] if formats.static else [])
         if not may_replace_other:
             refuse_other_bundle(directory, name)
 
 
-def _bundle_id(plan: Plan, payload: Payload, forms: OutputFormats) -> str:
+def _bundle_id(plan: Plan, payload: Payload, formats: OutputFormats) -> str:
     """Hash all that the artifacts are made from, with the id itself left blank."""
     texts = (
         toolchain_digest(plan.target.link_triple),
-        render_graph_json(plan, payload.size, bundle_id="", forms=forms, origin={}),
+        render_graph_json(plan, payload.size, bundle_id="", formats=formats, origin={}),
         *astuple(render_sources(plan, payload.size, bundle_id="")),
     )
     digest = hashlib.sha256(payload.sha256)
@@ -107,18 +103,15 @@ def _bundle_id(plan: Plan, payload: Payload, forms: OutputFormats) -> str:
     return digest.hexdigest()[:32]
 
 
-def _companions(
-    plan: Plan, forms: OutputFormats, bundle_id: str, directory: Path
-) -> dict[str, str | None]:
-    """None for one whose place is taken."""
-    texts: dict[str, str | None] = {**render_companions(plan, forms, bundle_id)}
-    for name in foreign_companions(directory, texts):  # the bundle works without them
-        texts[name] = None
+def _kept_files(directory: Path, companions: Mapping[str, str]) -> list[str]:
+    """The companions whose place a user's file has taken. The bundle works without them."""
+    foreign = list(foreign_companions(directory, companions))
+    for name in foreign:
         logger.warning(
             "%s is not from a Packager build, so it is kept\n  move it away to get ours",
             directory / name,
         )
-    return texts
+    return foreign
 
 
 @contextmanager

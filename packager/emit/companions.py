@@ -19,32 +19,32 @@ _CXX_TYPES = {
 }
 
 
-def render_companions(plan: Plan, forms: OutputFormats, bundle_id: str) -> dict[str, str]:
+def render_companions(plan: Plan, formats: OutputFormats, bundle_id: str) -> dict[str, str]:
     """Each file's text, by its name."""
     name = plan.name
 
     def fill(template: str, **values: str) -> str:
         return fill_template(template, mark=MARK, name=name, bundle_id=bundle_id, **values)
 
-    params = "" if forms.embed_params else f"${{CMAKE_CURRENT_LIST_DIR}}/{PARAMS_FILE}"
+    params = "" if formats.embed_params else f"${{CMAKE_CURRENT_LIST_DIR}}/{PARAMS_FILE}"
     install_model = (TEMPLATES / "cmake/install_model.cmake").read_text(encoding="utf-8")
     texts = [
         fill(
             "model.hpp.in",
             common=(TEMPLATES / "common.hpp").read_text(encoding="utf-8"),
-            inputs=_element_types(plan.inputs),
-            outputs=_element_types(plan.outputs),
-            input_dtypes=_dtypes(plan.inputs),
-            output_dtypes=_dtypes(plan.outputs),
+            inputs=_element_types(plan.variants[0].inputs),
+            outputs=_element_types(plan.variants[0].outputs),
+            input_dtypes=_dtypes(plan.variants[0].inputs),
+            output_dtypes=_dtypes(plan.variants[0].outputs),
         ),
         fill("config.cmake.in", params=params, install_model=install_model)
-        + (fill("config_static.cmake.in", params=params) if forms.static else ""),
+        + (fill("config_static.cmake.in", params=params) if formats.static else ""),
         fill("model.pc.in", library=f"-L${{libdir}} -l{name}"),
         # CMake takes only -l flags for libraries, and would put a path before the objects.
         fill("model.pc.in", library=f"-L${{libdir}} -l{name}-static -lpthread -ldl -lm"),
         fill("static_alias.ld.in"),
     ]
-    return dict(zip(companion_files(name, static=forms.static), texts, strict=False))
+    return dict(zip(companion_files(name, static=formats.static), texts, strict=False))
 
 
 def _dtypes(ports: Sequence[Port]) -> str:

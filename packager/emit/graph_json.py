@@ -20,7 +20,7 @@ def render_graph_json(
     plan: Plan,
     params_bytes: int,
     bundle_id: str,
-    forms: OutputFormats,
+    formats: OutputFormats,
     origin: Mapping[str, object],
 ) -> str:
     # What says that the file is ours comes first, so that a truncated one is still known.
@@ -37,13 +37,13 @@ def render_graph_json(
         "arena_bytes": max(variant.arena_bytes for variant in plan.variants),
         "scratch_bytes": max(variant.scratch_bytes for variant in plan.variants),
         "params_bytes": params_bytes,
-        "embedded_params": forms.embed_params,
+        "embedded_params": formats.embed_params,
         "checks_params": True,
         **origin,
         "metadata": dict(plan.metadata),
         **_variant(plan.variants[0]),
     }
-    if plan.others:
+    if len(plan.variants) > 1:
         graph["variants"] = [
             {"target": each.target.name} | _variant(each) for each in plan.variants
         ]

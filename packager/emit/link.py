@@ -40,20 +40,20 @@ def toolchain_digest(link_triple: str) -> str:
     return digest.hexdigest()
 
 
-def link_libraries(plan: Plan, sources: Sources, forms: OutputFormats, folder: Path) -> None:
+def link_libraries(plan: Plan, sources: Sources, formats: OutputFormats, folder: Path) -> None:
     """Add libNAME.so, and libNAME.a if it is wanted, to the folder that holds params.bin."""
     with zig_for(plan.target.link_triple) as zig:
         with explain_link_errors():
             (zig.folder / "model.h").write_text(sources.header, encoding="utf-8")
-            tables = sources.tables + (_NEEDS_PARAMS if forms.embed_params else "")
+            tables = sources.tables + (_NEEDS_PARAMS if formats.embed_params else "")
             objects = _objects(zig, tables, plan.objects, for_gpu=plan.target.gpu is not None)
-            params = folder / PARAMS_FILE if forms.embed_params else None
+            params = folder / PARAMS_FILE if formats.embed_params else None
             # They come last, so that tools find the library's mark before the weights.
             weights = [params_object(zig, params, blank=True)] if params else []
             library = library_file(plan.name)
             flags = f"-Wl,-soname,{library}", f"-Wl,--build-id=0x{sources.build_id}"
             shared = _link_shared(zig, [*objects, *weights], sources.exports, *flags)
-            archive = make_archive(zig, objects, plan.name, params) if forms.static else None
+            archive = make_archive(zig, objects, plan.name, params) if formats.static else None
         (folder / library).touch(mode=0o777)
         # In huge pages, as params.bin is written, and for its reason.
         with shared.open("rb") as source, (folder / library).open("wb") as copy:

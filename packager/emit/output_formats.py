@@ -1,4 +1,4 @@
-"""The forms of a bundle that a build may add, and the names of their files."""
+"""The formats of a bundle that a build may add, and the names of their files."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ class OutputFormats:
 PLAIN = OutputFormats()
 
 
-def check_forms(forms: OutputFormats, name: str) -> None:
-    if forms.wheel:
+def check_formats(formats: OutputFormats, name: str) -> None:
+    if formats.wheel:
         check_python_name(name)
-    if (version := forms.wheel_version) is None:
+    if (version := formats.wheel_version) is None:
         return
-    if not forms.wheel:
+    if not formats.wheel:
         raise PackagerError("--wheel-version is set, but no wheel is built\n  add --wheel")
     if not (isinstance(version, str) and re.fullmatch(_VERSION, version)):
         raise PackagerError(

@@ -103,7 +103,7 @@ def foreign_companions(directory: Path, files: Collection[str]) -> list[str]:
 
 
 def stale_files(directory: Path, name: str, kept: Collection[str]) -> list[Path]:
-    """Return the files of a previous bundle, which had another name or more forms.
+    """Return the files of a previous bundle, which had another name or more formats.
 
     A wheel to which the user gave a version is a release of this bundle, and stays.
     """

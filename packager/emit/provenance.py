@@ -1,4 +1,4 @@
-"""What a bundle was built from, as graph.json records it, and whether it still is.
+"""All that makes a build unchanged: what graph.json records of its inputs, and the check of that.
 
 An unchanged build ends here, so this imports neither onnx nor the compiler.
 """
@@ -9,121 +9,99 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from packager.emit.digests import file_digest
+from packager.emit.digests import file_digest, read_digest
+from packager.emit.request import BuildRequest, Flags
 from packager.errors import PackagerError
-from packager.import_.data_files import data_file, model_files
+from packager.import_.data_files import data_file
 from packager.runtime.manifest import GRAPH_FILE, spell_non_finite, staging_folders
 from packager.runtime.version import VERSION
-from packager.support.files import Use
 from packager.support.resources import EXAMPLES, PACKAGE, RUNTIME_C, TEMPLATES
-from packager.target import Target
 
 _DEPENDENCIES = ("llvmlite", "ml_dtypes", "numpy", "onnx", "ziglang")
 
 
-@dataclass(frozen=True)
-class Flags:
-    """Each keyword of `packager.build` that bears on the bundle, but for the paths."""
+class Provenance:
+    """Make it before anything reads the model or the logs: it takes their digests at once."""
 
-    target: str
-    target_host: str | None
-    libc: str
-    precision: str
-    opt_level: int
-    name: str
-    input_shapes: Mapping[str, Sequence[int]]
-    dim: Mapping[str, int | Sequence[int]]
-    const: Mapping[str, ArrayLike]
-    input_names: Sequence[str]
-    output_names: Sequence[str]
-    disable_pass: Sequence[str]
-    tuned_for_threads: int | None
-    strict_log: bool
-    embed_params: bool
-    static: bool
-    wheel: bool
-    wheel_version: str | None
+    def __init__(self, request: BuildRequest) -> None:
+        self.request = request
+        is_file = isinstance(request.model, Path)
+        self._model = file_digest(request.model) if is_file else _proto_digest(request.model)
+        self._logs = [file_digest(log) for log in request.logs]
 
+    def is_up_to_date(self, directory: Path) -> bool:
+        """Whether the folder holds, undamaged, the very bundle that the request would give."""
+        try:
+            # A killed build may have left files that graph.json does not list.
+            if not (directory / GRAPH_FILE).is_file() or staging_folders(directory):
+                return False
+            content = (directory / GRAPH_FILE).read_bytes()
+            graph = json.loads(content)
+            if _sha256(content.replace(graph["checksum"].encode(), b"")) != graph["checksum"]:
+                return False
+            recorded, files = graph["build"], graph["files"]
+            is_file = isinstance(self.request.model, Path)
+            data_files = recorded["model"]["data_files"] if is_file else ()
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return False
+        return (
+            None not in (self._model, *self._logs)  # a pipe can hold anything
+            and json.dumps(self._record(data_files)) == json.dumps(recorded)  # so order counts
+            and all(_is_intact(directory / name, digest) for name, digest in files.items())
+        )
 
-@dataclass(frozen=True)
-class BuildRequest:
-    """All that goes into a bundle."""
+    @contextmanager
+    def reading(self, data_files: Collection[str]) -> Iterator[Mapping[str, Any]]:
+        """Around the reading of the model. Yields graph.json's "build", which is final on exit.
 
-    model: Any  # a Path, or an onnx.ModelProto
-    logs: Sequence[Path]
-    flags: Flags
-    targets: Sequence[Target]
+        A file that changed meanwhile, as a tuner's log does, loses its digest, which would later
+        pass a stale bundle as up to date.
+        """
+        record = self._record(data_files)
+        yield record
+        model, logs = self.request.model, self.request.logs
+        if isinstance(model, Path) and record["model"] != _model_record(
+            model, file_digest(model), data_files
+        ):
+            record["model"]["sha256"] = None
+        pairs = zip(logs, self._logs, strict=True)
+        record["tuning_logs"] = [old if old == file_digest(log) else None for log, old in pairs]
 
-    def files(self, data_files: Iterable[str]) -> list[Use]:
-        """All that a build reads."""
-        model = model_files(self.model if isinstance(self.model, Path) else None, data_files)
-        return [*model, *(Use(log, "a tuning log") for log in self.logs)]
-
-    def record(self) -> dict[str, Any]:
-        """graph.json's "build", as yet without the data files. No path goes into it."""
-        is_file = isinstance(self.model, Path)
-        digest = file_digest(self.model) if is_file else _proto_digest(self.model)
+    def _record(self, data_files: Iterable[str]) -> dict[str, Any]:
+        """No path goes into it."""
         return {
-            "model": {"sha256": digest, "data_files": {}},
-            "tuning_logs": [file_digest(log) for log in self.logs],
-            "flags": _flags(self.flags),
+            "model": _model_record(self.request.model, self._model, data_files),
+            "tuning_logs": self._logs,
+            "flags": _flags(self.request.flags),
             "versions": _versions(),
             "compiler_sha256": compiler_digest(),
-            "target_sha256": _sha256(repr(tuple(self.targets)).encode()),
+            "target_sha256": _sha256(repr(tuple(self.request.targets)).encode()),
         }
 
-    def with_data_files(self, record: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-        digests = {name: _data_digest(self.model, name) for name in names}
-        return {**record, "model": record["model"] | {"data_files": digests}}
 
-    def rechecked(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        """Once the files are read. One that changed meanwhile, as a tuner's log does, loses its
-        digest, which would later pass a stale bundle as up to date."""
-        model = record["model"]
-        if isinstance(self.model, Path):
-            data_files = self.with_data_files(record, model["data_files"])["model"]["data_files"]
-            if model != {"sha256": file_digest(self.model), "data_files": data_files}:
-                model = model | {"sha256": None}
-        pairs = zip(self.logs, record["tuning_logs"], strict=True)
-        logs = [digest if digest == file_digest(log) else None for log, digest in pairs]
-        return {**record, "model": model, "tuning_logs": logs}
+def sealed_graph_json(
+    render: Callable[[Mapping[str, object]], str], folder: Path, foreign: Iterable[str]
+) -> bytes:
+    """With what `is_up_to_date` checks: a digest of each file in `folder`, and one of itself.
+
+    `render` adds fields to graph.json. The `foreign` files are someone else's, and get no digest.
+    """
+    digests = {path.name: read_digest(path) for path in folder.iterdir()}
+    files = {"files": dict(sorted((dict.fromkeys(foreign) | digests).items()))}
+    checksum = _sha256(render(files | {"checksum": ""}).encode())
+    return render(files | {"checksum": checksum}).encode()
 
 
-def is_current(directory: Path, recipe: BuildRequest) -> bool:
-    """Whether the folder holds, unharmed, the very bundle that the recipe would give."""
-    try:
-        # A killed build may have left files that graph.json does not list.
-        if not (directory / GRAPH_FILE).is_file() or staging_folders(directory):
-            return False
-        content = (directory / GRAPH_FILE).read_bytes()
-        graph = json.loads(content)
-        if checksum_of(content.replace(graph["checksum"].encode(), b"")) != graph["checksum"]:
-            return False
-        recorded, files = graph["build"], graph["files"]
-        data_files = recorded["model"]["data_files"] if isinstance(recipe.model, Path) else ()
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return False
-    record = recipe.with_data_files(recipe.record(), data_files)
-    return (
-        None not in (record["model"]["sha256"], *record["tuning_logs"])  # a pipe can hold anything
-        and json.dumps(record) == json.dumps(recorded)  # as text, in which order counts
-        and all(_is_intact(directory / name, digest) for name, digest in files.items())
-    )
-
-
-def checksum_of(graph: bytes) -> str:
-    """Of graph.json, with the checksum itself left blank."""
-    return _sha256(graph)
+def _model_record(model: Path, digest: str | None, data_files: Iterable[str]) -> dict[str, Any]:
+    digests = {name: _data_digest(model, name) for name in data_files}
+    return {"sha256": digest, "data_files": digests}
 
 
 def _data_digest(model: Path, location: str) -> str | None:
@@ -158,6 +136,8 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, Collection) and not hasattr(value, "__array__"):
         return list(map(_plain, value))
+    import numpy as np  # only now: it would double the time of an unchanged build
+
     array = np.asarray(value)
     if array.dtype == object:
         return repr(value)  # which the build refuses

@@ -26,13 +26,15 @@ _SYSTEMS = {"glibc": "manylinux_2_17", "musl": "musllinux_1_2"}
 _OWN_IMPORT = re.compile(r"^( *from )packager\.([\w.]+)", re.MULTILINE)
 
 
-def write_wheel(folder: Path, plan: Plan, forms: OutputFormats, bundle_id: str, graph: str) -> None:
+def write_wheel(
+    folder: Path, plan: Plan, formats: OutputFormats, bundle_id: str, graph: str
+) -> None:
     """Add it to the folder that holds the library and the params."""
     name, tag = plan.name, f"py3-none-{_platform(plan.target)}"
     # pip keeps what is installed if the version is the same, so each build has its own.
-    version = forms.wheel_version or f"0+b{bundle_id[:12]}"
+    version = formats.wheel_version or f"0+b{bundle_id[:12]}"
     release = f"{distribution_name(name)}-{version}"
-    shipped = [library_file(name), *([] if forms.embed_params else [PARAMS_FILE])]
+    shipped = [library_file(name), *([] if formats.embed_params else [PARAMS_FILE])]
     files: dict[str, str | Path] = {
         # First, since its mark is how a later build knows the wheel.
         f"{name}/__init__.py": fill_template(
@@ -74,7 +76,8 @@ def _loader_modules() -> dict[str, str]:
 
 def _metadata(plan: Plan, version: str) -> str:
     needs = ["cffi>=1.15.1", "numpy>=1.24"]
-    if any(port.dtype is DType.BFLOAT16 for port in (*plan.inputs, *plan.outputs)):
+    first = plan.variants[0]
+    if any(port.dtype is DType.BFLOAT16 for port in (*first.inputs, *first.outputs)):
         needs.append("ml_dtypes")  # numpy has no such type
     lines = (
         "Metadata-Version: 2.4",

@@ -40,3 +40,6 @@ class Dump:
                 f"cannot write to {self.folder}: {error.strerror}\n"
                 "  give --dump-ir a folder that can be written to"
             ) from None
+
+
+NO_DUMP = Dump()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
@@ -131,43 +131,28 @@ class Variant:
     outputs: tuple[Port, ...]
     steps: tuple[Step, ...]
     arena_bytes: int
-    scratch_bytes: int
-    constants: Mapping[str, object]
-    dim: Mapping[str, int]
-    dataflow: Dataflow | None
+    scratch_bytes: int  # for each thread, or for the GPU
+    constants: Mapping[str, object] = field(default_factory=dict)  # inputs fixed by --const
+    dim: Mapping[str, int] = field(default_factory=dict)  # the sizes that --dim gave
+    dataflow: Dataflow | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The fields that a variant has too are those of the first variant."""
-
     name: str  # a C identifier
-    target: Target
     opt_level: int
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    steps: tuple[Step, ...]
-    arena_bytes: int
-    scratch_bytes: int  # for each thread, or for the GPU
-    params: tuple[Param, ...]  # by rising offset
+    variants: tuple[Variant, ...]  # every shape for the best target, then for the next
+    params: tuple[Param, ...]  # by rising offset; the variants share them
     objects: tuple[bytes, ...]  # relocatable ELF files that define the steps' symbols
-    constants: Mapping[str, object] = field(default_factory=dict)  # inputs fixed by --const
-    dim: Mapping[str, int] = field(default_factory=dict)  # the sizes that --dim gave
-    dataflow: Dataflow | None = None
-    others: tuple[Variant, ...] = ()  # for other shapes, and CPUs that lack a feature
     modules: Mapping[str, str] = field(default_factory=dict)  # a GPU's PTX, by the steps' symbols
     metadata: Mapping[str, str] = field(default_factory=dict)  # the model's `metadata_props`
 
     @property
-    def variants(self) -> tuple[Variant, ...]:
-        """Every shape for the best target, then for the next. They share the params."""
-        first = Variant(**{each.name: getattr(self, each.name) for each in fields(Variant)})
-        return (first, *self.others)
+    def target(self) -> Target:
+        """The best. The others differ from it only in CPU features."""
+        return self.variants[0].target
 
     @property
     def signatures(self) -> tuple[Variant, ...]:
         """One variant for each set of shapes."""
         return tuple(variant for variant in self.variants if variant.target == self.target)
-
-    def with_variants(self, first: Variant, *others: Variant) -> Plan:
-        return replace(self, **vars(first), others=others)

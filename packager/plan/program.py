@@ -15,11 +15,12 @@ from packager.plan.address_space import check_fits
 from packager.plan.arena import plan_arena
 from packager.plan.code import Code, cpu_code, gpu_code, unaligned_arguments
 from packager.plan.dataflow import trace_dataflow
-from packager.plan.dump import Dump
+from packager.plan.dump import NO_DUMP, Dump
 from packager.plan.plan import Address, Plan, Port, Region, Step, Variant
 from packager.plan.storage import Allocation, KernelCall
 from packager.plan.traffic import traffic
 from packager.plan.weights import PackedWeights
+from packager.support.notices import Progress, ignore_progress
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, needs_of
 
@@ -41,8 +42,8 @@ class Settings:
     target: Target
     opt_level: int
     choose: Chooser
-    dump: Dump
-    progress: Callable[[str, int, int], None]
+    dump: Dump = NO_DUMP
+    progress: Progress = ignore_progress
     fallbacks: tuple[Target, ...] = ()  # `choose` gives each the same algorithms as `target`
 
 
@@ -99,12 +100,11 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
     return Plan(
         name=settings.name,
         opt_level=settings.opt_level,
+        variants=tuple(variants),
         params=tuple(weights.params),
         objects=tuple(objects),
         modules=modules,
         metadata=shapes[0].metadata,
-        **vars(variants[0]),
-        others=tuple(variants[1:]),
     )
 
 

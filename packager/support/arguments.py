@@ -7,9 +7,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from packager.errors import PackagerError
+
+PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def check_count(name: str, value: object, least: int = 1, most: float = math.inf) -> None:

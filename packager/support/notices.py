@@ -1,9 +1,17 @@
-"""Where warnings and notes go: the `packager` logger, with names spelt as in errors."""
+"""What a build tells its caller as it goes: progress, and the `packager` logger's messages."""
 
 import logging
 import os
+from collections.abc import Callable
+from typing import TypeAlias
 
 from packager.errors import escape, escape_message
+
+Progress: TypeAlias = Callable[[str, int, int], None]  # stage, done, total
+
+
+def ignore_progress(_stage: str, _done: int, _total: int) -> None:
+    pass
 
 
 def _make_plain(record: logging.LogRecord) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -25,15 +24,9 @@ from packager.tune.space import ScheduleSpace, candidate_of
 
 
 class Advice:
-    def __init__(
-        self,
-        paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None,
-        threads: int | None,
-        is_strict: bool,
-    ) -> None:
+    def __init__(self, logs: Sequence[Path], threads: int | None, is_strict: bool) -> None:
         check_count("tuned_for_threads", threads)
-        listed = [paths] if isinstance(paths, str | os.PathLike) else paths or ()
-        self._logs = [read_log(path) for path in dict.fromkeys(map(Path, listed))]
+        self._logs = [read_log(path) for path in logs]
         if not self._logs and (is_strict or threads):
             flag = "--strict-log" if is_strict else "--tuned-for-threads"
             raise PackagerError(f"{flag} needs a tuning log\n  name one with --tuning-log")

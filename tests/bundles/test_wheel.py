@@ -16,7 +16,7 @@ from importlib import metadata
 import numpy as np
 import pytest
 from command_line import cli
-from handmade import adding_plan, plan
+from handmade import adding_plan, plan, retargeted
 from packaging.metadata import Metadata
 from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
@@ -172,7 +172,7 @@ def test_the_wheel_carries_the_loader_s_licence(digits):
     ],
 )
 def test_the_tag_is_that_of_the_target(tmp_path, target, libc, platform):
-    built = replace(plan(), target=resolve_target(target, libc))
+    built = retargeted(plan(), resolve_target(target, libc))
     write_bundle(built, tmp_path, replace(WHEEL, wheel_version="1.2rc1"))
     assert wheel_in(tmp_path).name == f"net-1.2rc1-py3-none-{platform}.whl"
 

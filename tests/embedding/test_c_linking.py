@@ -13,7 +13,7 @@ import onnx
 import pytest
 from command_line import cli
 from debian import unpacked
-from handmade import C_FILES, adding_plan, plan, zig_cc
+from handmade import C_FILES, adding_plan, plan, retargeted, zig_cc
 from small_model import SHAPE, small_model
 from support import Net
 from toolchains import STRICT, cmake_build, gnu, output_of, pkg_config
@@ -208,7 +208,7 @@ def test_embedded_weights_are_added_after_archiving(target, size, tmp_path, monk
     monkeypatch.setattr(Zig, "run", watched)
     resolved, app = resolve_target(target), tmp_path / "app"
     weights = np.random.default_rng(0).integers(0, 256, size, np.uint8)
-    heavy = replace(plan(params=[Param(0, weights)]), target=resolved)
+    heavy = retargeted(plan(params=[Param(0, weights)]), resolved)
     write_bundle(heavy, tmp_path, OutputFormats(static=True, embed_params=True))
     assert 0 < max(archived) < size / 10
     (tmp_path / "params.bin").unlink()

@@ -23,6 +23,7 @@ from handmade import (
     output_at,
     params_at,
     plan,
+    retargeted,
     run_python,
     step,
     zig_cc,
@@ -299,7 +300,7 @@ def test_cpu_detection_agrees_with_llvm(ask_cpu):
 
 def test_a_missing_cpu_feature_is_named(tmp_path):
     target = replace(TARGET, name="future", features=(*TARGET.features, "avx1024"))
-    write_bundle(replace(adding_plan(), target=target), tmp_path)
+    write_bundle(retargeted(adding_plan(), target), tmp_path)
     with pytest.raises(PackagerError, match="this CPU lacks avx1024, which a model built for fut"):
         load(tmp_path)
 

@@ -10,8 +10,7 @@ from test_cuda_kernels import generic_kernels
 
 from packager.kernel.llvm.compiler import Compiler
 from packager.kernel.llvm.ptx_module import entry_name, ptx_module_text
-from packager.pipeline import bindings_of, device_of, lower
-from packager.plan.dump import Dump
+from packager.pipeline import LoweringOptions, device_of, lower
 from packager.target import resolve_variants
 from packager.topi.selection import CUDA_TEMPLATES, Choice, candidates
 
@@ -31,8 +30,7 @@ def layers(sizes):
 
 
 def calls_of(model, target):
-    bindings = bindings_of(None, None, None, None)
-    return lower(model, bindings, 3, (), Dump(None), lambda *_: None, device_of(target)).calls
+    return lower(model, LoweringOptions(device=device_of(target))).calls
 
 
 def workloads_of(model, target):

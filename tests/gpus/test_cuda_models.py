@@ -19,8 +19,7 @@ from test_cuda_kernels_assembly import target_of
 from tuning_support import as_node, other_points, timed, tuned_nodes, write_log
 
 import packager
-from packager.pipeline import bindings_of, device_of, lower
-from packager.plan.dump import Dump
+from packager.pipeline import LoweringOptions, device_of, lower
 from packager.tune.records import TrialStage
 from packager.tune.tasks import find_tasks
 
@@ -111,8 +110,7 @@ def test_an_unpadded_winograd_convolution_from_a_tuning_log(tmp_path, shape, fil
     attrs = {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
     y = net.op("Conv", net.input("x", x), net.const(w), **attrs)
     model, target = net.model(y), target_of(61)
-    bindings = bindings_of(None, None, None, None)
-    calls = lower(model, bindings, 3, (), Dump(None), lambda *_: None, device_of(target)).calls
+    calls = lower(model, LoweringOptions(device=device_of(target))).calls
     (task,) = find_tasks(calls, target, 1)
     point = min(other_points(task, "winograd_f4_cuda"), key=task.space.estimates.__getitem__)
     records = [timed(task, point, 0.5, TrialStage.CONFIRM)] * is_tuned

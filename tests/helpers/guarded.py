@@ -12,11 +12,9 @@ import numpy as np
 from handmade import C_FILES
 
 from packager.emit.link import link_module
-from packager.import_.inputs import Bindings
 from packager.kernel.llvm.compiler import Compiler
-from packager.pipeline import lower
+from packager.pipeline import LoweringOptions, lower
 from packager.plan.code import cpu_code
-from packager.plan.dump import Dump
 from packager.plan.plan import Region
 from packager.plan.program import packed_arguments
 from packager.remote.abi import Abi
@@ -35,7 +33,7 @@ class Guarded:
     def __init__(self, model, target, level=3, choose=None):
         """`choose(call, target)` gives a call its schedule."""
         self.target = resolve_target(target)
-        self.lowered = lower(model, Bindings(), level, (), Dump(), lambda *_: None)
+        self.lowered = lower(model, LoweringOptions(opt_level=level))
         choose = choose or (lambda call, target: default_choice(call.workload, target))
         workloads = {call.workload: call for call in self.lowered.calls}
         self.choices = {workload: choose(call, self.target) for workload, call in workloads.items()}

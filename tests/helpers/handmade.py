@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from paths import HELPERS, ROOT
 
 from packager.emit.cache import cache_entry
 from packager.ir.dtype import DType
-from packager.plan.plan import Address, Param, Plan, Port, Region, Step
+from packager.plan.plan import Address, Param, Plan, Port, Region, Step, Variant
 from packager.target import resolve_target
 
 C_FILES = Path(__file__).parent / "c"
@@ -100,18 +101,12 @@ def step(symbol, tasks, *arguments, name=None, failures=()):
 
 
 def plan(inputs=(), outputs=(), steps=(), params=(), name="net", arena=0, scratch=64):
-    return Plan(
-        name=name,
-        target=TARGET,
-        opt_level=3,
-        inputs=tuple(inputs),
-        outputs=tuple(outputs),
-        steps=tuple(steps),
-        arena_bytes=arena,
-        scratch_bytes=scratch,
-        params=tuple(params),
-        objects=(kernel_object(),) if steps else (),
-    )
+    variant = Variant(TARGET, tuple(inputs), tuple(outputs), tuple(steps), arena, scratch)
+    return Plan(name, 3, (variant,), tuple(params), (kernel_object(),) if steps else ())
+
+
+def retargeted(plan, target):
+    return replace(plan, variants=tuple(replace(each, target=target) for each in plan.variants))
 
 
 def adding_plan(addend=1.0, name="net", size=8):

@@ -5,8 +5,7 @@ import sys
 
 from support import Net
 
-from packager.pipeline import bindings_of, device_of, lower
-from packager.plan.dump import Dump
+from packager.pipeline import LoweringOptions, device_of, lower
 from packager.target import resolve_target
 from packager.tune.measure.runner import Outcome
 from packager.tune.records import TrialStage, to_line
@@ -35,9 +34,8 @@ def three_layers():
 
 
 def tasks_of(model, opt_level=3, target="host", threads=2, records=(), precision="fp32"):
-    bindings = bindings_of(None, None, None, None)
     machine = resolve_target(target, precision=precision)
-    lowered = lower(model, bindings, opt_level, (), Dump(None), lambda *_: None, device_of(machine))
+    lowered = lower(model, LoweringOptions(opt_level=opt_level, device=device_of(machine)))
     return find_tasks(lowered.calls, machine, threads, records)
 
 

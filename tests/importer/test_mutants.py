@@ -16,8 +16,8 @@ from support import Net, assert_close, check, reference
 
 import packager
 from conformance.cases import all_cases
-from packager.pipeline import bindings_of, lower
-from packager.plan.dump import Dump
+from packager.import_.inputs import Bindings
+from packager.pipeline import LoweringOptions, lower
 
 SECONDS = 20  # for one mutant
 BUILD_EVERY = 16  # the others go as far as the passes, and are computed by folding
@@ -25,8 +25,8 @@ MOST_ELEMENTS = 1 << 16  # of a tensor in a mutant that is run
 
 
 def lowered(path, level, const=None):
-    bindings = bindings_of(None, None, const, None)
-    return lower(path, bindings, level, (), Dump(), lambda *_: None).graph
+    bindings = Bindings(const=const or {})
+    return lower(path, LoweringOptions(bindings, level)).graph
 
 
 def results(path, feeds, number):

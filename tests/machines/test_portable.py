@@ -3,12 +3,11 @@
 import json
 import platform
 import re
-from dataclasses import replace
 
 import emulation
 import pytest
 from command_line import cli
-from handmade import adding_plan
+from handmade import adding_plan, retargeted
 from support import Net, assert_close, reference
 from tuning_support import PADDED, as_node, one_conv, other_points, tasks_of, timed, write_log
 
@@ -128,7 +127,7 @@ def test_a_cpu_below_every_variant_is_told_what_the_lowest_needs(bundle):
     ],
 )
 def test_a_cpu_that_lacks_features_is_told_which(target, cpu, missing, tmp_path):
-    write_bundle(replace(adding_plan(), target=resolve_target(target)), tmp_path)
+    write_bundle(retargeted(adding_plan(), resolve_target(target)), tmp_path)
     with pytest.raises(packager.PackagerError, match=f"this CPU lacks {missing}, which"):
         emulation.load(tmp_path, "x86_64", cpu)
 

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 
 import emulation
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 from command_line import cli
 from debian import unpacked
 from emulation import ARM, qemu, qemu_program
-from handmade import C_FILES, plan, run_python
+from handmade import C_FILES, plan, retargeted, run_python
 from onnx import TensorProto, helper
 from paths import ROOT
 from support import Net, assert_close, reference
@@ -31,7 +30,7 @@ DEBIAN_NAMES = {"x86_64": "amd64", "aarch64": "arm64", "armv7": "armhf"}
 
 
 def empty_bundle(folder, target, libc=None):
-    write_bundle(replace(plan(), target=resolve_target(target, libc)), folder)
+    write_bundle(retargeted(plan(), resolve_target(target, libc)), folder)
     return folder
 
 

@@ -6,6 +6,7 @@ import json
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import emulation
 import numpy as np
@@ -234,7 +235,7 @@ def test_a_c_program_asks_for_the_outputs_that_go_with_its_inputs(tmp_path):
 
 def test_a_list_of_shapes_that_is_too_long_for_c_ends_in_an_ellipsis(tmp_path):
     plans = [plan([Port("x", DType.UINT8, (1000 + n,))]) for n in range(400)]
-    write_bundle(plans[0].with_variants(*(each.variants[0] for each in plans)), tmp_path)
+    write_bundle(replace(plans[0], variants=tuple(each.variants[0] for each in plans)), tmp_path)
     library = ctypes.CDLL(tmp_path / "libnet.so")
     library.net_last_error.restype = ctypes.c_char_p
     shape, outputs = ctypes.c_int64(7), ctypes.c_void_p()

@@ -11,7 +11,6 @@ from support import Net, check
 from benchmarks import graphs
 from packager import pipeline
 from packager.plan.arena import aligned, plan_arena
-from packager.plan.dump import Dump
 from packager.plan.plan import Region
 from packager.plan.sharing import groups_sharing_weights
 from packager.plan.traffic import traffic
@@ -19,8 +18,7 @@ from packager.plan.weights import PackedWeights
 
 
 def calls_of(model, opt_level=3):
-    bindings = pipeline.bindings_of(None, None, None, None)
-    return pipeline.lower(model, bindings, opt_level, [], Dump(None), lambda *_: None).calls
+    return pipeline.lower(model, pipeline.LoweringOptions(opt_level=opt_level)).calls
 
 
 def lines_run(function, *arguments):

@@ -59,7 +59,7 @@ def test_fuzzed_it_is_inspected_and_gives_only_valid_schedules(task, log, tmp_pa
             strict_json(ending.out)
             assert not re.search('<i>|[ "MHV](nan|inf)\\b', (tmp_path / "page.html").read_text())
         try:
-            choice = Advice(log, None, False).chooser([workload], target, default_choice)
+            choice = Advice([log], None, False).chooser([workload], target, default_choice)
         except PackagerError as error:
             assert "is not a tuning log" in str(error)
             continue

@@ -235,7 +235,7 @@ def test_all_those_logs_together_build_at_every_level(level, tmp_path, caplog):
 def chosen(tmp_path, records, level=3, threads=None):
     """What a build would take for the convolution: its source and its point at level 3."""
     workload = tasks_of(MODEL, level)[0].problem.workload
-    advice = Advice(write_log(tmp_path / "a.log", records), threads, is_strict=False)
+    advice = Advice([write_log(tmp_path / "a.log", records)], threads, is_strict=False)
     target = resolve_target("host")
     choice = advice.chooser([workload], target, default_choice)(workload, target)
     schedules = [(each.algorithm, each.schedule) for each in task().space.choices]
@@ -277,7 +277,7 @@ def test_a_record_must_beat_the_default_of_this_opt_level(tmp_path, caplog):
 
     def choice(records, allowed):
         workload = replace(plain.problem.workload, stages=allowed.problem.workload.stages)
-        advice = Advice(write_log(tmp_path / "a.log", records), None, is_strict=False)
+        advice = Advice([write_log(tmp_path / "a.log", records)], None, is_strict=False)
         return advice.chooser([workload], target, default_choice)(workload, target)
 
     better = plain.space.candidates[other_points(plain)[0]]

@@ -5,15 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
 from packager.commands.console.terminal import report
 from packager.errors import escape
-from packager.support.notices import logger
-
-Progress = Callable[[str, int, int], None]
+from packager.support.notices import Progress, logger
 
 _BAR_WIDTH = 24
 _DEFAULT_COLUMNS = 80

@@ -16,7 +16,7 @@ from packager.kernel.builder import Kernel
 from packager.kernel.llvm.compiler import Compiler
 from packager.kernel.llvm.cpu_module import module_text
 from packager.kernel.memory import Buffer, MemorySpace
-from packager.plan.plan import Address, Plan, Region, Step
+from packager.plan.plan import Address, Plan, Region, Step, Variant
 from packager.target import Target
 
 _MEMORY = Buffer(DType.FLOAT32, MemorySpace.ARGUMENT)
@@ -50,8 +50,8 @@ def write_probe(folder: Path, target: Target, threads: int, sizes: Sequence[int]
                 Step(symbol, (), "probe", {}, "default", symbol, k.tasks, arguments, (), work, ())
             )
     arena_bytes = tasks * max(shares) * _FLOAT
-    plan = Plan("probe", target, 0, (), (), tuple(steps), arena_bytes, 0, (), tuple(objects))
-    write_bundle(plan, folder)
+    variant = Variant(target, (), (), tuple(steps), arena_bytes, 0)
+    write_bundle(Plan("probe", 0, (variant,), (), tuple(objects)), folder)
     return [work for _, work in kernels]
 
 
