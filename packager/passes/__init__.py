@@ -21,8 +21,8 @@ from packager.passes import (
     fusion,
     half_types,
     layouts,
+    matmuls,
     precision,
-    products,
     reductions,
     rewrites,
 )
@@ -49,7 +49,7 @@ class Pass:
 
 
 PASSES = (
-    Pass(products.expose_products, level=1),  # before folding, so that its transposes fold
+    Pass(matmuls.expose_products, level=1),  # before folding, so that its transposes fold
     Pass(half_types.widen_half, level=0),  # once weights are matmul operands, and before folding
     Pass(constants.fold_constants, level=1),
     Pass(rewrites.simplify, level=1),  # after folding, as its patterns look at constants

@@ -27,7 +27,7 @@ def is_deep(conv: Node) -> bool:
     return math.prod(conv.operands[1].shape[1:]) > LONGEST_SUM
 
 
-def product_input_axes(conv: Node) -> dict[int, int]:
+def gemm_input_axes(conv: Node) -> dict[int, int]:
     """The `input_axes` of a template that makes a matrix product of it."""
     return {} if conv.operands[0].shape[CHANNELS] <= FEW_CHANNELS else {0: CHANNELS}
 

@@ -14,7 +14,7 @@ from packager.topi.template import Template
 from packager.topi.tensor import Position
 
 
-def multiplies_matrices(node: Node) -> bool:
+def is_matmul(node: Node) -> bool:
     """A MatMul's operands may be vectors instead."""
     return node.op in ("MatMul", "Gemm") and all(len(x.shape) > 1 for x in node.operands[:2])
 
@@ -24,7 +24,7 @@ def has_packable_b(node: Node) -> bool:
     return b.data is not None and len(b.shape) == 2
 
 
-class Matrices:
+class MatmulOperands:
     """The operator as a batch of products `a @ b`, with no transposes left to do."""
 
     def __init__(self, template: Template[Any]) -> None:

@@ -1,7 +1,14 @@
-"""Attention, a few queries at a time, so that the matrix of scores never exists.
+"""Fused attention, a block of queries at a time, so that the score matrix is never materialised.
 
-Vectors run along the queries. A softmax is then the same arithmetic in every lane, with no sums
-across a vector, and the keys need no transposing.
+    parallel for head, block of queries:
+        pack the head's K and V, unless the thread's last task did
+        pack the block's Q, transposed
+        scores[key, query] = K · Qᵀ             # micro-kernel
+        softmax over the keys
+        output[query, channel] = scoresᵀ · V    # micro-kernel, then the epilogue
+
+Vectors run along the queries. A softmax is then the same arithmetic in every lane, with no
+horizontal sums, and the keys need no transposing.
 """
 
 from __future__ import annotations
@@ -24,7 +31,7 @@ from packager.kernel.sums import BlockedSums
 from packager.kernel.vectorize import Emitter
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue, interleave
-from packager.topi.cpu.gemm import FLOAT, Accumulators, tile_shapes
+from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators, register_tile_shapes
 from packager.topi.cpu.tile_output import prefetch_tile, store_tile
 from packager.topi.cpu.tiles import each_group, each_tile, tile_runs
 from packager.topi.operators.attention import ATTENTION, after_steps
@@ -35,9 +42,9 @@ from packager.topi.window import WindowAxis
 _MOST_ROWS = 12
 _MOST_VECTORS = 4
 _TILE_CYCLES = 30
-_STEP_FMAS = 96  # it has few loops, so they can be unrolled further than a convolution's
+_UNROLLED_FMAS = 96  # it has few loops, so they can be unrolled further than a convolution's
 _SOFTMAX_CYCLES = 12  # for a vector of scores, with two pipes
-_AHEAD = 8  # rows: each is a stream of its own, too short for the hardware's prefetcher
+_PREFETCH_ROWS = 8  # rows: each is a stream of its own, too short for the hardware's prefetcher
 
 
 @dataclass(frozen=True)
@@ -66,13 +73,13 @@ class Attention(Template[AttentionSchedule]):
 
     @cached_property
     def heads(self) -> tuple[int, ...]:
-        """The extents of the axes that pick a product."""
+        """The extents of the batch axes, which pick a head."""
         shape, perm = self.stage.outputs[0].shape, self.attrs["perm"]
         return tuple(shape[perm.index(axis)] for axis in range(len(shape) - 2))
 
     @cached_property
     def sizes(self) -> tuple[int, int, int, int]:
-        """The queries, the keys, the depth of both, and the channels of a value."""
+        """The queries, the keys, the head size of both, and the head size of a value."""
         q, k, v = self.inputs[:3]
         return q.shape[-2], k.shape[-1], q.shape[-1], v.shape[-1]
 
@@ -82,14 +89,17 @@ class Attention(Template[AttentionSchedule]):
         return 2 * math.prod(self.heads) * queries * keys * (depth + channels)
 
     def most_rows(self, vectors: int) -> int:
-        return min(_MOST_ROWS, dict(tile_shapes(self.target, vectors * self.target.lanes))[vectors])
+        return min(
+            _MOST_ROWS,
+            dict(register_tile_shapes(self.target, vectors * self.target.lanes))[vectors],
+        )
 
     def space(self) -> Iterator[AttentionSchedule]:
         queries, _, _, channels = self.sizes
-        for across, _ in tile_shapes(self.target, queries):
-            for along, _ in tile_shapes(self.target, channels):
-                if max(across, along) <= _MOST_VECTORS:
-                    yield AttentionSchedule(across, along)
+        for query_vectors, _ in register_tile_shapes(self.target, queries):
+            for value_vectors, _ in register_tile_shapes(self.target, channels):
+                if max(query_vectors, value_vectors) <= _MOST_VECTORS:
+                    yield AttentionSchedule(query_vectors, value_vectors)
 
     def cycles(self, schedule: AttentionSchedule) -> float:
         target, (queries, keys, depth, channels) = self.target, self.sizes
@@ -98,10 +108,10 @@ class Attention(Template[AttentionSchedule]):
             whole, rest = divmod(total, vectors * target.lanes)
             return [vectors * target.lanes] * whole + [rest] * bool(rest)
 
-        def product(rows: int, columns: int, steps: int) -> float:
+        def gemm(rows: int, columns: int, steps: int) -> float:
             vectors = math.ceil(columns / target.lanes)
             tiles = math.ceil(rows / self.most_rows(vectors))
-            in_l1 = steps * columns * FLOAT < target.l1_bytes / 2
+            in_l1 = steps * columns * FLOAT_BYTES < target.l1_bytes / 2
             step = cost.step_cycles(target, rows / tiles, vectors, in_l1)
             return tiles * (steps * step + _TILE_CYCLES) + rows * vectors
 
@@ -109,18 +119,18 @@ class Attention(Template[AttentionSchedule]):
         total = 0.0
         for count in set(tasks):
             softmax = keys * math.ceil(count / target.lanes) * _SOFTMAX_CYCLES * 2
-            reading = keys * (depth + channels) * FLOAT / target.l2_bytes_per_cycle / 2
-            output = sum(product(count, n, keys) for n in groups(channels, schedule.value_vectors))
-            scores = keys * count * FLOAT  # passed over three times, in L2 if they crowd L1
+            reading = keys * (depth + channels) * FLOAT_BYTES / target.l2_bytes_per_cycle / 2
+            output = sum(gemm(count, n, keys) for n in groups(channels, schedule.value_vectors))
+            scores = keys * count * FLOAT_BYTES  # read three times, in L2 if they crowd L1
             crowding = min(1.0, max(0.0, 2 * scores / target.l1_bytes - 1))
             reading += 3 * crowding * scores / target.l2_bytes_per_cycle
-            each = product(keys, count, depth) + softmax / target.vector_pipes + output + reading
+            each = gemm(keys, count, depth) + softmax / target.vector_pipes + output + reading
             total += tasks.count(count) * (each + cost.TASK_CYCLES)
         heads = math.prod(self.heads)
         return heads * total * cost.imbalance(heads * len(tasks))
 
     def write(self, k: Kernel, schedule: AttentionSchedule) -> None:
-        _Writer(k, self, schedule).write()
+        _AttentionNest(k, self, schedule).write()
 
 
 def _larger(a: Expr, b: Expr) -> Expr:
@@ -129,11 +139,11 @@ def _larger(a: Expr, b: Expr) -> Expr:
 
 
 def _held(position: Position) -> Expr:
-    """Stands for a score or a weight that the kernel holds."""
+    """A placeholder for a score or a probability that is in a register."""
     return e.node("held", DType.FLOAT32, position)
 
 
-class _Writer:
+class _AttentionNest:
     def __init__(self, k: Kernel, template: Attention, schedule: AttentionSchedule) -> None:
         self.k, self.template = k, template
         self.queries, self.keys, self.depth, self.channels = template.sizes
@@ -144,20 +154,20 @@ class _Writer:
         self.head = e.unravel(self.head_number, template.heads)
         depth = self.depth + -self.depth % k.lanes
         value_groups = math.ceil(self.channels / self.value_width)
-        self.key_copy = k.scratch((self.keys, depth))
-        self.value_copy = k.scratch((value_groups, self.keys, self.value_width))
-        self.query_copy = k.scratch((depth, self.width))
+        self.packed_keys = k.scratch((self.keys, depth))
+        self.packed_values = k.scratch((value_groups, self.keys, self.value_width))
+        self.packed_queries = k.scratch((depth, self.width))
         self.scores = k.scratch((self.keys, self.width))
-        self.value_scale = k.scratch((1,)).buffer  # what `value_copy` was divided by
-        self.factors = k.stack((self.width,)).buffer  # what each query's output still lacks
+        self.value_scale = k.scratch((1,)).buffer  # what `packed_values` was divided by
+        self.factors = k.stack((self.width,)).buffer  # each query's deferred softmax scale
 
     def write(self) -> None:
         k = self.k
         # A thread keeps the keys and values of a head from one of its tasks to the next.
         with k.when(~e.within(k.previous_task - self.head_number * self.blocks, self.blocks)):
-            self._copy_keys_and_values()
+            self._pack_keys_and_values()
         for first, counts in each_group(k, self.queries, self.width, self.block):
-            self._copy_queries(first, counts)
+            self._pack_queries(first, counts)
             self._score(len(counts))
             self._softmax(first, counts)
             self._weigh_values(first, sum(counts))
@@ -173,36 +183,38 @@ class _Writer:
         view = self.template.view(slot)
         self.k.prefetch(view.buffer, view.offset((*self.head, *position)[-len(view.shape) :]), 1)
 
-    def _copy_keys_and_values(self) -> None:
+    def _pack_keys_and_values(self) -> None:
         k, (_, keys, values, *_) = self.k, self.template.inputs
         keys = self._after("on_keys", keys)
 
         def key_vector(key: Expr, start: Expr, count: int) -> Expr:
-            self._prefetch(1, start, key + _AHEAD)
+            self._prefetch(1, start, key + _PREFETCH_ROWS)
             return self._vector(lambda n: keys.broadcast((*self.head, start + n, key)), count)
 
         def value_vector(key: Expr, start: Expr, count: int) -> Expr:
-            self._prefetch(2, key + _AHEAD, start)
+            self._prefetch(2, key + _PREFETCH_ROWS, start)
             return self._vector(lambda n: values.broadcast((*self.head, key, start + n)), count)
 
         largest = k.local(e.splat(e.const(0, DType.INT32), k.lanes))  # as bits, which are quicker
         with k.loop(self.keys) as key:
             for start, counts in each_group(k, self.depth, _MOST_VECTORS * k.lanes):
                 for n, count in enumerate(counts):
-                    at = self.key_copy.offset((key, start + n * k.lanes))
-                    k.store(self.key_copy.buffer, at, key_vector(key, start + n * k.lanes, count))
+                    at = self.packed_keys.offset((key, start + n * k.lanes))
+                    k.store(
+                        self.packed_keys.buffer, at, key_vector(key, start + n * k.lanes, count)
+                    )
             for start, counts in each_group(k, self.channels, self.value_width):
                 for n, count in enumerate(counts):
-                    at = self.value_copy.offset((start // self.value_width, key, n * k.lanes))
+                    at = self.packed_values.offset((start // self.value_width, key, n * k.lanes))
                     value = value_vector(key, start + n * k.lanes, count)
-                    k.store(self.value_copy.buffer, at, value)
+                    k.store(self.packed_values.buffer, at, value)
                     k.set(largest, e.maximum(k.get(largest), bits_of(abs(value))))
         self._scale_huge_values(k.get(largest))
 
     def _scale_huge_values(self, largest_bits: Expr) -> None:
         """Values are summed with weights of up to 1 each, so the sum can overflow where their
         mean does not. Only then are they scaled down, as that would cost tiny ones digits."""
-        k, copy, scale = self.k, self.value_copy, 2.0 ** (self.keys.bit_length() + 1)
+        k, copy, scale = self.k, self.packed_values, 2.0 ** (self.keys.bit_length() + 1)
         limit = bits_of(k.vector(2.0**128 / scale))
         k.store(self.value_scale, 0, e.const(1, DType.FLOAT32))
         with k.when(any_lane(largest_bits >= limit)):
@@ -211,7 +223,7 @@ class _Writer:
                 value = k.load(copy.buffer, vector * k.lanes, k.lanes)
                 k.store(copy.buffer, vector * k.lanes, value * (1 / scale))
 
-    def _copy_queries(self, first: Expr, counts: Sequence[int]) -> None:
+    def _pack_queries(self, first: Expr, counts: Sequence[int]) -> None:
         """Transposed. Lanes past the last query repeat it."""
         k, queries = self.k, self._after("on_queries", self.template.inputs[0])
 
@@ -224,8 +236,8 @@ class _Writer:
             for start, (count,) in each_group(k, self.depth, k.lanes):
                 square = [run(e.minimum(row, self.queries - 1), start, count) for row in rows]
                 for step, column in enumerate(transpose(square)[:count]):
-                    at = self.query_copy.offset((start + step, vector * k.lanes))
-                    k.store(self.query_copy.buffer, at, column)
+                    at = self.packed_queries.offset((start + step, vector * k.lanes))
+                    k.store(self.packed_queries.buffer, at, column)
 
     def _tiles(self, rows: int, vectors: int, depth: int) -> Iterator[tuple[Expr, Accumulators]]:
         runs = tile_runs(WindowAxis(rows, steps=rows), self.template.most_rows(vectors))
@@ -233,24 +245,24 @@ class _Writer:
             yield start, Accumulators(self.k, run.size, vectors, depth)
 
     def _score(self, vectors: int) -> None:
-        k, keys, queries = self.k, self.key_copy, self.query_copy
+        k, keys, queries = self.k, self.packed_keys, self.packed_queries
 
-        def multiply(key: Expr, sums: Accumulators) -> None:
-            sums.accumulate(
+        def multiply(key: Expr, acc: Accumulators) -> None:
+            acc.accumulate(
                 self.depth,
                 lambda row, step: (keys.buffer, keys.offset((key + row, step))),
                 lambda n, step: k.load(
                     queries.buffer, queries.offset((step, n * k.lanes)), k.lanes
                 ),
                 None,
-                step_fmas=_STEP_FMAS,
+                unrolled_fmas=_UNROLLED_FMAS,
             )
 
-        for key, sums in self._tiles(self.keys, vectors, self.depth):
-            multiply(key, sums)
-            for row in range(sums.rows):
+        for key, acc in self._tiles(self.keys, vectors, self.depth):
+            multiply(key, acc)
+            for row in range(acc.rows):
                 for n in range(vectors):
-                    self._set_score(key + row, n, sums.get(row, n))
+                    self._set_score(key + row, n, acc.get(row, n))
 
     def _get_score(self, key: Expr, vector: int) -> Expr:
         at = self.scores.offset((key, vector * self.k.lanes))
@@ -260,7 +272,7 @@ class _Writer:
         self.k.store(self.scores.buffer, self.scores.offset((key, vector * self.k.lanes)), value)
 
     def _each_score(self, vectors: int) -> Iterator[list[tuple[Expr, int]]]:
-        """Loop over the scores, as many vectors at a time as can be worked on side by side."""
+        """Loop over the scores, as many vectors at a time as the registers can interleave."""
         each = max(1, (self.k.target.registers // 4 + 2) // vectors)
         with self.k.loop(self.keys // each) as trip:
             yield [(trip * each + key, n) for key in range(each) for n in range(vectors)]
@@ -278,7 +290,7 @@ class _Writer:
             at = held.normalized((*self.head, first + vector * k.lanes + lane, key))
             return Emitter.at(k, {_held(at): value}).across(lane).vector(result.stored(at))
 
-        peaks = [k.local(k.vector(-math.inf)) for _ in counts]
+        maxima = [k.local(k.vector(-math.inf)) for _ in counts]
         for batch in self._each_score(vectors):
             highest: dict[int, Expr] = {}
             for key, n in batch:
@@ -287,20 +299,20 @@ class _Writer:
                     self._set_score(key, n, score)
                 highest[n] = _larger(score, highest[n]) if n in highest else score
             for n, score in highest.items():
-                k.set(peaks[n], _larger(score, k.get(peaks[n])))
+                k.set(maxima[n], _larger(score, k.get(maxima[n])))
         totals = [k.local(k.vector(0)) for _ in counts]
         blocks = BlockedSums(k, totals, self.keys)
         for batch in self._each_score(vectors):
-            powers = [decay(self._get_score(key, n) - k.get(peaks[n])) for key, n in batch]
-            interleave(k, powers)
-            for (key, n), power in zip(batch, powers, strict=True):
+            exps = [decay(self._get_score(key, n) - k.get(maxima[n])) for key, n in batch]
+            interleave(k, exps)
+            for (key, n), power in zip(batch, exps, strict=True):
                 self._set_score(key, n, power)
                 k.set(totals[n], k.get(totals[n]) + power)
             blocks.count(len(batch) // vectors)
         factors = [k.local(1 / blocks.total(total)) for total in totals]
         for n, factor in enumerate(factors):
-            lacking = k.get(factor) if weights is held else k.vector(1)
-            k.store(self.factors, n * k.lanes, lacking * k.load(self.value_scale, 0))
+            deferred = k.get(factor) if weights is held else k.vector(1)
+            k.store(self.factors, n * k.lanes, deferred * k.load(self.value_scale, 0))
         if weights is held:
             return
         for batch in self._each_score(vectors):
@@ -309,14 +321,14 @@ class _Writer:
                 self._set_score(key, n, stepped(weights, key, n, weight))
 
     def _weigh_values(self, first: Expr, queries: int) -> None:
-        k, values, perm = self.k, self.value_copy, self.template.attrs["perm"]
+        k, values, perm = self.k, self.packed_values, self.template.attrs["perm"]
 
         def normalized(raw: Expr, at: Position) -> Expr:
             return raw * access.load(self.factors, at[perm.index(len(perm) - 2)] % self.width)
 
         epilogue = Epilogue(k, self.template.workload, len(perm) - 1, normalized)
 
-        def write_tile(query: Expr, start: Expr, counts: Sequence[int], sums: Accumulators) -> None:
+        def write_tile(query: Expr, start: Expr, counts: Sequence[int], acc: Accumulators) -> None:
             def position(row: Index, channel: Index) -> Sequence[Index]:
                 plain = (*self.head, first + query + row, start + channel)
                 return [plain[axis] for axis in perm]
@@ -325,16 +337,16 @@ class _Writer:
                 at = values.offset((start // self.value_width, key, n * k.lanes))
                 return k.load(values.buffer, at, k.lanes)
 
-            prefetch_tile(k, epilogue, sums.rows, counts, position)
-            sums.accumulate(
+            prefetch_tile(k, epilogue, acc.rows, counts, position)
+            acc.accumulate(
                 self.keys,
                 lambda row, key: (self.scores.buffer, self.scores.offset((key, query + row))),
                 value,
                 None,
-                step_fmas=_STEP_FMAS,
+                unrolled_fmas=_UNROLLED_FMAS,
             )
-            store_tile(k, epilogue, sums, counts, position)
+            store_tile(k, epilogue, acc, counts, position)
 
         for start, counts in each_group(k, self.channels, self.value_width):
-            for query, sums in self._tiles(queries, len(counts), self.keys):
-                write_tile(query, start, counts, sums)
+            for query, acc in self._tiles(queries, len(counts), self.keys):
+                write_tile(query, start, counts, acc)

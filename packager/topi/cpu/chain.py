@@ -1,8 +1,16 @@
-"""A convolution, a window that keeps channels apart, and a pointwise convolution, as one kernel.
+"""A convolution, a depthwise convolution or pooling, and a pointwise convolution, as one kernel.
 
-That is MobileNet's expand, depthwise and project. The wide tensors between them never leave the
-thread's own cache. The first or the last may be missing, and in place of the last the kernel
-can give the mean of each output row, which starts a squeeze-and-excite.
+That is MobileNet's expand, depthwise and project. The wide tensors between them stay in the
+thread's cache. The first or the last may be missing, and in place of the last the kernel can give
+the mean of each output row, which starts a squeeze-and-excite. There are two loop nests:
+
+    band > 0                                        band == 0
+    parallel for band of output rows:               parallel for group of channels:
+        for row in band:                                expand the whole image
+            for group of channels:                      for row in the image:
+                expand new rows into a line buffer          depthwise
+                depthwise
+            project the row
 """
 
 from __future__ import annotations
@@ -24,9 +32,9 @@ from packager.topi.common.convolution import CHANNELS
 from packager.topi.cpu import cost
 from packager.topi.cpu.depthwise import Depthwise
 from packager.topi.cpu.direct import Direct
-from packager.topi.cpu.gemm import FLOAT, Lookahead, odd_lines
+from packager.topi.cpu.gemm import FLOAT_BYTES, PanelPrefetcher, padded_stride
+from packager.topi.cpu.gemm_loops import Tile
 from packager.topi.cpu.pooling import Pooling
-from packager.topi.cpu.product import Tile
 from packager.topi.cpu.sliding import SlidingTemplate, Strip
 from packager.topi.cpu.tiles import each_group, each_tile, halvings, tile_runs
 from packager.topi.parts import Part, spans, unplaced
@@ -34,7 +42,7 @@ from packager.topi.template import Needs, Template
 from packager.topi.wide_sums import headroom
 from packager.topi.workload import Workload
 
-_GROUP_VECTORS = 4  # in a group of channels, where no product sets its width
+_GROUP_VECTORS = 4  # in a group of channels, where no GEMM sets its width
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,8 @@ class ChainSchedule:
 
 
 @dataclass(frozen=True)
-class _Ring(View):
-    """The latest `depth` rows of an image, each group of `width` channels by itself."""
+class _LineBuffer(View):
+    """A ring of an image's latest `depth` rows, with a plane for each `width` channels."""
 
     width: int
     depth: int
@@ -57,8 +65,8 @@ class _Ring(View):
 
     def offset(self, position: Sequence[Index]) -> Expr:
         _, channel, row, column = map(e.index, position)
-        turn = row if self.depth >= self.shape[2] else row % self.depth
-        place = super().offset((0, channel % self.width, turn, column))
+        slot = row if self.depth >= self.shape[2] else row % self.depth
+        place = super().offset((0, channel % self.width, slot, column))
         return channel // self.width * self.group_stride + place
 
 
@@ -97,7 +105,7 @@ class Chain(Template[ChainSchedule]):
         return self.workload.stages[stages[-1]].outputs[0].shape
 
     def _linked(self, before: View | None, after: View | None, *, by_rows: bool) -> _Links:
-        """`before` and `after` the window, the tensors that are not the kernel's own."""
+        """`before` and `after` are the window's input and output, where those are in scratch."""
         whole, output = self.workload, self.workload.output_views[0]
         first = last = None
         if self._first and before:
@@ -109,15 +117,15 @@ class Chain(Template[ChainSchedule]):
         return _Links(first, self._window_template(part, self.target), last)
 
     @cached_property
-    def _sketch(self) -> dict[bool, _Links]:
-        """By whether it goes row by row: for sizes and estimates."""
+    def _unplaced_links(self) -> dict[bool, _Links]:
+        """The links without memory, for sizes and estimates. The key is `by_rows`."""
         before = unplaced(self._shape(self._first), CHANNELS) if self._first else None
         after = unplaced(self._shape(self._window), CHANNELS) if self._last else None
         return {rows: self._linked(before, after, by_rows=rows) for rows in (False, True)}
 
     @property
     def _templates(self) -> list[Direct | SlidingTemplate]:
-        links = self._sketch[True]
+        links = self._unplaced_links[True]
         return [each for each in (links.first, links.window, links.last) if each]
 
     @property
@@ -128,53 +136,53 @@ class Chain(Template[ChainSchedule]):
         return next(t for t in self._templates if number in t.stage.inputs[1:2]).pack(weights)
 
     def space(self) -> Iterator[ChainSchedule]:
-        links = self._sketch[True]
+        links = self._unplaced_links[True]
         image = links.window.image
         lasts = list(dict(links.last.register_tiles())) if links.last else [0]
         bands = halvings(image.down.steps)
-        plane = image.down.extent * image.along.extent * FLOAT
+        plane = image.down.extent * image.along.extent * FLOAT_BYTES
         for band in (0, *bands) if links.first and not links.last else bands:
-            first = self._sketch[band > 0].first
+            first = self._unplaced_links[band > 0].first
             for vectors, rows in first.register_tiles() if first else [(_GROUP_VECTORS, 1)]:
                 if band or plane * vectors * self.target.lanes <= self.target.l2_bytes:
                     yield from (ChainSchedule(rows, vectors, band, last) for last in lasts)
 
     def _last_rows(self, vectors: int) -> int:
-        last = self._sketch[True].last
+        last = self._unplaced_links[True].last
         assert last is not None
         return dict(last.register_tiles())[vectors]
 
     def cycles(self, schedule: ChainSchedule) -> float:
-        target, links = self.target, self._sketch[schedule.band > 0]
+        target, links = self.target, self._unplaced_links[schedule.band > 0]
         image, width = links.window.image, schedule.vectors * target.lanes
         down = image.down
         total = links.window.arithmetic(links.window.best_columns)
         groups = math.ceil(image.channels / width)
         tasks = image.batch * (math.ceil(down.steps / schedule.band) if schedule.band else groups)
-        written = math.prod(self.workload.output_views[0].shape) * FLOAT
-        read = math.prod(self.view(0).shape) * FLOAT
-        weights = sum(a.type.size for a in self.workload.inputs if a.is_constant) * FLOAT
+        written = math.prod(self.workload.output_views[0].shape) * FLOAT_BYTES
+        read = math.prod(self.view(0).shape) * FLOAT_BYTES
+        weights = sum(a.type.size for a in self.workload.inputs if a.is_constant) * FLOAT_BYTES
 
         if schedule.band:  # no time to prefetch the weights, and each thread reads them all
-            ring = down.span * image.along.extent * image.channels * FLOAT
-            again = weights * (1.5 + down.steps * cost.l2_misses(target, weights + ring))
+            ring = down.span * image.along.extent * image.channels * FLOAT_BYTES
+            reloaded = weights * (1.5 + down.steps * cost.l2_misses(target, weights + ring))
         else:
-            held = down.extent * image.along.extent * width * FLOAT
-            again = 0.5 * read + groups * (read + held) * cost.l2_misses(target, read + held)
-            again += 0.5 * written * cost.l2_misses(target, 2 * written)
+            held = down.extent * image.along.extent * width * FLOAT_BYTES
+            reloaded = 0.5 * read + groups * (read + held) * cost.l2_misses(target, read + held)
+            reloaded += 0.5 * written * cost.l2_misses(target, 2 * written)
         if links.first:
-            product = links.first.arithmetic(schedule.rows, schedule.vectors)
-            shared_rows = max(0, down.span - down.stride) if schedule.band else 0
-            # Each thread but one makes the rows at its upper edge again, and so does a thief.
-            total += product * (1 + shared_rows * min(tasks - 1, 2) / down.extent)
+            expand = links.first.arithmetic(schedule.rows, schedule.vectors)
+            halo_rows = max(0, down.span - down.stride) if schedule.band else 0
+            # Each thread but one recomputes its upper halo, and so does a stolen task.
+            total += expand * (1 + halo_rows * min(tasks - 1, 2) / down.extent)
         if links.last:
             vectors = schedule.last_vectors
             total += links.last.arithmetic(self._last_rows(vectors), vectors)
-        total += (0.3 * (read + written) + again) / target.stream_bytes_per_cycle
+        total += (0.3 * (read + written) + reloaded) / target.stream_bytes_per_cycle
         return cost.in_tasks(total, tasks)
 
     def write(self, k: Kernel, schedule: ChainSchedule) -> None:
-        image, width = self._sketch[True].window.image, schedule.vectors * k.lanes
+        image, width = self._unplaced_links[True].window.image, schedule.vectors * k.lanes
         groups = math.ceil(image.channels / width)
         before = after = None
         if self._first:
@@ -183,9 +191,11 @@ class Chain(Template[ChainSchedule]):
             plane = depth * shape[3] * width
             buffer = k.scratch((groups if schedule.band else 1, plane)).buffer
             strides = (0, 1, shape[3] * width, width)
-            before = _Ring(buffer, shape, strides, width, depth, plane if schedule.band else 0)
+            before = _LineBuffer(
+                buffer, shape, strides, width, depth, plane if schedule.band else 0
+            )
         if self._last:
-            shape, pixel = self._shape(self._window), odd_lines(k.target, image.channels)
+            shape, pixel = self._shape(self._window), padded_stride(k.target, image.channels)
             after = View(k.scratch((shape[3], pixel)).buffer, shape, (0, 1, 0, pixel))
         links = self._linked(before, after, by_rows=schedule.band > 0)
         if schedule.band:
@@ -196,48 +206,48 @@ class Chain(Template[ChainSchedule]):
     def _write_group(self, k: Kernel, links: _Links, schedule: ChainSchedule) -> None:
         first, image, width = links.first, links.window.image, schedule.vectors * k.lanes
         assert first is not None
-        product, panels, epilogue = first.product, first.panels(k), first.epilogue(k)
+        gemm, panels, epilogue = first.gemm, first.panels(k), first.epilogue(k)
         n, group = k.parallel(image.batch, math.ceil(image.channels / width))
         pixels = image.down.extent * image.along.extent
         lines, start = (1, n * pixels) if first.is_one_line else (image.down.extent, e.index(0))
         runs = tile_runs(first.along_image, schedule.rows)
-        steps = lines * sum(run.count for run in runs) * product.depth
+        steps = lines * sum(run.count for run in runs) * gemm.depth
         for channel, counts in each_group(k, image.channels, width, group):
             following = (channel + width + k.target.panel - 1) // k.target.panel * k.target.panel
             upcoming = panels.offset(0, following)
-            ahead = Lookahead(k, panels.buffer, upcoming, width * product.depth, steps)
+            prefetcher = PanelPrefetcher(k, panels.buffer, upcoming, width * gemm.depth, steps)
             links.window.prefetch_weights(k, channel, sum(counts))
             with k.loop(lines) as line:
                 for at, run in each_tile(k, runs):
                     tile = Tile(e.index(0), n * lines + line, start + at, run, channel, counts)
-                    first.write_tile(k, tile, epilogue, ahead)
+                    first.write_tile(k, tile, epilogue, prefetcher)
             with k.loop(image.down.steps) as row:
-                self._slide(k, links.window, (n, channel, row), sum(counts), (width, 0))
+                self._write_window_row(k, links.window, (n, channel, row), sum(counts), (width, 0))
 
     def _write_band(self, k: Kernel, links: _Links, schedule: ChainSchedule) -> None:
         first, image, last = links.first, links.window.image, links.last
         down, width = image.down, schedule.vectors * k.lanes
         n, band = k.parallel(image.batch, math.ceil(down.steps / schedule.band))
         top = band * schedule.band
-        # The thread's last task may have left the rows above in the ring.
-        goes_on = e.equal(k.previous_task + 1, k.task) & (band > 0)
+        # The thread's last task may have left the rows above in the line buffer.
+        continues = e.equal(k.previous_task + 1, k.task) & (band > 0)
         with k.loop(e.minimum(top + schedule.band, down.steps), top) as row:
             start = down.source(row, 0)
-            kept = e.select(goes_on | (row > top), max(0, down.span - down.stride), 0)
+            kept = e.select(continues | (row > top), max(0, down.span - down.stride), 0)
             new = (e.minimum(start + down.span, down.extent), e.maximum(start + kept, 0))
             for channel, counts in each_group(k, image.channels, width):
                 if first:
                     with k.loop(*new) as made:
                         line = n * down.extent + made
                         _multiply_line(k, first, line, schedule.rows, channel, counts)
-                self._slide(k, links.window, (n, channel, row), sum(counts), (0, 1))
+                self._write_window_row(k, links.window, (n, channel, row), sum(counts), (0, 1))
             if last:
                 rows = self._last_rows(schedule.last_vectors)
                 width = schedule.last_vectors * k.lanes
-                for channel, counts in each_group(k, last.product.channels, width):
+                for channel, counts in each_group(k, last.gemm.columns, width):
                     _multiply_line(k, last, n * down.steps + row, rows, channel, counts)
 
-    def _slide(
+    def _write_window_row(
         self,
         k: Kernel,
         window: SlidingTemplate,
@@ -245,7 +255,7 @@ class Chain(Template[ChainSchedule]):
         channels: int,
         onward: tuple[int, int],
     ) -> None:
-        """One row of some channels. The next call's place is `onward` by channels and rows."""
+        """One row of some channels. The next call is `onward` by (channels, rows), for prefetch."""
         (n, first, row), image, epilogue = place, window.image, window.epilogue(k)
         runs = tile_runs(image.along, window.best_columns)
         means, scale = self.workload.output_views[1:], headroom(image.along.steps)
@@ -253,7 +263,7 @@ class Chain(Template[ChainSchedule]):
             channel, total = first + offset, k.local(k.vector(0))
             for start, run in each_tile(k, runs):
                 strip = Strip(k, image, n, row, start, run, channel, count)
-                with k.when(e.equal(channel % (k.target.cache_line // FLOAT), 0)):
+                with k.when(e.equal(channel % (k.target.cache_line // FLOAT_BYTES), 0)):
                     strip.prefetch(epilogue, *onward)
                 values = window.write_strip(strip, epilogue)
                 for value in values if means else ():
@@ -267,5 +277,5 @@ def _multiply_line(
     k: Kernel, conv: Direct, line: Expr, rows: int, channel: Expr, counts: Sequence[int]
 ) -> None:
     epilogue = conv.epilogue(k)
-    for start, run in each_tile(k, tile_runs(conv.product.along, rows)):
+    for start, run in each_tile(k, tile_runs(conv.gemm.along, rows)):
         conv.write_tile(k, Tile(e.index(0), line, start, run, channel, counts), epilogue)

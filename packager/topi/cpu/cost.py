@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from packager.target import Target
-from packager.topi.cpu.gemm import FLOAT
+from packager.topi.cpu.gemm import FLOAT_BYTES
 
 _FMA_LATENCY = 4
 _OVERLAPPING_ROWS, _LATE_ROW_CYCLES = 6, 0.16
@@ -17,24 +17,26 @@ _STRAGGLING = 0.5  # of a task: threads never start together or run equally fast
 
 
 def step_cycles(target: Target, rows: float, vectors: int, weights_in_l1: bool) -> float:
-    """The time of one step in depth."""
+    """The time of one K step of the micro-kernel."""
     arithmetic = rows * vectors * target.lanes / target.multiply_adds_per_cycle
     if target.multiplies_by_lane:
         loads = (rows / target.lanes + vectors) / min(target.vector_pipes, 2)
     else:
         loads = (rows + vectors) / 1.5  # two ports, shared with prefetches and refills
-    from_l2 = 0 if weights_in_l1 else vectors * target.lanes * FLOAT / target.l2_bytes_per_cycle
+    from_l2 = (
+        0 if weights_in_l1 else vectors * target.lanes * FLOAT_BYTES / target.l2_bytes_per_cycle
+    )
     # No one unit is ever kept wholly busy while another is near its limit.
     busy = (arithmetic**3 + loads**3 + from_l2**3 + _FMA_LATENCY**3) ** (1 / 3)
     # All rows of A reach a new cache line in the same step, and only a few misses overlap.
     return float(busy + _LATE_ROW_CYCLES * max(0, rows - _OVERLAPPING_ROWS))
 
 
-def across_channels(
-    target: Target, channels: int, vectors: int, tile_cycles: Callable[[int], float]
+def across_columns(
+    target: Target, columns: int, vectors: int, tile_cycles: Callable[[int], float]
 ) -> float:
-    """For the tiles that cover `channels` side by side. `tile_cycles` takes a tile's vectors."""
-    whole, rest = divmod(math.ceil(channels / target.lanes), vectors)
+    """For a row of tiles that covers `columns`. `tile_cycles` takes a tile's vectors."""
+    whole, rest = divmod(math.ceil(columns / target.lanes), vectors)
     return whole * tile_cycles(vectors) + (tile_cycles(rest) if rest else 0)
 
 
@@ -44,14 +46,14 @@ def overlapped(arithmetic: float, memory: float, exposed: float = 0.3) -> float:
 
 
 def l2_misses(target: Target, working_set: float, steepness: float = 1) -> float:
-    """The share of a working set's bytes that leave the second-level cache between two uses."""
+    """The share of a working set's bytes that are evicted from L2 between two uses."""
     return min(1.0, max(0.0, working_set / (0.75 * target.l2_bytes) - 1) * steepness)
 
 
 def rows_collide(target: Target, rows: int, stride: int) -> bool:
-    """Whether rows `stride` floats apart crowd into too few sets of the first-level cache."""
+    """Whether rows `stride` floats apart map to too few sets of L1."""
     page = 4096
-    sets = page // math.gcd(page, stride * FLOAT or 1)
+    sets = page // math.gcd(page, stride * FLOAT_BYTES or 1)
     return rows / sets > target.l1_bytes // page - 4
 
 

@@ -1,4 +1,4 @@
-"""MatMul and Gemm. A constant B is packed; any other is read where it lies."""
+"""MatMul and Gemm. A constant B is packed into panels; any other B is read in place."""
 
 from __future__ import annotations
 
@@ -17,24 +17,24 @@ from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
 from packager.kernel.sums import longest_run
-from packager.topi.common.dense import Matrices, has_packable_b, multiplies_matrices
-from packager.topi.cpu.blocked import RUN, BlockedProduct, Operands
+from packager.topi.common.dense import MatmulOperands, has_packable_b, is_matmul
+from packager.topi.cpu.blocked import RUN, BlockedGemm, GemmOperands
 from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import Accumulators, Lookahead, Panels, pack_panels
-from packager.topi.cpu.product import Product, ProductTemplate, Tile
+from packager.topi.cpu.gemm import Accumulators, PackedPanels, PanelPrefetcher, pack_panels
+from packager.topi.cpu.gemm_loops import GemmShape, GemmTemplate, Tile
 from packager.topi.template import Needs
 from packager.topi.window import WindowAxis
 
-_MANY_COLUMNS = 64  # from here, A is read often enough to repay a copy that lies along the depth
+_MANY_COLUMNS = 64  # from here, A is read often enough to repay making it contiguous along K
 _MANY_ROWS = 16  # with fewer, the time goes to reading the weights however the loops are cut
 
 
-class Dense(ProductTemplate):
+class Dense(GemmTemplate):
     algorithm = "dense"
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        if not multiplies_matrices(node):
+        if not is_matmul(node):
             return None
         a, b = node.operands[:2]
         if not all(t.dtype is DType.FLOAT32 and t.type.size for t in (a, b)):
@@ -47,32 +47,34 @@ class Dense(ProductTemplate):
         return Needs(columns, {**inputs, 1: 0 if node.attrs.get("transb") else len(b.shape) - 1})
 
     @cached_property
-    def _matrices(self) -> Matrices:
-        return Matrices(self)
+    def _matrices(self) -> MatmulOperands:
+        return MatmulOperands(self)
 
     @cached_property
-    def product(self) -> Product:
+    def gemm(self) -> GemmShape:
         m = self._matrices
         count, rows = math.prod(m.batch_shape), math.prod(m.row_shape)
         row = e.variable(rows)
         stride = access.stride_along(m.a_offset(0, row, 0), row)
-        return Product(1, WindowAxis(rows, steps=rows), m.columns, m.depth, stride, m.depth, count)
+        return GemmShape(
+            1, WindowAxis(rows, steps=rows), m.columns, m.depth, stride, m.depth, count
+        )
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         return pack_panels(weights if self.attrs.get("transb") else weights.T, self.target)
 
-    def panels(self, k: Kernel) -> Panels | None:
+    def panels(self, k: Kernel) -> PackedPanels | None:
         m = self._matrices
-        return Panels(k, m.b.buffer, m.columns, m.depth) if m.is_b_packed else None
+        return PackedPanels(k, m.b.buffer, m.columns, m.depth) if m.is_b_packed else None
 
     def epilogue(self, k: Kernel) -> Epilogue:
         return Epilogue(k, self.workload, self._matrices.column_axis, self._matrices.finish)
 
-    def position(self, tile: Tile, row: Index, channel: Index) -> Sequence[Index]:
-        return self._matrices.position(tile.matrix, tile.start + row, tile.channel + channel)
+    def position(self, tile: Tile, row: Index, column: Index) -> Sequence[Index]:
+        return self._matrices.position(tile.matrix, tile.start + row, tile.column + column)
 
     def multiply(
-        self, k: Kernel, tile: Tile, sums: Accumulators, lookahead: Lookahead | None
+        self, k: Kernel, tile: Tile, acc: Accumulators, prefetcher: PanelPrefetcher | None
     ) -> None:
         m, panels = self._matrices, self.panels(k)
 
@@ -80,17 +82,17 @@ class Dense(ProductTemplate):
             return m.a.buffer, m.a_offset(tile.matrix, tile.start + row, depth)
 
         def b(vector: int, depth: Expr) -> Expr:
-            channel = tile.channel + vector * k.lanes
+            column = tile.column + vector * k.lanes
             if panels:
-                return panels.vector(0, channel, depth)
-            offset = m.b_offset(tile.matrix, depth, channel)
+                return panels.vector(0, column, depth)
+            offset = m.b_offset(tile.matrix, depth, column)
             return k.load(m.b.buffer, offset, k.lanes, tile.counts[vector])
 
-        sums.accumulate(self.product.depth, a, b, lookahead)
+        acc.accumulate(self.gemm.depth, a, b, prefetcher)
 
 
 class BlockedDense(Dense):
-    """Dense with another loop nest, and so other knobs."""
+    """Dense with the loop nest of `blocked.py`, and so other knobs."""
 
     algorithm = "dense_blocked"
     alternative_to = Dense
@@ -106,9 +108,9 @@ class BlockedDense(Dense):
         return needs if rows >= _MANY_ROWS and fits else None
 
     @cached_property
-    def _blocked(self) -> BlockedProduct:
-        p = self.product
-        return BlockedProduct(self.target, p.along.steps, p.depth, p.channels, p.row_stride)
+    def _blocked(self) -> BlockedGemm:
+        g = self.gemm
+        return BlockedGemm(self.target, g.along.steps, g.depth, g.columns, g.row_stride)
 
     def space(self) -> Iterator[Any]:
         return self._blocked.space()
@@ -123,5 +125,5 @@ class BlockedDense(Dense):
         def a(row: Index, depth: Index) -> tuple[Buffer, Expr]:
             return m.a.buffer, m.a_offset(0, row, depth)
 
-        operands = Operands(a, panels, self.epilogue(k), partial(m.position, 0))
+        operands = GemmOperands(a, panels, self.epilogue(k), partial(m.position, 0))
         self._blocked.write(k, schedule, operands)

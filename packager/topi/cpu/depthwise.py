@@ -13,7 +13,7 @@ from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.topi.common.convolution import CHANNELS, conv_flops, is_deep, is_depthwise
 from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import Panels, pack_panels
+from packager.topi.cpu.gemm import PackedPanels, pack_panels
 from packager.topi.cpu.image import Image, conv_epilogue, is_packable_conv
 from packager.topi.cpu.sliding import SlidingTemplate, Strip
 from packager.topi.template import Needs
@@ -44,9 +44,9 @@ class Depthwise(SlidingTemplate):
     def epilogue(self, k: Kernel) -> Epilogue:
         return conv_epilogue(k, self)
 
-    def _panels(self, k: Kernel) -> Panels:
+    def _panels(self, k: Kernel) -> PackedPanels:
         taps = self.image.down.taps * self.image.along.taps
-        return Panels(k, self.view(1).buffer, self.image.channels, taps)
+        return PackedPanels(k, self.view(1).buffer, self.image.channels, taps)
 
     def prefetch_weights(self, k: Kernel, first: Expr, channels: int) -> None:
         panels = self._panels(k)

@@ -1,6 +1,13 @@
-"""Convolution as a matrix product that reads the input where it lies.
+"""Convolution as an implicit GEMM: the input is read in place, with no im2col buffer.
 
-Nothing is copied for padding: taps that would read it are left out.
+M is the output pixels, N the filters of a group, and K the taps × input channels. There is one GEMM
+for each group. Inside the loops of `gemm_loops.py`, a register tile of pixels runs:
+
+    for tap_row in the window's rows that are inside the image:
+        for tap in the row:                 # merged with the next loop where taps are contiguous
+            micro-kernel over the input channels, for the pixels whose tap is inside the image
+
+So padding is never materialised: the taps that would read it are skipped.
 """
 
 from __future__ import annotations
@@ -19,25 +26,25 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
-from packager.topi.common.convolution import CHANNELS, FEW_CHANNELS, product_input_axes
+from packager.topi.common.convolution import CHANNELS, FEW_CHANNELS, gemm_input_axes
 from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import Accumulators, Lookahead, Panels, pack_panels
+from packager.topi.cpu.gemm import Accumulators, PackedPanels, PanelPrefetcher, pack_panels
+from packager.topi.cpu.gemm_loops import GemmShape, GemmTemplate, Tile
 from packager.topi.cpu.image import Image, conv_epilogue, is_packable_conv, writes_planes
-from packager.topi.cpu.product import Product, ProductTemplate, Tile
 from packager.topi.template import Needs
 from packager.topi.window import WindowAxis
 
 _SLICE_DEPTH = 512
 
 
-class Direct(ProductTemplate):
+class Direct(GemmTemplate):
     algorithm = "direct"
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
         if not is_packable_conv(node):
             return None
-        inputs = product_input_axes(node)
+        inputs = gemm_input_axes(node)
         return Needs(CHANNELS, inputs, packed_input=1, writes_planes=writes_planes(node))
 
     @cached_property
@@ -52,7 +59,7 @@ class Direct(ProductTemplate):
         )
 
     @cached_property
-    def product(self) -> Product:
+    def gemm(self) -> GemmShape:
         image, groups = self.image, self.attrs.get("group", 1)
         filters, inputs, *taps = self.view(1).shape
         sizes = (filters // groups, inputs * math.prod(taps))
@@ -61,21 +68,23 @@ class Direct(ProductTemplate):
             n, y, x = self.pixel(e.index(0), pixel)
             offset = image.source.offset((n, 0, image.down.source(y, 0), image.along.source(x, 0)))
             line = WindowAxis(image.outputs, steps=image.outputs)
-            return Product(1, line, *sizes, access.stride_along(offset, pixel), inputs, groups)
+            return GemmShape(1, line, *sizes, access.stride_along(offset, pixel), inputs, groups)
         stride = image.source.strides[3] * image.along.stride
         floats = inputs * math.prod(min(s.stride, s.taps) for s in (image.down, image.along))
-        return Product(image.batch * image.down.steps, image.along, *sizes, stride, floats, groups)
+        return GemmShape(
+            image.batch * image.down.steps, image.along, *sizes, stride, floats, groups
+        )
 
     @property
     def along_image(self) -> WindowAxis:
-        """A line of the product, but never longer than one image of the batch."""
+        """A line of the GEMM, but never longer than one image of the batch."""
         pixels = self.image.outputs // self.image.batch
         return WindowAxis(pixels, steps=pixels) if self.is_one_line else self.image.along
 
     @cached_property
     def slices(self) -> int:
-        """One for each row of the window. A single tap's channels are cut."""
-        depth = self.product.depth
+        """One for each row of the window. With a single tap, its channels are sliced."""
+        depth = self.gemm.depth
         if depth < 2 * _SLICE_DEPTH:
             return 1
         if not self.is_one_line:
@@ -84,12 +93,12 @@ class Direct(ProductTemplate):
         return next((count for count in counts if depth % count == 0), 1)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        p = self.product
-        by_tap = np.moveaxis(weights, 1, -1).reshape(p.matrices, p.channels, p.depth)
+        g = self.gemm
+        by_tap = np.moveaxis(weights, 1, -1).reshape(g.matrices, g.columns, g.depth)
         return pack_panels(by_tap, self.target)
 
-    def panels(self, k: Kernel) -> Panels:
-        return Panels(k, self.view(1).buffer, self.product.channels, self.product.depth)
+    def panels(self, k: Kernel) -> PackedPanels:
+        return PackedPanels(k, self.view(1).buffer, self.gemm.columns, self.gemm.depth)
 
     def epilogue(self, k: Kernel) -> Epilogue:
         return conv_epilogue(k, self)
@@ -100,17 +109,17 @@ class Direct(ProductTemplate):
             return e.unravel(step, (image.batch, image.down.steps, image.along.steps))
         return (*e.unravel(line, (image.batch, image.down.steps)), step)
 
-    def position(self, tile: Tile, row: Index, channel: Index) -> Sequence[Index]:
+    def position(self, tile: Tile, row: Index, column: Index) -> Sequence[Index]:
         n, y, x = self.pixel(tile.line, tile.start + row)
-        first = tile.matrix * self.product.channels + tile.channel
-        return self.image.position(n, first + channel, y, x)
+        first = tile.matrix * self.gemm.columns + tile.column
+        return self.image.position(n, first + column, y, x)
 
     def multiply(
-        self, k: Kernel, tile: Tile, sums: Accumulators, lookahead: Lookahead | None
+        self, k: Kernel, tile: Tile, acc: Accumulators, prefetcher: PanelPrefetcher | None
     ) -> None:
         source, down, along = self.image.source, self.image.down, self.image.along
         inputs, panels = self.view(1).shape[1], self.panels(k)
-        pixels = [self.pixel(tile.line, tile.start + row) for row in range(sums.rows)]
+        pixels = [self.pixel(tile.line, tile.start + row) for row in range(acc.rows)]
         first, stop = down.taps_between(pixels[0][1], 0, down.extent)
         skipped, taken = e.index(0), inputs
         if tile.slice and self.is_one_line:
@@ -132,16 +141,16 @@ class Direct(ProductTemplate):
 
             def b(vector: int, depth: Expr) -> Expr:
                 first = (tap_row * along.taps + tap) * inputs + skipped
-                return panels.vector(tile.matrix, tile.channel + vector * k.lanes, first + depth)
+                return panels.vector(tile.matrix, tile.column + vector * k.lanes, first + depth)
 
-            sums.accumulate(count * taken, a, b, lookahead, rows)
+            acc.accumulate(count * taken, a, b, prefetcher, rows)
 
-        # Where one tap's channels end at the next one's first, they are a single run in depth.
-        adjoin = source.strides[3] * along.dilation == source.strides[1] * inputs > 0
+        # Where one tap's channels are contiguous with the next one's, they are one K loop.
+        are_contiguous = source.strides[3] * along.dilation == source.strides[1] * inputs > 0
         with k.loop(*((1,) if self.is_one_line else (stop, first))) as tap_row:
             for rows, group in itertools.groupby(range(along.taps), tile.run.inside.__getitem__):
                 taps = list(group)
-                if rows and adjoin:
+                if rows and are_contiguous:
                     add_taps(tap_row, taps[0], len(taps), rows)
                 elif rows:
                     with k.loop(taps[-1] + 1, taps[0]) as tap:

@@ -74,8 +74,8 @@ def _written_taps(node: Node) -> int:
     stride, dilation = ((attrs.get(name) or [1])[-1] for name in ("strides", "dilations"))
     is_padded = any(attrs.get("pads", ())) or attrs.get("auto_pad", "").startswith("SAME")
     at_edges = min(node.output.shape[-1], taps * min(dilation, _TILE) // stride) if is_padded else 0
-    is_product = is_conv and not is_depthwise(node)
-    return int(taps * (at_edges + (1 if is_product else _TILE)))
+    is_gemm = is_conv and not is_depthwise(node)
+    return int(taps * (at_edges + (1 if is_gemm else _TILE)))
 
 
 def is_packable_conv(node: Node) -> bool:

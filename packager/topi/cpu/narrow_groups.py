@@ -14,7 +14,7 @@ from packager.kernel.expr import Expr
 from packager.topi.common.convolution import is_deep
 from packager.topi.cpu.depthwise import Depthwise
 from packager.topi.cpu.direct import Grouped, has_narrow_groups
-from packager.topi.cpu.gemm import Panels
+from packager.topi.cpu.gemm import PackedPanels
 from packager.topi.cpu.sliding import Strip
 from packager.topi.template import Needs
 
@@ -38,7 +38,9 @@ class NarrowGroups(Depthwise):
 
     def compute(self, k: Kernel, strip: Strip) -> list[Expr]:
         down, along, width = self.image.down, self.image.along, self._width
-        panels = Panels(k, self.view(1).buffer, self.image.channels, width * down.taps * along.taps)
+        panels = PackedPanels(
+            k, self.view(1).buffer, self.image.channels, width * down.taps * along.taps
+        )
         sums = [k.local(k.vector(0)) for _ in range(strip.run.size)]
         for tap_row in strip.tap_rows():
             for member in range(width):

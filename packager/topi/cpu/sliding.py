@@ -14,9 +14,9 @@ from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import MemorySpace
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue, Result
-from packager.topi.cpu.gemm import FLOAT
+from packager.topi.cpu.gemm import FLOAT_BYTES
 from packager.topi.cpu.image import Image
-from packager.topi.cpu.tiles import Blocks, Run, each_group, tile_runs, tile_sizes
+from packager.topi.cpu.tiles import Blocks, TileRun, each_group, tile_runs, tile_sizes
 from packager.topi.template import Template
 
 _TILE_CYCLES = 12
@@ -38,7 +38,7 @@ class Strip:
     n: Expr
     row: Expr  # of the output
     start: Expr
-    run: Run
+    run: TileRun
     channel: Expr
     count: int
 
@@ -136,7 +136,7 @@ class SlidingTemplate(Template[SlidingSchedule]):
         tiles = math.ceil(self.image.along.steps / schedule.columns)
         tasks = Blocks(self._lines, tiles, schedule.block).count
         # A wider tile asks for more cache lines at once than can be under way.
-        lines = math.prod(self.image.source.shape) * FLOAT / self.target.cache_line
+        lines = math.prod(self.image.source.shape) * FLOAT_BYTES / self.target.cache_line
         crowding = _CROWDED_LINE_CYCLES * lines * max(0, schedule.columns - _WIDEST_EASY_TILE)
         work = self.arithmetic(schedule.columns) + crowding
         return cost.in_tasks(work, tasks)
@@ -151,7 +151,7 @@ class SlidingTemplate(Template[SlidingSchedule]):
             for channel, (count,) in each_group(k, image.channels, k.lanes):
                 strip = Strip(k, image, n, row, start, run, channel, count)
                 if image.outgrows(k.target, image.channels):
-                    with k.when(e.equal(channel % (k.target.cache_line // FLOAT), 0)):
+                    with k.when(e.equal(channel % (k.target.cache_line // FLOAT_BYTES), 0)):
                         strip.prefetch(epilogue, 0, 0, run.size)
                 self.write_strip(strip, epilogue)
 

@@ -1,4 +1,4 @@
-"""Takes a register tile's sums through the epilogue. `position` takes a row and a channel of it."""
+"""Stores a register tile through the epilogue. `position` maps its row and column to C's."""
 
 from __future__ import annotations
 
@@ -8,36 +8,41 @@ from typing import TypeAlias
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Index
 from packager.topi.cpu.epilogue import Epilogue, Result
-from packager.topi.cpu.gemm import FLOAT, Accumulators
+from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators
 
-Placing: TypeAlias = Callable[[Index, Index], Sequence[Index]]
+OutputPosition: TypeAlias = Callable[[Index, Index], Sequence[Index]]
 
 
 def prefetch_tile(
-    k: Kernel, epilogue: Epilogue, rows: int, counts: Sequence[int], position: Placing
+    k: Kernel, epilogue: Epilogue, rows: int, counts: Sequence[int], position: OutputPosition
 ) -> None:
     for row in range(rows):
-        for channel in range(0, sum(counts), k.target.cache_line // FLOAT):
-            epilogue.prefetch(position(row, channel))
+        for column in range(0, sum(counts), k.target.cache_line // FLOAT_BYTES):
+            epilogue.prefetch(position(row, column))
 
 
 def store_tile(
-    k: Kernel, epilogue: Epilogue, sums: Accumulators, counts: Sequence[int], position: Placing
+    k: Kernel,
+    epilogue: Epilogue,
+    acc: Accumulators,
+    counts: Sequence[int],
+    position: OutputPosition,
 ) -> None:
-    rows, vectors = range(sums.rows), range(sums.vectors)
+    rows, vectors = range(acc.rows), range(acc.vectors)
     if epilogue.is_planar:
         for n, count in enumerate(counts):
-            epilogue.store_row(position(0, n * k.lanes), [sums.get(row, n) for row in rows], count)
+            epilogue.store_row(position(0, n * k.lanes), [acc.get(row, n) for row in rows], count)
         return
     if not epilogue.is_long:
         for row in rows:
             for n, count in enumerate(counts):
-                epilogue.store(position(row, n * k.lanes), sums.get(row, n), count)
+                epilogue.store(position(row, n * k.lanes), acc.get(row, n), count)
         return
+    # A long epilogue needs the registers, so the tile is spilled and finished in a loop.
     saved = k.stack((len(rows), len(vectors), k.lanes))
     for row in rows:
         for n in vectors:
-            k.store(saved.buffer, saved.offset((row, n, 0)), sums.get(row, n))
+            k.store(saved.buffer, saved.offset((row, n, 0)), acc.get(row, n))
 
     def finish(first: Index, count: int) -> None:
         epilogue.store_all([

@@ -1,4 +1,12 @@
-"""Cuts rows of outputs into register tiles, channels into vectors, and tiles into tasks."""
+"""Tiling: rows of outputs into register tiles, channels into vectors, and tiles into tasks.
+
+A line is a row of the output image, or all of a GEMM's M. It is cut into tiles of nearly equal
+size. Edge tiles get code of their own, so the interior has no tests for padding:
+
+    for line in the block's lines:      # Blocks.each_tile
+        for run in runs:                # unrolled: left edge, interior, right edge
+            for tile in run:
+"""
 
 from __future__ import annotations
 
@@ -15,8 +23,8 @@ from packager.topi.window import WindowAxis
 
 
 @dataclass(frozen=True)
-class Run:
-    """Neighbouring tiles of one size that meet the padding alike, and so share their code."""
+class TileRun:
+    """Consecutive tiles with the same size and padding, which share their code."""
 
     first: int  # tile number
     count: int
@@ -35,7 +43,7 @@ def halvings(total: int) -> list[int]:
     return sorted({math.ceil(total / 2**power) for power in range(total.bit_length() + 1)})
 
 
-def tile_runs(slide: WindowAxis, most: int) -> list[Run]:
+def tile_runs(slide: WindowAxis, most: int) -> list[TileRun]:
     """Cover an axis with the fewest tiles of at most `most` outputs, as even as can be."""
     count = math.ceil(slide.steps / most)
     small, larger = divmod(slide.steps, count)
@@ -62,11 +70,11 @@ def tile_runs(slide: WindowAxis, most: int) -> list[Run]:
     for (size, inside), group in itertools.groupby(spans, lambda span: form(span[0])):
         alike = list(group)
         first, stop = alike[0][0], alike[-1][1]
-        runs.append(Run(first, stop - first, start(first), size, inside))
+        runs.append(TileRun(first, stop - first, start(first), size, inside))
     return runs
 
 
-def each_tile(k: Kernel, runs: Sequence[Run]) -> Iterator[tuple[Expr, Run]]:
+def each_tile(k: Kernel, runs: Sequence[TileRun]) -> Iterator[tuple[Expr, TileRun]]:
     """Loop over a line's tiles: yields the first output and the tile's run."""
     for run in runs:
         with k.loop(run.count) as tile:
@@ -74,8 +82,8 @@ def each_tile(k: Kernel, runs: Sequence[Run]) -> Iterator[tuple[Expr, Run]]:
 
 
 def each_tile_from(
-    k: Kernel, runs: Sequence[Run], first: Expr, count: int
-) -> Iterator[tuple[Expr, Expr, Run]]:
+    k: Kernel, runs: Sequence[TileRun], first: Expr, count: int
+) -> Iterator[tuple[Expr, Expr, TileRun]]:
     """Loop over up to `count` of a line's tiles: yields its number, first output and run."""
     for run in runs:
         stop = e.minimum(first + count, run.first + run.count)
@@ -85,7 +93,7 @@ def each_tile_from(
 
 @dataclass(frozen=True)
 class Blocks:
-    """Lines of tiles, dealt to tasks `size` tiles at a time: whole lines, or part of one."""
+    """Lines of tiles, assigned to tasks `size` tiles at a time: whole lines, or part of one."""
 
     lines: int
     tiles: int  # in a line
@@ -108,8 +116,8 @@ class Blocks:
         return math.ceil(self.lines / self._lines_each) * self._pieces
 
     def each_tile(
-        self, k: Kernel, block: Expr, runs: Sequence[Run]
-    ) -> Iterator[tuple[Expr, Expr, Run]]:
+        self, k: Kernel, block: Expr, runs: Sequence[TileRun]
+    ) -> Iterator[tuple[Expr, Expr, TileRun]]:
         """Loop over a block's tiles: yields the line, the first output and the tile's run."""
         first_line = block // self._pieces * self._lines_each
         first_tile = block % self._pieces * self.size

@@ -39,13 +39,13 @@ from packager.topi.common.winograd_weights import added_bytes, pack_with_scales
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import (
-    FLOAT,
+    FLOAT_BYTES,
     Accumulators,
-    Lookahead,
-    Panels,
-    odd_lines,
+    PackedPanels,
+    PanelPrefetcher,
     pack_panels,
-    tile_shapes,
+    padded_stride,
+    register_tile_shapes,
 )
 from packager.topi.cpu.image import Image, conv_epilogue, is_packable_conv
 from packager.topi.cpu.tiles import each_group, tile_sizes
@@ -126,7 +126,7 @@ class Winograd(Template[WinogradSchedule]):
 
     def space(self) -> Iterator[WinogradSchedule]:
         total = math.prod(self._grid)
-        for vectors, most in tile_shapes(self.target, self._filters):
+        for vectors, most in register_tile_shapes(self.target, self._filters):
             all_groups = math.ceil(self._filters / (vectors * self.target.lanes))
             sizes = tile_sizes(total, most)
             for rows in sizes[len(sizes) // 2 :]:
@@ -140,7 +140,7 @@ class Winograd(Template[WinogradSchedule]):
         width = schedule.groups * schedule.vectors * target.lanes
         blocks, parts = math.ceil(total / schedule.tiles), math.ceil(self._filters / width)
         vectors = math.ceil(self._filters / target.lanes)
-        group_weights = schedule.vectors * target.lanes * depth * FLOAT
+        group_weights = schedule.vectors * target.lanes * depth * FLOAT_BYTES
         in_l1 = schedule.tiles > 2 * rows and group_weights < 0.6 * target.l1_bytes
 
         def tile_cycles(count: int) -> float:
@@ -148,10 +148,10 @@ class Winograd(Template[WinogradSchedule]):
             return depth * step + rows * count + _TILE_CYCLES
 
         tiles = points * math.ceil(total / rows)
-        side_by_side = cost.across_channels(target, self._filters, schedule.vectors, tile_cycles)
+        side_by_side = cost.across_columns(target, self._filters, schedule.vectors, tile_cycles)
         products = tiles * side_by_side
-        weights = points * vectors * target.lanes * depth * FLOAT
-        before, after = (points * schedule.tiles * n * FLOAT for n in (depth, width))
+        weights = points * vectors * target.lanes * depth * FLOAT_BYTES
+        before, after = (points * schedule.tiles * n * FLOAT_BYTES for n in (depth, width))
         misses = partial(cost.l2_misses, target, steepness=1.5)
 
         # The first block meets the weights cold. They count half again, for the room they take.
@@ -166,7 +166,7 @@ class Winograd(Template[WinogradSchedule]):
         inward = total * points * math.ceil(depth / target.lanes) * per_point
         inward *= 1 if blocks % 2 == 0 or blocks > 8 else 1 + 0.5 / blocks  # two threads repeat it
         outward = total * points * vectors * per_point
-        image = self.image.outputs * (depth + self._filters) * FLOAT
+        image = self.image.outputs * (depth + self._filters) * FLOAT_BYTES
         traffic = (0.3 * image + spilled) / target.stream_bytes_per_cycle
         work = first + (blocks - 1) * later + inward + outward + traffic
         return cost.in_tasks(work, blocks * parts)
@@ -216,8 +216,8 @@ class Winograd(Template[WinogradSchedule]):
         n, *place = e.unravel(number, self._grid)
         return n, [i * t.outputs for i, (_, t) in zip(place, self._axes, strict=True)]
 
-    def _panels(self, k: Kernel) -> Panels:
-        return Panels(k, self.view(1).buffer, self._filters, self.image.channels)
+    def _panels(self, k: Kernel) -> PackedPanels:
+        return PackedPanels(k, self.view(1).buffer, self._filters, self.image.channels)
 
     def _screen(self, k: Kernel) -> TileScreen:
         def read(channel: Expr, lanes: int, buffer: Buffer, offset: Expr) -> Expr:
@@ -269,7 +269,7 @@ class Winograd(Template[WinogradSchedule]):
 
     def _scratch(self, k: Kernel, tiles: int, channels: int) -> View:
         """[point, tile, channel], with odd numbers of cache lines between rows and points."""
-        row = odd_lines(k.target, channels)
+        row = padded_stride(k.target, channels)
         plane = (tiles | 1) * row
         buffer = k.scratch((self._points, plane)).buffer
         return View(buffer, (self._points, tiles, channels), (plane, row, 1))
@@ -314,14 +314,14 @@ class Winograd(Template[WinogradSchedule]):
         steps = depth * (schedule.tiles // rows) * math.ceil(channels / width)
 
         def write_tile(
-            point: Expr, tile: Expr, start: Expr, vectors: int, ahead: Lookahead
+            point: Expr, tile: Expr, start: Expr, vectors: int, prefetcher: PanelPrefetcher
         ) -> None:
             sums = Accumulators(k, rows, vectors, depth)
             sums.accumulate(
                 depth,
                 lambda row, at: (before.buffer, before.offset((point, tile + row, at))),
                 lambda n, at: panels.vector(point, channel + start + n * k.lanes, at),
-                ahead,
+                prefetcher,
             )
             for row, n in itertools.product(range(rows), range(vectors)):
                 at = after.offset((point, tile + row, start + n * k.lanes))
@@ -331,11 +331,11 @@ class Winograd(Template[WinogradSchedule]):
             laps, following = (point + 1) // self._points, (point + 1) % self._points
             next_channel = (channel + laps * channels) % self._filters
             first = panels.offset(following, next_channel)
-            ahead = Lookahead(k, panels.buffer, first, channels * depth, steps)
+            prefetcher = PanelPrefetcher(k, panels.buffer, first, channels * depth, steps)
             for start, counts in each_group(k, channels, width):
                 with k.loop((count + rows - 1) // rows) as tile:
                     yield point, tile * rows, start, sum(counts)
-                    write_tile(point, tile * rows, start, len(counts), ahead)
+                    write_tile(point, tile * rows, start, len(counts), prefetcher)
 
     def _prefetch_outputs(
         self,
@@ -349,7 +349,7 @@ class Winograd(Template[WinogradSchedule]):
         """A share of the tiles' outputs at each of the last points, while memory is idle."""
         height, width = (matrices.outputs for _, matrices in self._axes)
         left = self._points - 1 - point
-        line = k.target.cache_line // FLOAT
+        line = k.target.cache_line // FLOAT_BYTES
         with k.when(left < height * width):
             for tile in tiles[:: line // width if epilogue.is_planar else 1]:
                 n, tile_row, tile_column = e.unravel(tile, self._grid)

@@ -10,12 +10,12 @@ import numpy as np
 from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
-from packager.topi.common.convolution import CHANNELS, product_input_axes
+from packager.topi.common.convolution import CHANNELS, gemm_input_axes
+from packager.topi.cuda.gemm import Gemm, pack_columns, packed_operand
 from packager.topi.cuda.image import conv_epilogue, conv_window, is_float_conv, is_packable_conv
-from packager.topi.cuda.product import Product, pack_columns, packed_operand
 from packager.topi.cuda.sink import Sink
 from packager.topi.cuda.staging import ALWAYS, MatrixOperand
-from packager.topi.cuda.template import ProductTemplate
+from packager.topi.cuda.template import GemmTemplate
 from packager.topi.template import Needs
 from packager.topi.tensor import Position
 from packager.topi.window import WindowAxis, sources
@@ -32,7 +32,7 @@ def _is_inside(window: tuple[WindowAxis, ...], at: list[Expr]) -> Expr:
     return e.all_of(tests)
 
 
-class ImplicitGemm(ProductTemplate):
+class ImplicitGemm(GemmTemplate):
     """A row for each output pixel, a column for each filter, and a matrix for each group."""
 
     algorithm = "implicit_gemm"
@@ -42,7 +42,7 @@ class ImplicitGemm(ProductTemplate):
         if not is_float_conv(node):
             return None
         packed = 1 if is_packable_conv(node) else None
-        return Needs(CHANNELS, product_input_axes(node), packed_input=packed)
+        return Needs(CHANNELS, gemm_input_axes(node), packed_input=packed)
 
     @property
     def _is_channels_last(self) -> bool:
@@ -51,11 +51,11 @@ class ImplicitGemm(ProductTemplate):
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         ordered = np.moveaxis(weights, 1, -1) if self._is_channels_last else weights
-        p = self.product
-        return pack_columns(ordered.reshape(p.matrices, p.columns, p.depth).swapaxes(1, 2))
+        g = self.gemm
+        return pack_columns(ordered.reshape(g.matrices, g.columns, g.depth).swapaxes(1, 2))
 
     @cached_property
-    def product(self) -> Product:
+    def gemm(self) -> Gemm:
         x, w, window = self.view(0), self.view(1), conv_window(self)
         groups, (all_filters, inputs, *taps) = self.attrs.get("group", 1), w.shape
         filters, depth = all_filters // groups, inputs * math.prod(taps)
@@ -93,4 +93,4 @@ class ImplicitGemm(ProductTemplate):
             size = math.prod(w.shape) * w.buffer.dtype.size
             b = MatrixOperand(w.buffer, (depth, filters), locate_weight, 1, size, runs_down=True)
         sink = Sink.through(conv_epilogue(self, filters), position)
-        return Product(self.target, self.tiles, groups, filters, a, b, sink)
+        return Gemm(self.target, self.tiles, groups, filters, a, b, sink)

@@ -11,21 +11,21 @@ import numpy as np
 from packager.ir.graph import Node
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
-from packager.topi.common.dense import Matrices, has_packable_b, multiplies_matrices
+from packager.topi.common.dense import MatmulOperands, has_packable_b, is_matmul
 from packager.topi.cuda.epilogue import Epilogue
-from packager.topi.cuda.product import Product, pack_columns, packed_operand
+from packager.topi.cuda.gemm import Gemm, pack_columns, packed_operand
 from packager.topi.cuda.sink import Sink
 from packager.topi.cuda.staging import ALWAYS, MatrixOperand
-from packager.topi.cuda.template import ProductTemplate, are_float_tensors
+from packager.topi.cuda.template import GemmTemplate, are_float_tensors
 from packager.topi.template import Needs
 
 
-class Dense(ProductTemplate):
+class Dense(GemmTemplate):
     algorithm = "dense_cuda"
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        if not multiplies_matrices(node) or not are_float_tensors(*node.operands[:2]):
+        if not is_matmul(node) or not are_float_tensors(*node.operands[:2]):
             return None
         return Needs(len(node.output.shape) - 1, packed_input=1 if has_packable_b(node) else None)
 
@@ -33,15 +33,15 @@ class Dense(ProductTemplate):
         return pack_columns(weights.T if self.attrs.get("transb") else weights)
 
     @cached_property
-    def product(self) -> Product:
-        m = Matrices(self)
+    def gemm(self) -> Gemm:
+        m = MatmulOperands(self)
         a = _operand(m.a, math.prod(m.row_shape), m.a_offset)
         if m.is_b_packed:
             b = packed_operand(m.b.buffer, 1, m.depth, m.columns)
         else:
             b = _operand(m.b, m.depth, m.b_offset)
         sink = Sink.through(Epilogue(self.workload, m.column_axis, m.columns, m.finish), m.position)
-        return Product(self.target, self.tiles, math.prod(m.batch_shape), m.columns, a, b, sink)
+        return Gemm(self.target, self.tiles, math.prod(m.batch_shape), m.columns, a, b, sink)
 
 
 def _operand(view: View, rows: int, offset: Callable[[Expr, Expr, Expr], Expr]) -> MatrixOperand:

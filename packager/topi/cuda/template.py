@@ -10,8 +10,8 @@ from packager.ir.graph import Value
 from packager.kernel.builder import Kernel
 from packager.kernel.gpu.builder import GpuKernel
 from packager.target import Target
-from packager.topi.cuda.product import Product
-from packager.topi.cuda.tiles import FloatTiles, ProductSchedule, TensorTiles, Tiles
+from packager.topi.cuda.gemm import Gemm
+from packager.topi.cuda.tiles import FloatTiles, GemmSchedule, TensorTiles, Tiles
 from packager.topi.template import Schedule, Template
 from packager.topi.workload import Workload
 
@@ -43,10 +43,10 @@ class CudaTemplate(Template[Schedule]):
         return widening.inputs[0]
 
 
-class ProductTemplate(CudaTemplate[ProductSchedule]):
+class GemmTemplate(CudaTemplate[GemmSchedule]):
     @property
     @abstractmethod
-    def product(self) -> Product: ...
+    def gemm(self) -> Gemm: ...
 
     @property
     def tiles(self) -> type[Tiles]:
@@ -60,14 +60,14 @@ class ProductTemplate(CudaTemplate[ProductSchedule]):
 
     @property
     def flops(self) -> int:
-        p = self.product
-        return 2 * p.matrices * p.rows * p.columns * p.depth
+        g = self.gemm
+        return 2 * g.matrices * g.rows * g.columns * g.depth
 
-    def space(self) -> Iterator[ProductSchedule]:
-        return self.product.space()
+    def space(self) -> Iterator[GemmSchedule]:
+        return self.gemm.space()
 
-    def cycles(self, schedule: ProductSchedule) -> float:
-        return self.product.cycles(schedule)
+    def cycles(self, schedule: GemmSchedule) -> float:
+        return self.gemm.cycles(schedule)
 
-    def write_launches(self, k: GpuKernel, schedule: ProductSchedule) -> None:
-        self.product.write(k, schedule)
+    def write_launches(self, k: GpuKernel, schedule: GemmSchedule) -> None:
+        self.gemm.write(k, schedule)

@@ -21,11 +21,11 @@ from packager.kernel.memory import View
 from packager.target.description import Gpu
 
 _ZERO = e.const(0, DType.FLOAT32)
-_PRODUCT_CYCLES = 35  # from one product on a tensor core to the next into the same sums
+_MMA_LATENCY = 35  # from one product on a tensor core to the next into the same sums
 
 
 @dataclass(frozen=True)
-class ProductSchedule:
+class GemmSchedule:
     rows: int  # of a block's tile
     columns: int
     depth: int  # of one step
@@ -50,7 +50,7 @@ class Tiles(ABC):
     group_rows: ClassVar[int]
     paddings: ClassVar[tuple[int, int, int]]  # of the rows of A, of B and of the sums
 
-    def __init__(self, k: GpuKernel, schedule: ProductSchedule, thread: Expr) -> None:
+    def __init__(self, k: GpuKernel, schedule: GemmSchedule, thread: Expr) -> None:
         self.k, self.schedule = k, schedule
         self.lane = thread % self.unit_threads
         self.slice, self.down, self.along = e.unravel(thread // self.unit_threads, schedule.units)
@@ -75,12 +75,12 @@ class Tiles(ABC):
 
     @staticmethod
     @abstractmethod
-    def registers(schedule: ProductSchedule) -> int:
+    def registers(schedule: GemmSchedule) -> int:
         """For the sums and their factors."""
 
     @staticmethod
     @abstractmethod
-    def step_cost(schedule: ProductSchedule, gpu: Gpu) -> tuple[float, float]:
+    def step_cost(schedule: GemmSchedule, gpu: Gpu) -> tuple[float, float]:
         """A thread's instructions, and the block's cycles in shared memory or the tensor cores."""
 
 
@@ -115,11 +115,11 @@ class FloatTiles(Tiles):
             yield self.first_row(group), self._column(n), self.k.get(local)
 
     @staticmethod
-    def registers(schedule: ProductSchedule) -> int:
+    def registers(schedule: GemmSchedule) -> int:
         return (schedule.unit_rows + 2) * (schedule.unit_columns + 4)
 
     @staticmethod
-    def step_cost(schedule: ProductSchedule, gpu: Gpu) -> tuple[float, float]:
+    def step_cost(schedule: GemmSchedule, gpu: Gpu) -> tuple[float, float]:
         slices, down, along = schedule.units
         depth = schedule.depth // slices
         loads = depth * (schedule.unit_rows + schedule.unit_columns) / 4
@@ -163,16 +163,16 @@ class TensorTiles(Tiles):
             yield row + 8, column + 8 * n, packed(sums[2:])
 
     @staticmethod
-    def registers(schedule: ProductSchedule) -> int:
+    def registers(schedule: GemmSchedule) -> int:
         rows, columns = schedule.unit_rows, schedule.unit_columns
         return rows * columns // WARP + (rows + columns) // 2
 
     @staticmethod
-    def step_cost(schedule: ProductSchedule, gpu: Gpu) -> tuple[float, float]:
+    def step_cost(schedule: GemmSchedule, gpu: Gpu) -> tuple[float, float]:
         slices, down, along = schedule.units
         rows, columns, depth = schedule.unit_rows, schedule.unit_columns, schedule.depth // slices
         loads, warps = (rows + columns) * depth / 256, slices * down * along
         # Each quarter of a multiprocessor has a tensor core, for its own warps.
         multiplying = max(warps, 4) * rows * columns * depth / gpu.tensor_lanes
-        chained = depth / 16 * _PRODUCT_CYCLES
+        chained = depth / 16 * _MMA_LATENCY
         return rows * columns * depth / 2048 + loads, max(4 * warps * loads, multiplying, chained)

@@ -37,12 +37,12 @@ from packager.topi.common.winograd_guard import ChannelReader, Sums, TileScreen,
 from packager.topi.common.winograd_weights import added_bytes, pack_with_scales
 from packager.topi.cuda import cost
 from packager.topi.cuda.epilogue import Epilogue
+from packager.topi.cuda.gemm import Gemm, dense_operand, pack_columns, packed_operand
 from packager.topi.cuda.image import conv_epilogue, conv_window, is_packable_conv, load_or_zero
-from packager.topi.cuda.product import Product, dense_operand, pack_columns, packed_operand
 from packager.topi.cuda.sink import Sink
 from packager.topi.cuda.staging import MatrixOperand
-from packager.topi.cuda.template import ProductTemplate
-from packager.topi.cuda.tiles import ProductSchedule
+from packager.topi.cuda.template import GemmTemplate
+from packager.topi.cuda.tiles import GemmSchedule
 from packager.topi.template import Needs
 from packager.topi.window import WindowAxis, sources
 
@@ -51,7 +51,7 @@ _THREADS = 128
 _WIDTH = 4  # of the product's stores
 
 
-class Winograd(ProductTemplate):
+class Winograd(GemmTemplate):
     outputs: ClassVar[int]  # of a tile, along each axis on which the kernel is longer than 1
 
     @classmethod
@@ -106,9 +106,7 @@ class Winograd(ProductTemplate):
             points = np.stack([weighted_planes(row, planes) for row in t.weight], axis)
         return pack_columns(points.astype(weights.dtype))
 
-    def _product(
-        self, scratch: Callable[[Sequence[int], DType], View]
-    ) -> tuple[Product, View, View]:
+    def _gemm_in(self, scratch: Callable[[Sequence[int], DType], View]) -> tuple[Gemm, View, View]:
         """With the transformed input that it reads, and the points that it writes."""
         w, (filters, channels, *_) = self.view(1).buffer, self.view(1).shape
         points, tiles = math.prod(self._sizes), math.prod(self._tiles)
@@ -117,14 +115,14 @@ class Winograd(ProductTemplate):
         results = scratch((points, tiles, columns), DType.FLOAT32)
         a, b = dense_operand(inputs), packed_operand(w, points, channels, filters)
         sink = Sink.into(results, _WIDTH)
-        return Product(self.target, self.tiles, points, columns, a, b, sink), inputs, results
+        return Gemm(self.target, self.tiles, points, columns, a, b, sink), inputs, results
 
     @cached_property
-    def product(self) -> Product:
+    def gemm(self) -> Gemm:
         def unplaced(shape: Sequence[int], dtype: DType) -> View:
             return View.dense(Buffer(dtype, MemorySpace.SCRATCH), shape)
 
-        return self._product(unplaced)[0]
+        return self._gemm_in(unplaced)[0]
 
     def _width(self, channels: int) -> int:
         """Of a thread's vectors in a transform: wider only if there are threads to spare."""
@@ -150,15 +148,15 @@ class Winograd(ProductTemplate):
             )
         return total
 
-    def cycles(self, schedule: ProductSchedule) -> float:
-        return self.product.cycles(schedule) + self._transform_cycles
+    def cycles(self, schedule: GemmSchedule) -> float:
+        return self.gemm.cycles(schedule) + self._transform_cycles
 
-    def write_launches(self, k: GpuKernel, schedule: ProductSchedule) -> None:
-        product, inputs, results = self._product(k.scratch)
+    def write_launches(self, k: GpuKernel, schedule: GemmSchedule) -> None:
+        gemm, inputs, results = self._gemm_in(k.scratch)
         verdicts = k.scratch(inputs.shape[1:2], DType.INT32).buffer
         self._write_inputs(k, inputs, verdicts)
-        product.write(k, schedule)
-        self._write_outputs(k, product.b, results, verdicts)
+        gemm.write(k, schedule)
+        self._write_outputs(k, gemm.b, results, verdicts)
 
     def _corner(self, tile: Expr) -> tuple[Expr, list[Expr]]:
         """A tile's image in the batch, and its first output."""
@@ -200,7 +198,7 @@ class Winograd(ProductTemplate):
             k.store(inputs.buffer, offset, e.cast(value, inputs.buffer.dtype))
 
     def _screen(self, warp: Team) -> TileScreen:
-        k, x, weights = warp.k, self.view(0), self.product.b
+        k, x, weights = warp.k, self.view(0), self.gemm.b
         channels = x.shape[CHANNELS]
         width = 2 if channels % 2 == 0 and channels > WARP else 1
 

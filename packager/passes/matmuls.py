@@ -1,4 +1,4 @@
-"""Takes the matrix products out of Einsum, ConvTranspose, DeformConv, LSTM, GRU and RNN.
+"""Exposes the matmuls inside Einsum, ConvTranspose, DeformConv, LSTM, GRU and RNN.
 
 As MatMul nodes they get a template, which the operators' own definitions do not.
 """
@@ -22,7 +22,7 @@ _MOST_FACTORS = 64  # of an Einsum whose order is searched for
 
 
 @dataclass
-class _Steps:
+class _Replacement:
     """The nodes that replace one. They all keep its name."""
 
     original: Node
@@ -49,23 +49,23 @@ class _Factor:
     labels: Labels
 
 
-def _summed(steps: _Steps, factors: Sequence[_Factor], labels: Labels) -> _Factor:
+def _summed(new: _Replacement, factors: Sequence[_Factor], labels: Labels) -> _Factor:
     """The product of `factors`, summed over all axes but `labels`."""
     first = factors[0]
     if len(factors) == 1 and first.labels == labels:
         return first
     if len(factors) == 1 and sorted(first.labels) == sorted(labels):
         order = tuple(map(first.labels.index, labels))
-        return _Factor(steps.add("Transpose", first.value, perm=order), labels)
+        return _Factor(new.add("Transpose", first.value, perm=order), labels)
     used = dict.fromkeys(label for factor in factors for label in factor.labels)
     letters = dict(zip(used, ascii_letters, strict=False))
     *left, right = ("".join(letters[n] for n in t) for t in (*(f.labels for f in factors), labels))
     values = [factor.value for factor in factors]
-    return _Factor(steps.add("Einsum", *values, equation=f"{','.join(left)}->{right}"), labels)
+    return _Factor(new.add("Einsum", *values, equation=f"{','.join(left)}->{right}"), labels)
 
 
 def _contracted(
-    steps: _Steps, a: _Factor, b: _Factor, kept: Labels, extents: Mapping[str, int]
+    new: _Replacement, a: _Factor, b: _Factor, kept: Labels, extents: Mapping[str, int]
 ) -> _Factor:
     if a.value.data is not None and b.value.data is None:
         a, b = b, a  # a constant is packed only on the right
@@ -76,23 +76,23 @@ def _contracted(
         for factor in (a, b)
     )
     if not depth or not (rows or columns):
-        return _summed(steps, [a, b], kept)
+        return _summed(new, [a, b], kept)
 
     def matrices(factor: _Factor, down: Sequence[str], across: Sequence[str]) -> Value:
-        ordered = _summed(steps, [factor], (*batch, *down, *across)).value
+        ordered = _summed(new, [factor], (*batch, *down, *across)).value
         sizes = (math.prod(extents[label] for label in group) for group in (down, across))
-        return steps.reshape(ordered, *(extents[label] for label in batch), *sizes)
+        return new.reshape(ordered, *(extents[label] for label in batch), *sizes)
 
-    product = steps.add("MatMul", matrices(a, rows, depth), matrices(b, depth, columns))
+    product = new.add("MatMul", matrices(a, rows, depth), matrices(b, depth, columns))
     labels = (*batch, *rows, *columns)
-    return _Factor(steps.reshape(product, *(extents[label] for label in labels)), labels)
+    return _Factor(new.reshape(product, *(extents[label] for label in labels)), labels)
 
 
-def _split_einsum(node: Node) -> list[Node]:
+def _decompose_einsum(node: Node) -> list[Node]:
     """Two factors at a time, always those with the smallest product."""
     if len(node.operands) > _MOST_FACTORS:
         return [node]
-    steps = _Steps(node)
+    new = _Replacement(node)
     equation = parse_equation(node.attrs["equation"], [value.shape for value in node.operands])
     extents = equation.extents
     output = tuple(label for label in equation.output if extents[label] > 1)
@@ -100,7 +100,7 @@ def _split_einsum(node: Node) -> list[Node]:
     for value, labels in zip(node.operands, equation.inputs, strict=True):
         # Without the axes of one element, nothing broadcasts any more.
         long = tuple(label for label, n in zip(labels, value.shape, strict=True) if n > 1)
-        factors.append(_Factor(steps.reshape(value, *(extents[label] for label in long)), long))
+        factors.append(_Factor(new.reshape(value, *(extents[label] for label in long)), long))
 
     def kept(pair: Sequence[_Factor]) -> Labels:
         later = [label for factor in factors if factor not in pair for label in factor.labels]
@@ -110,64 +110,66 @@ def _split_einsum(node: Node) -> list[Node]:
     while len(factors) > 1:
         pairs = itertools.combinations(factors, 2)
         pair = min(pairs, key=lambda pair: math.prod(extents[label] for label in kept(pair)))
-        product = _contracted(steps, *pair, kept(pair), extents)
+        product = _contracted(new, *pair, kept(pair), extents)
         factors = [product, *(factor for factor in factors if factor not in pair)]
-    return steps.finish(_summed(steps, factors, output).value)
+    return new.finish(_summed(new, factors, output).value)
 
 
-def _split_conv_transpose(node: Node) -> list[Node]:
-    steps, attrs = _Steps(node), dict(node.attrs)
+def _decompose_conv_transpose(node: Node) -> list[Node]:
+    new, attrs = _Replacement(node), dict(node.attrs)
     x, w, *bias = node.operands
     if attrs.pop("group", 1) > 1:
         return [node]
     attrs.pop("kernel_shape", None)
     (channels, _, *taps), spatial = w.shape, range(2, len(w.shape))
     window = tuple(transposed_window(x.shape[2:], taps, **attrs))
-    pixels, weights = (steps.add("Transpose", v, perm=(0, *spatial, 1)) for v in (x, w))
-    product = steps.add("MatMul", pixels, steps.reshape(weights, channels, -1))
-    patches = steps.add("Transpose", product, perm=(0, spatial[-1], *(d - 1 for d in spatial)))
+    pixels, weights = (new.add("Transpose", v, perm=(0, *spatial, 1)) for v in (x, w))
+    product = new.add("MatMul", pixels, new.reshape(weights, channels, -1))
+    patches = new.add("Transpose", product, perm=(0, spatial[-1], *(d - 1 for d in spatial)))
     last = replace(node, op=OVERLAP_ADD, inputs=(patches, *bias), attrs={"window": window})
-    return [*steps.nodes, last]
+    return [*new.nodes, last]
 
 
-def _split_deform_conv(node: Node) -> list[Node]:
-    steps, attrs = _Steps(node), dict(node.attrs)
+def _decompose_deform_conv(node: Node) -> list[Node]:
+    new, attrs = _Replacement(node), dict(node.attrs)
     x, w, offset, bias, mask = (*node.inputs, None, None)[:5]
     assert x and w
     (batch, filters), groups = node.output.shape[:2], attrs.pop("group", 1)
     attrs["kernel_shape"], depth = w.shape[2:], math.prod(w.shape[1:])
-    patches = steps.add(DEFORMED_PATCHES, x, offset, mask, **attrs)
-    weights = steps.reshape(w, groups, filters // groups, depth)
-    result = steps.add("MatMul", weights, steps.reshape(patches, batch, groups, depth, -1))
+    patches = new.add(DEFORMED_PATCHES, x, offset, mask, **attrs)
+    weights = new.reshape(w, groups, filters // groups, depth)
+    result = new.add("MatMul", weights, new.reshape(patches, batch, groups, depth, -1))
     if bias is not None:
-        result = steps.add("Add", result, steps.reshape(bias, groups, filters // groups, 1))
-    return steps.finish(result)
+        result = new.add("Add", result, new.reshape(bias, groups, filters // groups, 1))
+    return new.finish(result)
 
 
 def _project_input(node: Node) -> list[Node]:
-    """The input's share of the gates does not wait for the step before."""
-    steps = _Steps(node)
+    """The input's share of the gates does not depend on the previous time step."""
+    new = _Replacement(node)
     x, w, *others = node.inputs
     if w is None:
         return [node]
-    weights = steps.add("Transpose", steps.reshape(w, -1, w.shape[-1]))
-    projected = steps.add("MatMul", x, weights)
-    return [*steps.nodes, replace(node, inputs=(projected, None, *others))]
+    weights = new.add("Transpose", new.reshape(w, -1, w.shape[-1]))
+    projected = new.add("MatMul", x, weights)
+    return [*new.nodes, replace(node, inputs=(projected, None, *others))]
 
 
-_SPLITS: Mapping[str, Callable[[Node], list[Node]]] = {
-    "Einsum": _split_einsum,
-    "ConvTranspose": _split_conv_transpose,
-    "DeformConv": _split_deform_conv,
+_DECOMPOSITIONS: Mapping[str, Callable[[Node], list[Node]]] = {
+    "Einsum": _decompose_einsum,
+    "ConvTranspose": _decompose_conv_transpose,
+    "DeformConv": _decompose_deform_conv,
     **dict.fromkeys(("LSTM", "GRU", "RNN"), _project_input),
 }
 
 
-def _split(node: Node) -> list[Node]:
-    if node.op not in _SPLITS or not all(v.type.size for v in (*node.operands, *node.outputs)):
+def _decompose(node: Node) -> list[Node]:
+    if node.op not in _DECOMPOSITIONS or not all(
+        v.type.size for v in (*node.operands, *node.outputs)
+    ):
         return [node]
-    return _SPLITS[node.op](node)
+    return _DECOMPOSITIONS[node.op](node)
 
 
 def expose_products(graph: Graph) -> Graph:
-    return graph.rewritten(part for node in graph.nodes for part in _split(node))
+    return graph.rewritten(part for node in graph.nodes for part in _decompose(node))

@@ -1,7 +1,15 @@
-"""The matrix product that the dense, implicit-GEMM and Winograd templates share.
+"""The GEMM that the dense, implicit-GEMM and Winograd templates share.
 
-At batch 1 most layers have too few tiles for a large GPU. So the depth can be shared out too:
-among the warps of a block, and among blocks. Sums are always added in the same order.
+C[M, N] = A[M, K] · B[K, N], where M is `rows`, N is `columns` and K is `depth`.
+
+    grid over split, matrix, tile of C:
+        for step in the split's share of K:
+            load later steps' tiles of A and B into shared memory    # staging.py
+            multiply this step's tiles into registers                # tiles.py
+        add the slices in shared memory, then the epilogue           # sink.py
+
+At batch 1 most layers have too few tiles for a large GPU. So K can be split too: among the warps
+of a block (sliced-K), and among blocks (split-K). Sums are always added in the same order.
 """
 
 from __future__ import annotations
@@ -26,7 +34,7 @@ from packager.target.description import Gpu
 from packager.topi.cuda import cost
 from packager.topi.cuda.sink import Finisher, Sink, total_of
 from packager.topi.cuda.staging import ALWAYS, MatrixOperand, Pipeline, Stager, Staging, steps_ahead
-from packager.topi.cuda.tiles import ProductSchedule, Tiles
+from packager.topi.cuda.tiles import GemmSchedule, Tiles
 
 _SIDES = (4, 8, 16, 32, 64, 128)
 _SLICES = (1, 2, 4, 8, 16)
@@ -44,7 +52,7 @@ _PACKED_COLUMNS = 8  # a row of packed weights has a multiple of this
 
 
 def pack_columns(weights: np.ndarray) -> np.ndarray:
-    """Matrices with the depth down and the output channels along, as `packed_operand` reads."""
+    """Pad the rows of [..., K, N] matrices, for `packed_operand` to read."""
     padding = round_up(weights.shape[-1], _PACKED_COLUMNS) - weights.shape[-1]
     return np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, padding)])
 
@@ -62,8 +70,8 @@ def dense_operand(view: View) -> MatrixOperand:
 
 
 @dataclass(frozen=True)
-class _Block:
-    """What follows from a schedule's shapes, whatever its stages and splits."""
+class _ThreadBlock:
+    """The resources that a schedule's tile shapes take, whatever its stages and splits."""
 
     threads: int
     a: Staging
@@ -79,7 +87,7 @@ class _Block:
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     target: Target
     tiles: type[Tiles]
     matrices: int
@@ -102,7 +110,7 @@ class Product:
         return self.target.gpu
 
     @cached_property
-    def _blocks(self) -> dict[tuple[int, ...], _Block]:
+    def _blocks(self) -> dict[tuple[int, ...], _ThreadBlock]:
         """By the first six knobs."""
         tiles, blocks = self.tiles, {}
         least_rows, least_columns = tiles.unit_shapes[0]
@@ -118,30 +126,30 @@ class Product:
             is_least = each == tiles.slice_depths[0] and threads == WARP
             is_too_deep = slices * each >= max(2 * self.depth, tiles.slice_depths[0] + 1)
             if WARP <= threads <= _MOST_THREADS and (is_least or not is_too_deep):
-                blocks[knobs] = self._block(ProductSchedule(*knobs), threads)
+                blocks[knobs] = self._block(GemmSchedule(*knobs), threads)
         return {
             knobs: block
             for knobs, block in blocks.items()
-            if max(block.a.loads, block.b.loads) <= _MOST_LOADS and self._spare(block) >= 0
+            if max(block.a.loads, block.b.loads) <= _MOST_LOADS
+            and self._spare_registers(block) >= 0
         }
 
-    def _spare(self, block: _Block) -> float:
-        """Registers."""
+    def _spare_registers(self, block: _ThreadBlock) -> float:
         return register_limit(self.target, block.threads) * _FULLEST - block.registers
 
-    def _turns(self, s: ProductSchedule) -> int:
-        """How many vectors of results a thread stores."""
+    def _stores_per_thread(self, s: GemmSchedule) -> int:
+        """How many vectors of C a thread stores."""
         passes, at_once = self._passes(s), self.sink.width * self._block_of(s).threads
         return passes * math.ceil(s.rows * s.columns / (passes * at_once))
 
-    def _early_registers(self, s: ProductSchedule) -> int:
+    def _early_registers(self, s: GemmSchedule) -> int:
         """For the sink's loads, if there is room to start them before the steps; otherwise 0."""
-        sink, turns = self.sink, self._turns(s)
-        needed = sink.width * (sink.column_loads + turns * sink.element_loads)
-        room = min(self._spare(self._block_of(s)), _MOST_EARLY_REGISTERS)
-        return needed if s.splits == 1 and turns <= MOST_WRITTEN_OUT and needed <= room else 0
+        sink, stores = self.sink, self._stores_per_thread(s)
+        needed = sink.width * (sink.column_loads + stores * sink.element_loads)
+        room = min(self._spare_registers(self._block_of(s)), _MOST_EARLY_REGISTERS)
+        return needed if s.splits == 1 and stores <= MOST_WRITTEN_OUT and needed <= room else 0
 
-    def _block(self, s: ProductSchedule, threads: int) -> _Block:
+    def _block(self, s: GemmSchedule, threads: int) -> _ThreadBlock:
         tiles = self.tiles
         a = Staging(self.a, (s.rows, s.depth), tiles.dtype, threads, self.target)
         b = Staging(self.b, (s.depth, s.columns), tiles.dtype, threads, self.target)
@@ -150,16 +158,16 @@ class Product:
         instructions, unit = tiles.step_cost(s, self._gpu)
         addressing = a.instructions + b.instructions + _STEP_INSTRUCTIONS + 2 * self.a.locating
         instructions += 2 * addressing  # integers go at half the rate
-        return _Block(threads, a, b, registers, size, instructions, unit + size / (4 * WARP))
+        return _ThreadBlock(threads, a, b, registers, size, instructions, unit + size / (4 * WARP))
 
-    def _block_of(self, s: ProductSchedule) -> _Block:
+    def _block_of(self, s: GemmSchedule) -> _ThreadBlock:
         return self._blocks[s.rows, s.columns, s.depth, s.unit_rows, s.unit_columns, s.slices]
 
-    def _slot_shapes(self, s: ProductSchedule) -> tuple[tuple[int, int], ...]:
+    def _slot_shapes(self, s: GemmSchedule) -> tuple[tuple[int, int], ...]:
         a, b, _ = self.tiles.paddings
         return (s.rows, s.depth + a), (s.depth, s.columns + b)
 
-    def _grid(self, s: ProductSchedule) -> tuple[int, int, int, int]:
+    def _grid(self, s: GemmSchedule) -> tuple[int, int, int, int]:
         down, along = math.ceil(self.rows / s.rows), math.ceil(self.columns / s.columns)
         return s.splits, self.matrices, down, along
 
@@ -167,14 +175,14 @@ class Product:
         """Of each block."""
         return math.ceil(self.depth / (depth * splits))
 
-    def space(self) -> Iterator[ProductSchedule]:
+    def space(self) -> Iterator[GemmSchedule]:
         for knobs, block in self._blocks.items():
-            whole = ProductSchedule(*knobs)
+            whole = GemmSchedule(*knobs)
             tiles, all_steps = math.prod(self._grid(whole)), self._steps(whole.depth, 1)
             fitting = self._gpu.shared_bytes_per_block // block.stage_bytes
-            # What passes through the registers is only ever one step ahead.
+            # Loads that are staged through registers are only ever one step ahead.
             deepest = _MOST_STAGES if block.is_direct else 2
-            # A thread adds its terms one after another, so a deep product must be shared out.
+            # A thread adds its terms one after another, so a long K must be split.
             terms = math.ceil(self.depth / whole.slices)
             run = math.ceil(longest_run(terms) * whole.slices / whole.depth)  # steps
             fewest = math.ceil(all_steps / run)
@@ -186,7 +194,7 @@ class Product:
                     for stages in range(min(steps, 2), min(steps, deepest, fitting) + 1):
                         yield replace(whole, stages=stages, splits=splits)
 
-    def cycles(self, s: ProductSchedule) -> float:
+    def cycles(self, s: GemmSchedule) -> float:
         gpu, block, steps = self._gpu, self._block_of(s), self._steps(s.depth, s.splits)
         grid, outputs = self._grid(s), s.rows * s.columns
         finishing = 2 + s.slices + (self.sink.instructions if s.splits == 1 else 0)
@@ -198,9 +206,11 @@ class Product:
         early = self._early_registers(s)
         waiting = max(cost.MEMORY_CYCLES / ahead - step_cycles, 0) * (steps - ahead)
         if s.splits == 1 and not early and self.sink.column_loads + self.sink.element_loads:
-            waiting += math.ceil(self._turns(s) / cost.LOADS_IN_FLIGHT) * cost.MEMORY_CYCLES
+            waiting += (
+                math.ceil(self._stores_per_thread(s) / cost.LOADS_IN_FLIGHT) * cost.MEMORY_CYCLES
+            )
         sizes = (self.a.stored_bytes, self.b.stored_bytes)
-        again = cost.uncached(gpu, min(sizes)) * (grid[2 if sizes[0] > sizes[1] else 3] - 1)
+        reloaded = cost.uncached(gpu, min(sizes)) * (grid[2 if sizes[0] > sizes[1] else 3] - 1)
         all_outputs = self.matrices * self.rows * self.columns
         cycles = cost.Grid(
             math.prod(grid),
@@ -208,7 +218,7 @@ class Product:
             _START_INSTRUCTIONS + steps * block.instructions + outputs / block.threads * finishing,
             cost.MEMORY_CYCLES + waiting + (steps + 2 * self._passes(s)) * 2 * cost.BARRIER_CYCLES,
             steps * moved + 4 * outputs,
-            sizes[1] + again + cost.uncached(gpu, sizes[0] + 4 * all_outputs * s.splits),
+            sizes[1] + reloaded + cost.uncached(gpu, sizes[0] + 4 * all_outputs * s.splits),
             steps * block.unit_cycles + outputs * s.slices / 16,
             block.registers + early,
             s.stages * block.stage_bytes,
@@ -222,7 +232,7 @@ class Product:
             gpu, all_outputs // width, _FINISHING_THREADS, instructions, moved
         )
 
-    def write(self, k: GpuKernel, s: ProductSchedule) -> None:
+    def write(self, k: GpuKernel, s: GemmSchedule) -> None:
         if s.splits == 1:
             self._write_blocks(k, s, lambda _: self.sink)
             return
@@ -235,11 +245,9 @@ class Product:
         at = (matrix, row, vector * width)
         self.sink.begin(k, *at)(total_of(k, partial, at, width))
 
-    def _write_blocks(
-        self, k: GpuKernel, s: ProductSchedule, sink_of: Callable[[Expr], Sink]
-    ) -> None:
-        plan, grid = self._block_of(s), self._grid(s)
-        block, thread = k.launch(math.prod(grid), plan.threads, self._register_cap(s))
+    def _write_blocks(self, k: GpuKernel, s: GemmSchedule, sink_of: Callable[[Expr], Sink]) -> None:
+        resources, grid = self._block_of(s), self._grid(s)
+        block, thread = k.launch(math.prod(grid), resources.threads, self._register_cap(s))
         # Neighbouring blocks share a tile of the larger operand, so that it is read only once.
         if self.a.stored_bytes > self.b.stored_bytes:
             split, matrix, down, along = e.unravel(block, grid)
@@ -252,11 +260,14 @@ class Product:
             return (split * steps + step) * s.depth
 
         stagers = (
-            Stager(k, plan.a, thread, a, lambda step: (matrix, top, first(step))),
-            Stager(k, plan.b, thread, b, lambda step: (matrix, first(step), left)),
+            Stager(k, resources.a, thread, a, lambda step: (matrix, top, first(step))),
+            Stager(k, resources.b, thread, b, lambda step: (matrix, first(step), left)),
         )
         pipeline, tiles = Pipeline(k, stagers, steps, s.stages), self.tiles(k, s, thread)
-        team, shape = Team(k, thread, plan.threads, plan.threads), (self.rows, self.columns)
+        team, shape = (
+            Team(k, thread, resources.threads, resources.threads),
+            (self.rows, self.columns),
+        )
         origin = (matrix, top, left)
         finisher = Finisher(tiles, team, sink_of(split), origin, shape, self._passes(s))
         if self._early_registers(s):
@@ -265,8 +276,8 @@ class Product:
             tiles.multiply(a, b, slot)
         finisher.finish()
 
-    def _register_cap(self, s: ProductSchedule) -> int:
-        """Left to itself, the assembler may take so many that fewer blocks run side by side."""
+    def _register_cap(self, s: GemmSchedule) -> int:
+        """Left to itself, the assembler may take so many that occupancy drops."""
         gpu, block = self._gpu, self._block_of(s)
         available = gpu.registers_per_multiprocessor // block.threads
         wanted = math.ceil(math.prod(self._grid(s)) / gpu.multiprocessors)
@@ -274,7 +285,7 @@ class Product:
         resident = min(wanted, available // round_up(needed, 8))
         return available // max(resident, 1) // 8 * 8
 
-    def _passes(self, s: ProductSchedule) -> int:
+    def _passes(self, s: GemmSchedule) -> int:
         """In how many parts the sums go through shared memory."""
         size = 4 * s.slices * s.rows * (s.columns + self.tiles.paddings[2])
         room = max(s.stages * self._block_of(s).stage_bytes, self._gpu.shared_bytes_per_block // 2)

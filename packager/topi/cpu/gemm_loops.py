@@ -1,0 +1,295 @@
+"""The loops around the micro-kernel, for every template that is one GEMM or a batch of them.
+
+M is cut into register tiles of `rows`, and N into column groups of `vectors` vectors. A task takes
+a block of `block` tiles. The schedule's `order` picks the loop nest:
+
+    BY_BLOCK                      BY_GROUP                      ALL_COLUMNS
+    parallel for block, group:    parallel for group, block:    parallel for block:
+        for tile in block:            for tile in block:            for tile in block:
+            write_tile                    write_tile                    for group:
+                                                                            write_tile
+
+`write_tile` runs the micro-kernel over all of K, then the epilogue. SLICED is BY_BLOCK with a loop
+over slices of K outside the tiles (BLIS's KC loop), so that the panels in use and those being
+prefetched fit L2 together. A subclass gives the shape, and says how A, B and C are addressed.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from packager.kernel import expr as e
+from packager.kernel.builder import Kernel
+from packager.kernel.expr import Expr, Index
+from packager.kernel.sums import longest_run
+from packager.topi.cpu import cost
+from packager.topi.cpu.epilogue import Epilogue
+from packager.topi.cpu.gemm import (
+    FLOAT_BYTES,
+    Accumulators,
+    PackedPanels,
+    PanelPrefetcher,
+    register_tile_shapes,
+)
+from packager.topi.cpu.tile_output import prefetch_tile, store_tile
+from packager.topi.cpu.tiles import Blocks, TileRun, each_group, tile_runs, tile_sizes
+from packager.topi.template import Template
+from packager.topi.window import WindowAxis
+
+_TILE_CYCLES = 40  # to set up a tile and leave its loop
+_SLICE_STEPS = 24  # K steps that cost as much as storing and reloading a tile's partial sums
+_EXPOSED_WAIT = 0.5  # the share of a wait for cold weights that the other thread cannot fill
+_MOST_SLICED_ROWS = 512  # in a block whose partial sums are kept in scratch memory
+_UNSKIPPED_STEPS = 0.85  # the share of K steps that run even where taps on padding are skipped
+
+# The values of `order`. Tuning logs hold the numbers.
+BY_BLOCK = 0  # consecutive tasks reuse a block of A
+BY_GROUP = 1  # consecutive tasks reuse a group's panels of B
+ALL_COLUMNS = 2  # a tile's rows of A are reused at once, and all of B for each tile
+SLICED = 3  # as BY_BLOCK, one slice of K at a time
+
+
+@dataclass(frozen=True)
+class GemmSchedule:
+    rows: int  # of the register tile: MR
+    vectors: int  # of the register tile: NR / lanes
+    block: int  # tiles in a task
+    order: int
+
+
+@dataclass(frozen=True)
+class GemmShape:
+    """A batch of `matrices` GEMMs, with M = `lines` × `along.steps`.
+
+    No tile crosses from one line to the next. A convolution has a line for each row of its output
+    image, and a MatMul has a single line.
+    """
+
+    lines: int
+    along: WindowAxis  # of a line, which says where its tiles read padding
+    columns: int  # N
+    depth: int  # K
+    row_stride: int | None  # of A, if it is constant
+    row_floats: int  # what each row adds to A's footprint: less than K where windows overlap
+    matrices: int = 1
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of C that one register tile computes."""
+
+    matrix: Expr
+    line: Expr
+    start: Expr  # its first row in the line
+    run: TileRun  # its number of rows, and which of them read padding
+    column: Expr  # its first
+    counts: Sequence[int]  # of columns in each vector: the last may be partial
+    slice: tuple[Expr, int] | None = None  # which slice of K, of how many; None for all
+
+
+class GemmTemplate(Template[GemmSchedule]):
+    @cached_property
+    @abstractmethod
+    def gemm(self) -> GemmShape: ...
+
+    @abstractmethod
+    def panels(self, k: Kernel) -> PackedPanels | None:
+        """The packed weights, if B is constant."""
+
+    @abstractmethod
+    def epilogue(self, k: Kernel) -> Epilogue: ...
+
+    @abstractmethod
+    def position(self, tile: Tile, row: Index, column: Index) -> Sequence[Index]:
+        """Where in the output an element of a tile goes."""
+
+    @abstractmethod
+    def multiply(
+        self, k: Kernel, tile: Tile, acc: Accumulators, prefetcher: PanelPrefetcher | None
+    ) -> None:
+        """Run the micro-kernel over the tile's K, or its slice of K."""
+
+    @property
+    def flops(self) -> int:
+        g = self.gemm
+        return 2 * g.matrices * g.lines * g.along.steps * g.columns * g.depth
+
+    @cached_property
+    def slices(self) -> int:
+        """How many equal slices of K `multiply` supports, for SLICED."""
+        return 1
+
+    def register_tiles(self) -> Iterator[tuple[int, int]]:
+        """The (vectors, rows) worth trying. For each count of vectors, the most rows come last."""
+        g = self.gemm
+        for vectors, most in register_tile_shapes(self.target, g.columns):
+            # Without a constant stride, each row of A needs an address register.
+            sizes = tile_sizes(g.along.steps, most if g.row_stride is not None else min(most, 8))
+            yield from ((vectors, rows) for rows in sizes[len(sizes) // 2 :])
+
+    def space(self) -> Iterator[GemmSchedule]:
+        g = self.gemm
+        for vectors, rows in self.register_tiles():
+            has_groups = vectors * self.target.lanes < g.columns
+            tiles = math.ceil(g.along.steps / rows)
+            for block in Blocks.sizes(g.lines, tiles):
+                yield GemmSchedule(rows, vectors, block, BY_BLOCK)
+                if has_groups and block < g.lines * tiles:
+                    yield GemmSchedule(rows, vectors, block, BY_GROUP)
+                if has_groups:
+                    yield GemmSchedule(rows, vectors, block, ALL_COLUMNS)
+                if (
+                    1 < self.slices <= longest_run(g.depth)
+                    and 1 < block <= _MOST_SLICED_ROWS // rows
+                ):
+                    yield GemmSchedule(rows, vectors, block, SLICED)
+
+    def arithmetic(self, most_rows: int, vectors: int, reused_weights: int | None = None) -> float:
+        """One GEMM's cycles if it is compute-bound. By default one group's panels are reused."""
+        g, target = self.gemm, self.target
+        tiles = math.ceil(g.along.steps / most_rows)
+        rows = g.along.steps / tiles
+        reused_weights = reused_weights or vectors * target.lanes * g.depth * FLOAT_BYTES
+        in_l1 = reused_weights + rows * g.row_floats * FLOAT_BYTES < 0.75 * target.l1_bytes
+
+        def tile_cycles(count: int) -> float:
+            step = cost.step_cycles(target, rows, count, in_l1)
+            return g.depth * step + 1.5 * rows * count + _TILE_CYCLES
+
+        return g.lines * tiles * cost.across_columns(target, g.columns, vectors, tile_cycles)
+
+    def cycles(self, schedule: GemmSchedule) -> float:
+        g, target = self.gemm, self.target
+        blocks = Blocks(g.lines, math.ceil(g.along.steps / schedule.rows), schedule.block)
+        rows, tiles = g.along.steps / blocks.tiles, blocks.lines * blocks.tiles
+        groups = math.ceil(g.columns / (schedule.vectors * target.lanes))
+        all_weights = g.columns * g.depth * FLOAT_BYTES
+        slices = self.slices if schedule.order == SLICED else 1
+        group_weights = schedule.vectors * target.lanes * g.depth * FLOAT_BYTES // slices
+        reused_weights = all_weights if schedule.order == ALL_COLUMNS else group_weights
+        tile_input = rows * g.row_floats * FLOAT_BYTES
+        arithmetic = self.arithmetic(schedule.rows, schedule.vectors, reused_weights)
+        arithmetic *= 1 + (slices - 1) * _SLICE_STEPS / g.depth
+        if cost.rows_collide(target, schedule.rows, g.row_stride or 0):
+            arithmetic *= 1.3
+
+        # Bytes from beyond L2: whatever is evicted between two uses is loaded again.
+        all_input, block_input = tiles * tile_input, schedule.block * tile_input
+        misses = partial(cost.l2_misses, target, steepness=2)
+        if schedule.order in (BY_BLOCK, SLICED):
+            reloaded = (blocks.count - 1) * all_weights * misses(all_weights + block_input)
+            reloaded += (groups - 1) * all_input * misses(block_input + 2 * group_weights)
+        elif schedule.order == BY_GROUP:
+            reloaded = (groups - 1) * all_input * misses(all_input + 2 * group_weights)
+        else:
+            reloaded = all_weights  # the first tile waits for them: there is no time to prefetch
+        if schedule.order != ALL_COLUMNS:  # the next group's are prefetched beside these
+            reloaded += all_weights * misses(3 * group_weights)
+        reloaded += tiles * all_weights * misses(reused_weights + tile_input)
+        # Two threads split one operand, and each reads all of the other.
+        by_columns = schedule.order == BY_GROUP or blocks.count == 1
+        reloaded += 0.5 * (all_input if by_columns else all_weights)
+        output = tiles * rows * g.columns * FLOAT_BYTES
+        if schedule.order != ALL_COLUMNS and groups > 1:
+            # Written in pieces, which prefetchers miss.
+            reloaded += 0.5 * output * misses(2 * output)
+        memory = (all_weights + all_input + output + reloaded) / target.stream_bytes_per_cycle
+
+        tasks = g.matrices * blocks.count * (1 if schedule.order == ALL_COLUMNS else groups)
+        # The first block meets all the weights cold, unless each group goes through every block.
+        cold = all_weights / target.stream_bytes_per_cycle
+        stalled = 0 if by_columns else _EXPOSED_WAIT * max(0, cold - arithmetic / blocks.count)
+        total = g.matrices * (cost.overlapped(arithmetic, memory) + stalled)
+        return cost.in_tasks(total, tasks)
+
+    def write(self, k: Kernel, schedule: GemmSchedule) -> None:
+        g = self.gemm
+        runs = tile_runs(g.along, schedule.rows)
+        blocks = Blocks(g.lines, sum(run.count for run in runs), schedule.block)
+        width = schedule.vectors * k.lanes
+        groups = math.ceil(g.columns / width)
+        epilogue = self.epilogue(k)
+        if schedule.order == ALL_COLUMNS:
+            matrix, block = k.parallel(g.matrices, blocks.count)
+            for line, start, run in blocks.each_tile(k, block, runs):
+                for column, counts in each_group(k, g.columns, width):
+                    self.write_tile(k, Tile(matrix, line, start, run, column, counts), epilogue)
+            return
+        if schedule.order == SLICED:
+            self._write_sliced(k, schedule, blocks, runs, epilogue)
+            return
+        if schedule.order == BY_BLOCK:
+            matrix, block, group = k.parallel(g.matrices, blocks.count, groups)
+            steps, share = blocks.size * g.depth, e.index(0)
+        else:
+            matrix, group, block = k.parallel(g.matrices, groups, blocks.count)
+            steps, share = blocks.size * g.depth * blocks.count, block
+        panels = self.panels(k)
+        for column, counts in each_group(k, g.columns, width, group):
+            prefetcher = None
+            if panels and g.matrices * groups > 1 and steps > g.depth:
+                length = width * g.depth
+                following = column + (len(counts) * k.lanes + k.target.panel - 1)
+                first = panels.offset(matrix, following - following % k.target.panel)
+                first += share * (length // blocks.count)
+                prefetcher = PanelPrefetcher(k, panels.buffer, first, length, steps)
+            for line, start, run in blocks.each_tile(k, block, runs):
+                tile = Tile(matrix, line, start, run, column, counts)
+                self.write_tile(k, tile, epilogue, prefetcher)
+
+    def _write_sliced(
+        self,
+        k: Kernel,
+        schedule: GemmSchedule,
+        blocks: Blocks,
+        runs: Sequence[TileRun],
+        epilogue: Epilogue,
+    ) -> None:
+        g, panels, panel = self.gemm, self.panels(k), k.target.panel
+        assert panels is not None
+        width, slices = schedule.vectors * k.lanes, self.slices
+        depth = g.depth // slices
+        matrix, block, group = k.parallel(g.matrices, blocks.count, math.ceil(g.columns / width))
+        partial_sums = k.scratch((blocks.size, schedule.rows, schedule.vectors, k.lanes))
+        panel_count = math.ceil((width + panel - math.gcd(width, panel)) / panel)
+        streams = [n * panel * g.depth for n in range(panel_count)]
+
+        def cell(number: Expr, row: int, vector: int) -> Expr:
+            return partial_sums.offset((number, row, vector, 0))
+
+        for column, counts in each_group(k, g.columns, width, group):
+            with k.loop(slices) as part:
+                wraps, following = (part + 1) // slices, (part + 1) % slices
+                first = (column + wraps * sum(counts)) // panel * panel
+                next_panels = panels.offset(matrix, first, following * depth)
+                steps = math.ceil(_UNSKIPPED_STEPS * blocks.size * depth)
+                prefetcher = PanelPrefetcher(
+                    k, panels.buffer, next_panels, panel * depth, steps, streams
+                )
+                slot = k.local(e.index(0))
+                for line, start, run in blocks.each_tile(k, block, runs):
+                    tile = Tile(matrix, line, start, run, column, counts, (part, slices))
+                    acc, number = Accumulators(k, run.size, len(counts), depth), k.get(slot)
+                    position = partial(self.position, tile)
+                    with k.when(e.equal(part, slices - 1)):
+                        prefetch_tile(k, epilogue, run.size, counts, position)
+                    self.multiply(k, tile, acc, prefetcher)
+                    acc.carry_partial_sums(
+                        partial_sums.buffer, partial(cell, number), part > 0, part < slices - 1
+                    )
+                    with k.when(e.equal(part, slices - 1)):
+                        store_tile(k, epilogue, acc, counts, position)
+                    k.set(slot, number + 1)
+
+    def write_tile(
+        self, k: Kernel, tile: Tile, epilogue: Epilogue, prefetcher: PanelPrefetcher | None = None
+    ) -> None:
+        position = partial(self.position, tile)
+        prefetch_tile(k, epilogue, tile.run.size, tile.counts, position)
+        acc = Accumulators(k, tile.run.size, len(tile.counts), self.gemm.depth)
+        self.multiply(k, tile, acc, prefetcher)
+        store_tile(k, epilogue, acc, tile.counts, position)
