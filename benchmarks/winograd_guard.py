@@ -4,7 +4,7 @@ python -m benchmarks.winograd_guard MODELS_DIR [NAME ...] --photographs DIR
 
 For the count, each convolution is built by itself, with NaN in place of what the guard would
 compute directly, and is given the input that it has under onnxruntime. For the cost, the model
-takes turns with a build in which every tile passes untested.
+alternates with a build in which every tile passes untested.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ def marking_guarded_tiles() -> Iterator[None]:
             k.store(sums.buffer, sums.offset(output), nan)
 
     with (
-        mock.patch("packager.topi.cpu.winograd.convolve_directly", mark),
+        mock.patch("packager.topi.cpu.winograd_guard.convolve_directly", mark),
         mock.patch("packager.topi.cuda.winograd.convolve_directly", mark),
     ):
         yield
