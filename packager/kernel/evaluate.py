@@ -20,7 +20,7 @@ from packager.kernel.expr import Expr
 from packager.kernel.memory import Buffer
 
 _CHUNK = 1 << 17  # elements of an intermediate array
-_LONGEST_SUM = 1 << 20  # terms that are reduced at once
+_REDUCTION_CHUNK = 1 << 20  # terms that are reduced at once
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -218,7 +218,7 @@ class _Grid:
 
     def _reduce(self, expr: Expr) -> np.ndarray:
         kind, variables = expr.payload
-        boxes = _boxes([variable.payload for variable in variables], _LONGEST_SUM)
+        boxes = _boxes([variable.payload for variable in variables], _REDUCTION_CHUNK)
         parts = [_pairwise(kind, self._rows(expr, box)) for box in boxes]
         total = _pairwise(kind, np.stack(parts))
         return _with_plain_nans(np.asarray(total).astype(expr.dtype.numpy))

@@ -13,17 +13,20 @@ from packager.kernel.builder import Kernel, Local
 from packager.kernel.expr import Expr
 from packager.kernel.maths.floats import is_finite
 
-LONGEST_SUM = 4096  # terms that stay within 1e-4 when they are added one after another
-BLOCK = 1024  # terms, of a longer sum
+# Any float32 accumulator, such as a GEMM's, stays within 1e-4 up to here. Beyond, it is blocked.
+MAX_UNBLOCKED_TERMS = 4096
+BLOCK_TERMS = 1024
+# A reduction or a normalisation can afford float64, and so takes it beyond an error of 2e-5.
+MAX_FLOAT32_REDUCTION_TERMS = 2048
 
 
-def longest_run(terms: int) -> int:
-    """How many of a sum's terms may be added one after another, or the sums of how many runs."""
-    return terms if terms <= LONGEST_SUM else LONGEST_SUM // 2
+def serial_terms(terms: int) -> int:
+    """How many of a sum's terms may be added serially, and how many such partial sums."""
+    return terms if terms <= MAX_UNBLOCKED_TERMS else MAX_UNBLOCKED_TERMS // 2
 
 
 class BlockedSums:
-    """Empties float32 accumulators into totals after each block. Short sums get no code.
+    """Flushes float32 accumulators into totals after each block. Short sums get no code.
 
     What a total's rounding loses stays in its accumulator, as in Kahan's summation, so the error
     does not grow with the number of blocks.
@@ -35,7 +38,7 @@ class BlockedSums:
         self._earlier = {
             each: k.local(e.splat(e.const(0, each.dtype), each.lanes))
             for each in accumulators
-            if terms > LONGEST_SUM and each.dtype is DType.FLOAT32
+            if terms > MAX_UNBLOCKED_TERMS and each.dtype is DType.FLOAT32
         }
         self._pending = k.local(e.index(0)) if self._earlier else None
 
@@ -44,13 +47,13 @@ class BlockedSums:
         return self._pending is not None
 
     def count(self, terms: e.Index) -> None:
-        """Call after adding so many to each accumulator: no more than about `BLOCK`."""
+        """Call after adding so many to each accumulator: no more than about `BLOCK_TERMS`."""
         if self._pending is None:
             return
         k = self._k
         pending = k.get(self._pending) + terms
         k.set(self._pending, pending)
-        with k.when(pending >= BLOCK):
+        with k.when(pending >= BLOCK_TERMS):
             k.set(self._pending, 0)
             for accumulator, earlier in self._earlier.items():
                 before, latest = k.get(earlier), k.get(accumulator)

@@ -11,13 +11,12 @@ import numpy as np
 
 from packager.ir.graph import Graph, Node, Value
 from packager.passes.queries import Uses
+from packager.topi.registry import Trait, has_trait
 
 # A tuple is an operator and its operands, a list is a choice, a number is that constant, and a
 # string names any value. A reduction is over the last axes, which are the same each time.
 _Pattern: TypeAlias = tuple[Any, ...] | list[Any] | float | str
 _Found: TypeAlias = Mapping[str, Any]
-
-_COMMUTATIVE = ("Add", "Mul")
 
 
 def _square(x: _Pattern) -> _Pattern:
@@ -109,7 +108,7 @@ def _normalization(node: Node, producers: Mapping[Value, Node]) -> Node | None:
 
 def _with_parameter(node: Node, open_ended: Mapping[Value, Node]) -> Node | None:
     """The normalisation before a Mul or Add, with the other operand as its scale or bias."""
-    if node.op not in _COMMUTATIVE:
+    if node.op not in ("Mul", "Add"):
         return None
     for value, parameter in (node.operands, node.operands[::-1]):
         source = open_ended.get(value)
@@ -150,7 +149,7 @@ def _matches(
                     yield from _all_match(operands, node.operands, producers, agreed)
         elif op == node.op:
             yield from _all_match(operands, node.operands, producers, found)
-            if op in _COMMUTATIVE:
+            if has_trait(node, Trait.COMMUTATIVE):
                 yield from _all_match(operands[::-1], node.operands, producers, found)
 
 

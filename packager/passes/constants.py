@@ -5,12 +5,11 @@ from __future__ import annotations
 from packager.ir.graph import WIDEN, Graph, Node, Value
 from packager.passes.queries import variables_of
 from packager.topi.folding import FoldingBudget, fold
+from packager.topi.registry import Trait, has_trait
 
 # Limits, in elements, on a constant that is larger than what it was folded from.
 _MOST_ELEMENTS = 1 << 28
 _MOST_REPEATED = 1 << 16  # beyond this, reading the small original beats storing the copies
-_REPEATING = ("Expand", "Tile")
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization")
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -43,7 +42,7 @@ def _weights_and_their_sources(graph: Graph) -> set[Value]:
     for node in reversed(graph.nodes):
         if not weights.isdisjoint(node.outputs):
             weights.update(node.operands)
-        elif node.op in _WEIGHTED:
+        elif has_trait(node, Trait.WEIGHTS):
             weights.update(set(node.operands[1:]) - variables)
     return weights
 
@@ -51,7 +50,7 @@ def _weights_and_their_sources(graph: Graph) -> set[Value]:
 def _is_foldable(node: Node, is_weight: bool) -> bool:
     if node.op == WIDEN:
         return False
-    most = _MOST_REPEATED if node.op in _REPEATING and not is_weight else _MOST_ELEMENTS
+    most = _MOST_REPEATED if has_trait(node, Trait.REPEATS) and not is_weight else _MOST_ELEMENTS
     limit = max([most, *(value.type.size for value in node.operands)])
     return all(value.data is not None for value in node.operands) and all(
         value.type.size <= limit for value in node.outputs

@@ -13,6 +13,7 @@ import numpy as np
 
 from packager.ir.graph import Graph, Node, TensorType, Value
 from packager.passes.queries import Uses, ignores_axes, permutation
+from packager.topi.registry import Trait, has_trait
 
 # Each operator that advances repeats all the moves, so without a bound a chain takes square time.
 _MOST_MOVES = 8
@@ -33,7 +34,7 @@ def advance_epilogues(graph: Graph) -> Graph:
     for node in graph.nodes:
         value = next((value for value in node.operands if value in results), None)
         result, steps = None, [node]
-        if node.op in ("MatMul", "Gemm"):
+        if has_trait(node, Trait.GEMM) and not has_trait(node, Trait.IMAGE):
             result = _Moved(node.output)
         elif value and _only_reorders_axes(node):
             if len(results[value].moves) < _MOST_MOVES:

@@ -10,10 +10,9 @@ import numpy as np
 
 from packager.ir.graph import WIDEN, Graph, Node, Value
 from packager.passes.queries import variables_of
+from packager.topi.registry import Trait, has_trait
 from packager.topi.widening import as_float32, takes_float32, with_operands
 
-# These take half weights as their second input, beside a first input of float32.
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # Elements. Up to here a constant, such as a bias or an exponent, is stored as float32.
 _SMALL_CONSTANT = 1 << 13
 
@@ -57,7 +56,7 @@ class _Widener:
             return self._computed[value]
         is_constant = value not in self._variables
         is_read_in_runs = reader.output in self._variables
-        if is_constant and is_read_in_runs and reader.op in _WEIGHTED and slot == 1:
+        if is_constant and is_read_in_runs and has_trait(reader, Trait.HALF_WEIGHTS) and slot == 1:
             return value
         is_large = value.type.size > _SMALL_CONSTANT
         op = WIDEN if is_constant and is_read_in_runs and is_large else "Cast"

@@ -17,7 +17,7 @@ from packager.ir.layout import (
     row_major,
     with_innermost,
 )
-from packager.topi.registry import Kind, kind_of
+from packager.topi.registry import Kind, Trait, has_trait, kind_of
 from packager.topi.selection import needs_of
 from packager.topi.views import even_readings
 from packager.topi.workload import Workload, distinct_inputs
@@ -47,7 +47,7 @@ def _wanted_layouts(graph: Graph) -> dict[Value, Layout]:
             for slot, axis in needs_of(node).input_axes.items():
                 value = node.operands[slot]
                 wanted[value] = with_innermost(axis, len(value.shape))
-        elif node.output in wanted and node.op not in ("Transpose", "Reshape"):
+        elif node.output in wanted and not has_trait(node, Trait.REMAPS_AXES):
             for value in node.operands:
                 if len(value.shape) == len(node.output.shape):
                     wanted.setdefault(value, wanted[node.output])

@@ -16,8 +16,6 @@ from packager.ir.graph import Graph, Node, TensorType, Value, fused
 from packager.topi.registry import Kind, Trait, has_trait, kind_of
 from packager.topi.selection import ALL_TEMPLATES
 
-_PRODUCTS = ("Conv", "MatMul", "Gemm")
-_SOFTMAXES = ("Softmax", "LogSoftmax")
 # Of the largest weight: with room for Winograd's transform, and for smaller weights' digits.
 _WEIGHT_RANGE = (2.0**-10, 2.0**13)
 
@@ -37,7 +35,7 @@ def _chosen(graph: Graph) -> set[Value]:
     alike: defaultdict[Value, list[Value]] = defaultdict(list)
     for node in graph.nodes:
         for member in node.members:
-            if member.op in _PRODUCTS:
+            if has_trait(member, Trait.GEMM):
                 factors = [v for v in member.operands[:2] if v in node.inputs]
                 wanted.update((*factors, node.output))
                 if not all(v.dtype is DType.FLOAT16 or _fits(v) for v in factors):
@@ -65,7 +63,7 @@ def _scores(graph: Graph) -> set[Value]:
     for node in reversed(graph.nodes):
         for member in reversed(node.members):
             passes_on = kind_of(member) in (Kind.ELEMENTWISE, Kind.MOVEMENT)
-            if member.op in _SOFTMAXES or (passes_on and member.output in scores):
+            if has_trait(member, Trait.SOFTMAX) or (passes_on and member.output in scores):
                 scores.update(member.operands)
     return scores
 

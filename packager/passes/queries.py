@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from packager.ir.graph import Graph, Node, Value
 from packager.topi.operators.padding import pad_margins
-from packager.topi.registry import Kind, kind_of, may_fail
-
-# These match their operands by broadcasting alone, so no axis means anything to them.
-_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", "Clip", "PRelu")
+from packager.topi.registry import Kind, Trait, has_trait, kind_of, may_fail
 
 
 class Uses:
@@ -43,7 +40,7 @@ def margins_of(pad: Node) -> list[tuple[int, int]]:
 def ignores_axes(node: Node) -> bool:
     """Whether it does the same to its operands in any order of their axes."""
     is_unary = kind_of(node) is Kind.ELEMENTWISE and len(node.operands) == 1
-    return is_unary or node.op in _BROADCASTING
+    return is_unary or has_trait(node, Trait.BROADCASTS)
 
 
 def checks_data(node: Node) -> bool:

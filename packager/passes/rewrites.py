@@ -24,8 +24,7 @@ def _drop_copy(node: Node, _: _Producers) -> Value | None:
     """An operator that, with these shapes, changes nothing."""
     if len(node.operands) != 1 or node.operands[0].type != node.output.type:
         return None
-    is_copy = node.op in ("Identity", "Cast", "Concat", "Expand", "Sum")
-    return node.operands[0] if is_copy or has_trait(node, Trait.RESHAPE) else None
+    return node.operands[0] if has_trait(node, Trait.NO_OP_IF_SAME_TYPE) else None
 
 
 def _merge_reshapes(node: Node, producers: _Producers) -> Node | None:

@@ -14,9 +14,7 @@ import numpy as np
 
 from packager.ir.graph import Graph, Node, TensorType, Value
 from packager.passes.queries import ignores_axes, margins_of, permutation
-from packager.topi.registry import Kind, kind_of
-
-_IMAGE_OPERATORS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
+from packager.topi.registry import Kind, Trait, has_trait, kind_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ def sink_transposes(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.op == "Transpose" and node.operands[0] in images:
             transposed[node.output] = _Transposed(node.operands[0], permutation(node))
-        elif node.op in _IMAGE_OPERATORS or (
+        elif has_trait(node, Trait.IMAGE) or (
             kind_of(node) is Kind.ELEMENTWISE and not images.isdisjoint(node.operands)
         ):
             images.add(node.output)

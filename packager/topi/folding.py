@@ -18,14 +18,12 @@ from packager.kernel.evaluate import CheckFailedError, evaluate, operations
 from packager.kernel.expr import Expr
 from packager.kernel.llvm.execute import execute, local_kernel
 from packager.kernel.memory import Buffer, MemorySpace, View
-from packager.topi.registry import OPERATORS, define, may_fail, placeholder
+from packager.topi.registry import OPERATORS, Trait, define, has_trait, may_fail, placeholder
 from packager.topi.tensor import Routine, Tensor, from_view
 
 _Contents: TypeAlias = Callable[[Value], np.ndarray | None]
-# These routines pass over a whole axis for each element. The others are sorts at worst.
-_QUADRATIC = ("DFT", "Det", "GRU", "LSTM", "MaxRoiPool", "RNN", "RoiAlign", "STFT")
 _NATIVE_SPEED_UP = 8  # of a routine's own code over numpy
-_SORT_WORK = 4
+_SORT_WORK = 4  # for each element of a routine that is not quadratic: a sort at worst
 
 
 class FoldingBudget:
@@ -72,7 +70,7 @@ def _work(node: Node) -> int:
         return sum(t.size * operations(t.stored(list(map(e.axis, t.shape)))) for t in tensors)
     values = (*node.operands, *node.outputs)
     longest = max(extent for value in values for extent in (1, *value.shape))
-    each = longest // _NATIVE_SPEED_UP + 1 if node.op in _QUADRATIC else _SORT_WORK
+    each = longest // _NATIVE_SPEED_UP + 1 if has_trait(node, Trait.QUADRATIC) else _SORT_WORK
     return each * sum(value.type.size for value in values)
 
 

@@ -39,13 +39,27 @@ class Kind(Enum):
 
 
 class Trait(Flag):
-    """What else the passes may rely on."""
+    """What else the passes may rely on. A pass asks for a trait, and lists no operators."""
 
     NONE = 0
     VIEW = auto()  # it may need no kernel, if its inputs and its output are stored alike
     RESHAPE = auto()  # its output has the input's elements in the same order
     BLEND = auto()  # a movement that reads several elements for each output
     INFALLIBLE = auto()  # it makes no use of its `check`
+    NO_OP_IF_SAME_TYPE = auto()  # with one input, of the output's type and shape, it is a copy
+    REPEATS = auto()  # it repeats its input, so folding it would only store copies
+    REMAPS_AXES = auto()  # even at equal rank, its output's axes are not its input's
+    BROADCASTS = (
+        auto()
+    )  # it matches its inputs by broadcasting alone, so it commutes with Transpose
+    COMMUTATIVE = auto()
+    TYPE_DEPENDENT = auto()  # its result depends on its input's bits, range or precision
+    QUADRATIC = auto()  # a Routine that reads a whole axis for each element
+    SOFTMAX = auto()  # its input is logits, which must not be stored as half
+    IMAGE = auto()  # ONNX fixes its axes as NCHW, so NHWC exporters put Transposes around it
+    WEIGHTS = auto()  # constant inputs after the first are weights, to be packed or folded
+    HALF_WEIGHTS = auto()  # its second input may be half beside a first of float32
+    GEMM = auto()  # templates compute it as a GEMM of its first two inputs
 
 
 # Fixed, or given the node's attributes.

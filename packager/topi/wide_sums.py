@@ -9,9 +9,9 @@ from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.maths.floats import is_finite
+from packager.kernel.sums import MAX_FLOAT32_REDUCTION_TERMS
 from packager.topi.tensor import Position, Tensor, compute
 
-LONGEST_FLOAT32_SUM = 2048  # terms; one after another, they can be off by 2e-5 at this length
 SMALLEST_SAFE_SUM = 2.0**-100  # of powers; below it, those that underflowed may count
 
 
@@ -42,7 +42,7 @@ def from_sum(
 
     def element(*i: Expr) -> Expr:
         exact = e.cast(finish(wide[i], i), dtype)
-        if terms > LONGEST_FLOAT32_SUM:  # it accumulates in float64 anyway
+        if terms > MAX_FLOAT32_REDUCTION_TERMS:  # it accumulates in float64 anyway
             return exact
         fits = is_finite(narrow[i])
         if may_underflow:

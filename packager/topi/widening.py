@@ -12,9 +12,6 @@ from packager.ir.graph import Node, TensorType, Value
 from packager.topi.folding import fold
 from packager.topi.registry import Kind, Trait, has_trait, infer, kind_of
 
-# Their result depends on the type of what they read: its bits, its range or its precision.
-_TYPE_DEPENDENT = ("BitCast", "IsInf", "QuantizeLinear", "DequantizeLinear")
-
 
 def is_half(value: Value) -> bool:
     return value.dtype.arithmetic is not value.dtype
@@ -27,7 +24,7 @@ def as_float32(value: Value) -> Value:
 
 def takes_float32(node: Node, is_widened: Callable[[Value], bool]) -> bool:
     """A copy stays half, unless some of what it copies has been computed in float32."""
-    if node.op in _TYPE_DEPENDENT:
+    if has_trait(node, Trait.TYPE_DEPENDENT):
         return False
     is_copy = kind_of(node) is Kind.MOVEMENT and not has_trait(node, Trait.BLEND)
     return any(map(is_widened if is_copy or node.op == "Cast" else is_half, node.operands))

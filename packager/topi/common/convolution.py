@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from packager.ir.graph import Node
-from packager.kernel.sums import LONGEST_SUM
+from packager.kernel.sums import MAX_UNBLOCKED_TERMS
 from packager.topi.common.epilogue import Finish
 from packager.topi.template import Template
 from packager.topi.window import WindowAxis, slides
@@ -24,7 +24,7 @@ def is_depthwise(conv: Node) -> bool:
 
 def is_deep(conv: Node) -> bool:
     """Whether an output has too many terms for a template that adds them one after another."""
-    return math.prod(conv.operands[1].shape[1:]) > LONGEST_SUM
+    return math.prod(conv.operands[1].shape[1:]) > MAX_UNBLOCKED_TERMS
 
 
 def gemm_input_axes(conv: Node) -> dict[int, int]:

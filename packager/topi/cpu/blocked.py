@@ -22,7 +22,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
-from packager.kernel.sums import longest_run
+from packager.kernel.sums import serial_terms
 from packager.target import Target
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
@@ -98,7 +98,7 @@ class BlockedGemm:
         runs, filling = self.depth // RUN, self.target.l1_bytes / (RUN * width * FLOAT_BYTES)
         k_blocks = [math.ceil(runs / (share * filling)) for share in (0.5, 0.8, 2)]
         # Each K block is one serial float32 sum, and so is their total.
-        most = longest_run(self.depth)
+        most = serial_terms(self.depth)
         fewest = math.ceil(self.depth / most)
         return [
             cut * RUN for cut in _even_cuts(runs, [min(max(n, fewest), most) for n in k_blocks])

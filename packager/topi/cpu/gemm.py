@@ -27,7 +27,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
-from packager.kernel.sums import BLOCK, BlockedSums
+from packager.kernel.sums import BLOCK_TERMS, BlockedSums
 from packager.target import Target
 
 FLOAT_BYTES = 4  # bytes
@@ -158,7 +158,7 @@ class Accumulators:
         wanted_unroll = 2 ** int(math.log2(1.5 * unrolled_fmas / self.rows / self.vectors))
         unroll = k.lanes if by_lane else depth if depth < 4 else min(4, wanted_unroll)
         trips, rest = divmod(depth, unroll)
-        block_trips = BLOCK // unroll if self._blocked_sums.is_blocked else max(trips, 1)
+        block_trips = BLOCK_TERMS // unroll if self._blocked_sums.is_blocked else max(trips, 1)
         with k.loop(math.ceil(trips / block_trips)) as block:
             count = e.minimum(block_trips, trips - block * block_trips)
             with k.loop(count) as trip:

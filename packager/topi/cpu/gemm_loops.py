@@ -25,7 +25,7 @@ from functools import cached_property, partial
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
-from packager.kernel.sums import longest_run
+from packager.kernel.sums import serial_terms
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import (
@@ -143,7 +143,7 @@ class GemmTemplate(Template[GemmSchedule]):
                 if has_groups:
                     yield GemmSchedule(rows, vectors, block, ALL_COLUMNS)
                 if (
-                    1 < self.slices <= longest_run(g.depth)
+                    1 < self.slices <= serial_terms(g.depth)
                     and 1 < block <= _MOST_SLICED_ROWS // rows
                 ):
                     yield GemmSchedule(rows, vectors, block, SLICED)

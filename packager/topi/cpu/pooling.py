@@ -13,7 +13,7 @@ from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
-from packager.kernel.sums import LONGEST_SUM
+from packager.kernel.sums import MAX_UNBLOCKED_TERMS
 from packager.topi.common.convolution import CHANNELS
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.image import Image, is_float_image
@@ -48,7 +48,7 @@ class Pooling(SlidingTemplate):
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
         applies = node.op in _REDUCTIONS and len(node.outputs) == 1 and is_float_image(node)
-        if node.op == "AveragePool" and sum(node.attrs["kernel_shape"]) > LONGEST_SUM:
+        if node.op == "AveragePool" and sum(node.attrs["kernel_shape"]) > MAX_UNBLOCKED_TERMS:
             return None
         return Needs(CHANNELS, {0: CHANNELS}) if applies else None
 

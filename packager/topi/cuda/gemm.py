@@ -28,7 +28,7 @@ from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import WARP, register_limit, round_up
 from packager.kernel.gpu.team import MOST_WRITTEN_OUT, Team
 from packager.kernel.memory import Buffer, View
-from packager.kernel.sums import longest_run
+from packager.kernel.sums import serial_terms
 from packager.target import Target
 from packager.target.description import Gpu
 from packager.topi.cuda import cost
@@ -184,7 +184,7 @@ class Gemm:
             deepest = _MOST_STAGES if block.is_direct else 2
             # A thread adds its terms one after another, so a long K must be split.
             terms = math.ceil(self.depth / whole.slices)
-            run = math.ceil(longest_run(terms) * whole.slices / whole.depth)  # steps
+            run = math.ceil(serial_terms(terms) * whole.slices / whole.depth)  # steps
             fewest = math.ceil(all_steps / run)
             for splits in (fewest * factor for factor in _SPLITS):
                 if splits > fewest and tiles * splits > 4 * self._gpu.multiprocessors:

@@ -8,7 +8,7 @@ from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.maths import mathlib
 from packager.topi.operators.arithmetic import as_float
-from packager.topi.registry import elementwise
+from packager.topi.registry import Trait, elementwise
 from packager.topi.tensor import require_one_of
 
 
@@ -22,7 +22,7 @@ def leaky_relu(x: Expr, *, alpha: float = 0.01) -> Expr:
     return e.select(x < 0, x * alpha, x)
 
 
-@elementwise("PRelu")
+@elementwise("PRelu", traits=Trait.BROADCASTS)
 def parametric_relu(x: Expr, slope: Expr) -> Expr:
     return e.select(x < 0, x * slope, x)
 
@@ -38,7 +38,7 @@ def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
     return e.select(x < -lambd, x + bias, e.select(x > lambd, x - bias, 0))
 
 
-@elementwise("Clip")
+@elementwise("Clip", traits=Trait.BROADCASTS)
 def clip(
     x: Expr, min: Expr | None = None, max: Expr | None = None, *, infinity: float | None = None
 ) -> Expr:

@@ -21,17 +21,17 @@ def as_float(x: Expr) -> Expr:
     return x if x.dtype.is_float else e.cast(x, DType.FLOAT64)
 
 
-@elementwise("Add", "Sum")
+@elementwise("Add", "Sum", traits=Trait.BROADCASTS | Trait.COMMUTATIVE | Trait.NO_OP_IF_SAME_TYPE)
 def add(*terms: Expr) -> Expr:
     return functools.reduce(Expr.__add__, terms)
 
 
-@elementwise("Sub")
+@elementwise("Sub", traits=Trait.BROADCASTS)
 def subtract(a: Expr, b: Expr) -> Expr:
     return a - b
 
 
-@elementwise("Mul")
+@elementwise("Mul", traits=Trait.BROADCASTS | Trait.COMMUTATIVE)
 def multiply(a: Expr, b: Expr) -> Expr:
     return a * b
 
@@ -45,7 +45,7 @@ def _nonzero(divisor: Expr, check: Check) -> Expr:
     return e.select(check(~e.equal(divisor, 0), "an integer is divided by zero"), divisor, 1)
 
 
-@elementwise("Div", traits=_division_traits)
+@elementwise("Div", traits=lambda attrs: Trait.BROADCASTS | _division_traits(attrs))
 def divide(a: Expr, b: Expr, *, checked: bool = False, check: Check) -> Expr:
     return a / (_nonzero(b, check) if checked else b)
 
@@ -61,17 +61,17 @@ def modulo(a: Expr, b: Expr, *, fmod: int = 0, checked: bool = False, check: Che
     return floats.with_sign(abs(rest), b) if a.dtype.is_float else rest
 
 
-@elementwise("Pow")
+@elementwise("Pow", traits=Trait.BROADCASTS)
 def raise_to(base: Expr, exponent: Expr) -> Expr:
     return power(base, exponent)
 
 
-@elementwise("Max")
+@elementwise("Max", traits=Trait.BROADCASTS)
 def largest(*terms: Expr) -> Expr:
     return functools.reduce(e.maximum, terms)
 
 
-@elementwise("Min")
+@elementwise("Min", traits=Trait.BROADCASTS)
 def smallest(*terms: Expr) -> Expr:
     return functools.reduce(e.minimum, terms)
 

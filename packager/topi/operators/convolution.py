@@ -10,11 +10,12 @@ from typing import Unpack
 from packager.kernel import expr as e
 from packager.kernel.access import guard, reduce
 from packager.kernel.expr import Expr
-from packager.topi.registry import Kind, operator
+from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Tensor, compute, require
 from packager.topi.window import Geometry, WindowAxis, slides, sources
 
 OVERLAP_ADD = "OverlapAdd"
+_TRAITS = Trait.IMAGE | Trait.WEIGHTS | Trait.HALF_WEIGHTS
 
 
 class ConvAttributes(Geometry, total=False):
@@ -63,7 +64,7 @@ def is_phase_tap(phase_taps: Sequence[int], channel: Expr, tap: Sequence[e.Index
     )
 
 
-@operator("Conv", kind=Kind.STENCIL)
+@operator("Conv", kind=Kind.STENCIL, traits=_TRAITS | Trait.GEMM)
 def conv(
     x: Tensor,
     w: Tensor,
@@ -152,7 +153,7 @@ def _overlap_sum(
     return reduce("sum", list(map(_landings, window)), landing_term)
 
 
-@operator("ConvTranspose", kind=Kind.STENCIL)
+@operator("ConvTranspose", kind=Kind.STENCIL, traits=_TRAITS)
 def conv_transpose(
     x: Tensor,
     w: Tensor,

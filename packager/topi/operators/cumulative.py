@@ -10,7 +10,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
-from packager.kernel.sums import LONGEST_SUM
+from packager.kernel.sums import MAX_UNBLOCKED_TERMS
 from packager.topi.arguments import sole_number
 from packager.topi.registry import Kind, operator
 from packager.topi.routine import WHOLE_LINES, Box, Write, assign, fill, positions, tasks
@@ -22,7 +22,7 @@ def _cumulative(
 ) -> Routine:
     along = x.axis(sole_number(axis, "axis"))
     length, dtype = x.shape[along], x.dtype.arithmetic
-    if dtype.is_float and length > LONGEST_SUM:
+    if dtype.is_float and length > MAX_UNBLOCKED_TERMS:
         dtype = DType.FLOAT64
 
     def advance(k: Kernel, output: View, box: Box, totals: View, outer: Sequence[Expr]) -> None:

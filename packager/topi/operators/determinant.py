@@ -10,7 +10,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
-from packager.topi.registry import Kind, operator
+from packager.topi.registry import Kind, Trait, operator
 from packager.topi.routine import Write, assign, fill, positions, put, read, tasks
 from packager.topi.tensor import Position, Routine, Tensor, from_view, require
 
@@ -42,7 +42,7 @@ def _determinant(k: Kernel, x: Tensor, batch: Position) -> Expr:
     return k.get(product)
 
 
-@operator("Det", kind=Kind.OPAQUE)
+@operator("Det", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
 def det(x: Tensor) -> Routine:
     require(x.rank >= 2 and x.shape[-1] == x.shape[-2], f"the input {x.type} is not square")
     batch = x.shape[:-2]

@@ -8,13 +8,14 @@ from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.access import reduce
 from packager.kernel.expr import Expr
-from packager.topi.registry import Kind, operator
+from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Tensor, broadcast_shape, compute, require
 
 _T = TypeVar("_T")
+_TRAITS = Trait.GEMM | Trait.WEIGHTS | Trait.HALF_WEIGHTS
 
 
-@operator("MatMul", kind=Kind.STENCIL)
+@operator("MatMul", kind=Kind.STENCIL, traits=_TRAITS)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     require(
         a.rank and b.rank and a.shape[-1] == b.shape[-2:][0],
@@ -38,7 +39,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return compute((*batch, *rows, *columns), a.dtype, element)
 
 
-@operator("Gemm", kind=Kind.STENCIL)
+@operator("Gemm", kind=Kind.STENCIL, traits=_TRAITS)
 def gemm(
     a: Tensor,
     b: Tensor,

@@ -7,7 +7,7 @@ import math
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
-from packager.topi.registry import Kind, elementwise, operator
+from packager.topi.registry import Kind, Trait, elementwise, operator
 from packager.topi.tensor import Tensor, broadcast_shape, compute, require_one_of
 
 
@@ -41,7 +41,7 @@ def is_nan(x: Expr) -> Expr:
     return e.is_nan(x)
 
 
-@elementwise("IsInf", dtype=DType.BOOL)
+@elementwise("IsInf", dtype=DType.BOOL, traits=Trait.TYPE_DEPENDENT)
 def is_inf(x: Expr, *, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
     below, above = e.equal(x, -math.inf), e.equal(x, math.inf)
     return (below & bool(detect_negative)) | (above & bool(detect_positive))

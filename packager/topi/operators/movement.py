@@ -24,12 +24,13 @@ from packager.topi.tensor import (
     require_one_of,
 )
 
-_RESHAPE = Trait.RESHAPE | Trait.VIEW
+_RESHAPE = Trait.RESHAPE | Trait.VIEW | Trait.NO_OP_IF_SAME_TYPE
 # An exporter's end for "as far as it goes", whichever way a Slice steps.
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
-@operator("Identity", LAYOUT_TRANSFORM, kind=Kind.MOVEMENT, traits=Trait.VIEW)
+@operator("Identity", kind=Kind.MOVEMENT, traits=Trait.VIEW | Trait.NO_OP_IF_SAME_TYPE)
+@operator(LAYOUT_TRANSFORM, kind=Kind.MOVEMENT, traits=Trait.VIEW)
 def identity(x: Tensor) -> Tensor:
     return x
 
@@ -48,7 +49,7 @@ def _reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
     return compute(shape, x.dtype, lambda *i: x[e.unravel(e.ravel(i, shape), x.shape)])
 
 
-@operator("Reshape", kind=Kind.MOVEMENT, traits=_RESHAPE)
+@operator("Reshape", kind=Kind.MOVEMENT, traits=_RESHAPE | Trait.REMAPS_AXES)
 def reshape(x: Tensor, *, shape: Sequence[int], allowzero: int = 0) -> Tensor:
     misfit = f"{x.type} cannot take the shape {list(shape)}"
     require(allowzero or 0 not in shape[x.rank :], misfit)
@@ -83,14 +84,16 @@ def unsqueeze(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     return _reshaped(x, [1 if d in added else next(extents) for d in range(rank)])
 
 
-@operator("Transpose", kind=Kind.MOVEMENT, traits=Trait.VIEW)
+@operator("Transpose", kind=Kind.MOVEMENT, traits=Trait.VIEW | Trait.REMAPS_AXES)
 def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     order = list(perm or reversed(range(x.rank)))
     require(sorted(order) == list(range(x.rank)), f"perm {order} does not fit {x.type}")
     return compute([x.shape[d] for d in order], x.dtype, lambda *i: x[placed(i, order, i)])
 
 
-@operator("Expand", kind=Kind.MOVEMENT, traits=Trait.VIEW)
+@operator(
+    "Expand", kind=Kind.MOVEMENT, traits=Trait.VIEW | Trait.REPEATS | Trait.NO_OP_IF_SAME_TYPE
+)
 def expand(x: Tensor, *, shape: Sequence[int]) -> Tensor:
     return compute(broadcast_shape(x.shape, shape), x.dtype, lambda *i: x.broadcast(i))
 
@@ -119,7 +122,7 @@ def slice_(
     )
 
 
-@operator("Concat", kind=Kind.MOVEMENT, traits=Trait.VIEW)
+@operator("Concat", kind=Kind.MOVEMENT, traits=Trait.VIEW | Trait.NO_OP_IF_SAME_TYPE)
 def concat(*parts: Tensor, axis: int) -> Tensor:
     along = parts[0].axis(axis)
     require(
@@ -140,7 +143,7 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
     return compute(shape, parts[0].dtype, lambda *i: pick([p for p in parts if p.size], i))
 
 
-@operator("Tile", kind=Kind.MOVEMENT)
+@operator("Tile", kind=Kind.MOVEMENT, traits=Trait.REPEATS)
 def tile(x: Tensor, *, repeats: Sequence[int]) -> Tensor:
     require(len(repeats) == x.rank, f"repeats {list(repeats)} do not fit {x.type}")
     return compute(

@@ -12,7 +12,7 @@ from packager.kernel.maths.power import power
 from packager.topi.arguments import numbered_type
 from packager.topi.operators.moments import Moments
 from packager.topi.operators.reductions import mean, norm
-from packager.topi.registry import Kind, operator
+from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import (
     Position,
     Tensor,
@@ -148,7 +148,7 @@ def _statistics_axes(x: Tensor, spatial: int, parameters: Sequence[Tensor]) -> r
     return axes
 
 
-@operator("BatchNormalization", kind=Kind.ELEMENTWISE)
+@operator("BatchNormalization", kind=Kind.ELEMENTWISE, traits=Trait.WEIGHTS)
 def batch_normalization(
     x: Tensor,
     scale: Tensor,

@@ -11,7 +11,7 @@ from packager.kernel import expr as e
 from packager.kernel.access import guard, identity, reduce
 from packager.kernel.expr import Expr
 from packager.kernel.maths.power import power
-from packager.topi.registry import Kind, operator
+from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Position, Tensor, compute, require
 from packager.topi.wide_sums import from_sum
 from packager.topi.window import Geometry, WindowAxis, slides, sources
@@ -75,7 +75,7 @@ def averaged_count(
     return count
 
 
-@operator("MaxPool", kind=Kind.STENCIL)
+@operator("MaxPool", kind=Kind.STENCIL, traits=Trait.IMAGE)
 def max_pool(
     x: Tensor,
     *,
@@ -102,7 +102,7 @@ def max_pool(
     return peak, compute(shape, DType.INT64, first_peak)
 
 
-@operator("AveragePool", kind=Kind.STENCIL)
+@operator("AveragePool", kind=Kind.STENCIL, traits=Trait.IMAGE)
 def average_pool(
     x: Tensor,
     *,

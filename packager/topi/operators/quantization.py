@@ -13,7 +13,7 @@ from packager.topi.arguments import numbered_type
 from packager.topi.operators.convolution import ConvAttributes, conv
 from packager.topi.operators.linear import matmul
 from packager.topi.operators.reductions import reduced
-from packager.topi.registry import Kind, operator
+from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Position, Tensor, broadcast_shape, compute, placed, require
 
 # A scale or a zero point, as the value for each position of the tensor that it describes.
@@ -69,7 +69,7 @@ def _require_narrow(dtype: DType) -> None:
     require(dtype.is_integer and dtype.size <= 2, f"it cannot quantise to {dtype}")
 
 
-@operator("QuantizeLinear", kind=Kind.ELEMENTWISE)
+@operator("QuantizeLinear", kind=Kind.ELEMENTWISE, traits=Trait.TYPE_DEPENDENT)
 def quantize_linear(
     x: Tensor,
     y_scale: Tensor,
@@ -99,7 +99,7 @@ def quantize_linear(
     return compute(x.shape, dtype, element)
 
 
-@operator("DequantizeLinear", kind=Kind.ELEMENTWISE)
+@operator("DequantizeLinear", kind=Kind.ELEMENTWISE, traits=Trait.TYPE_DEPENDENT)
 def dequantize_linear(
     x: Tensor,
     x_scale: Tensor,

@@ -13,7 +13,7 @@ from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
 from packager.topi.arguments import checked_length
-from packager.topi.registry import Kind, define_tensor, operator
+from packager.topi.registry import Kind, Trait, define_tensor, operator
 from packager.topi.routine import Write, assign, fill, read
 from packager.topi.tensor import (
     Check,
@@ -249,7 +249,7 @@ class _Step:
         return total if b is None else total + b[self.run.way, position]
 
 
-@operator("RNN", kind=Kind.OPAQUE)
+@operator("RNN", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
 def rnn(
     x: Tensor,
     w: Tensor | None,
@@ -271,7 +271,7 @@ def rnn(
     return layer.routine(cell, _activations(activations, activation_alpha, activation_beta), 1)
 
 
-@operator("GRU", kind=Kind.OPAQUE)
+@operator("GRU", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
 def gru(
     x: Tensor,
     w: Tensor | None,
@@ -305,7 +305,7 @@ def gru(
     return layer.routine(cell, _activations(activations, activation_alpha, activation_beta), 2)
 
 
-@operator("LSTM", kind=Kind.OPAQUE)
+@operator("LSTM", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
 def lstm(
     x: Tensor,
     w: Tensor | None,

@@ -12,10 +12,11 @@ from packager.kernel.expr import Expr
 from packager.kernel.maths import mathlib
 from packager.kernel.maths.floats import is_finite
 from packager.kernel.maths.power import power
+from packager.kernel.sums import MAX_FLOAT32_REDUCTION_TERMS
 from packager.topi.operators.arithmetic import as_float
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Position, Tensor, compute, placed, require
-from packager.topi.wide_sums import LONGEST_FLOAT32_SUM, from_sum, in_float64
+from packager.topi.wide_sums import from_sum, in_float64
 
 
 def reduced(
@@ -28,7 +29,7 @@ def reduced(
     """Reduce `term(position in x)` over `axes`, which stay in the shape with a size of 1."""
     extents = [x.shape[axis] for axis in axes]
     working = dtype = dtype or x.dtype.arithmetic
-    if dtype.is_float and kind == "sum" and math.prod(extents) > LONGEST_FLOAT32_SUM:
+    if dtype.is_float and kind == "sum" and math.prod(extents) > MAX_FLOAT32_REDUCTION_TERMS:
         working = DType.FLOAT64
     return compute(
         [1 if axis in axes else extent for axis, extent in enumerate(x.shape)],

@@ -15,7 +15,7 @@ from packager.kernel.expr import Expr
 from packager.kernel.memory import View
 from packager.topi.arguments import checked_index, require_integers
 from packager.topi.operators.sampling import clamped_index
-from packager.topi.registry import Kind, operator
+from packager.topi.registry import Kind, Trait, operator
 from packager.topi.routine import Write, assign, fill, positions, read
 from packager.topi.tensor import (
     Check,
@@ -103,7 +103,7 @@ class _Samples:
         return (at >= -1) & (at <= self.extent), pixels
 
 
-@operator("RoiAlign", kind=Kind.OPAQUE)
+@operator("RoiAlign", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -166,7 +166,7 @@ def roi_align(
     return _per_bin(x, rois, bins, image_of, pool)
 
 
-@operator("MaxRoiPool", kind=Kind.OPAQUE)
+@operator("MaxRoiPool", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
 def max_roi_pool(
     x: Tensor,
     rois: Tensor,

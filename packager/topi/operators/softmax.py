@@ -8,7 +8,7 @@ from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.maths import mathlib
 from packager.topi.operators.reductions import extreme_position, reduced
-from packager.topi.registry import Kind, operator
+from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import (
     Position,
     Tensor,
@@ -29,7 +29,7 @@ def _less_peak(x: Tensor, axes: Sequence[int]) -> Tensor:
     return compute(x.shape, x.dtype.arithmetic, lambda *i: x[i] - peak[i])
 
 
-@operator("Softmax", kind=Kind.REDUCTION)
+@operator("Softmax", kind=Kind.REDUCTION, traits=Trait.SOFTMAX)
 def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
     """A subnormal term is lost in the sum, which is at least 1, but counts in its own result."""
     axes = softmax_axes(x.rank, opset, axis)
@@ -38,7 +38,7 @@ def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
     return compute(x.shape, x.dtype, lambda *i: mathlib.exp(lowered[i]) * (1 / total[i]))
 
 
-@operator("LogSoftmax", kind=Kind.REDUCTION)
+@operator("LogSoftmax", kind=Kind.REDUCTION, traits=Trait.SOFTMAX)
 def log_softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
     """The peak's term of 1 stays out of the sum, or a near certainty would round to log(1)."""
     axes = softmax_axes(x.rank, opset, axis)

@@ -18,7 +18,7 @@ from packager.kernel.expr import Expr
 from packager.kernel.maths import mathlib
 from packager.kernel.memory import View
 from packager.topi.arguments import numbered_type, sole_element, sole_number
-from packager.topi.registry import Kind, operator
+from packager.topi.registry import Kind, Trait, operator
 from packager.topi.routine import Box, Write, assign, fill, tasks
 from packager.topi.tensor import (
     LONGEST_TABLE,
@@ -153,7 +153,7 @@ def _require_signal(x: Tensor) -> None:
     )
 
 
-@operator("DFT", kind=Kind.OPAQUE)
+@operator("DFT", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
 def dft(
     x: Tensor,
     *,
@@ -189,7 +189,7 @@ def dft(
     return _Transform(result, along, length, sample, bool(inverse)).routine()
 
 
-@operator("STFT", kind=Kind.OPAQUE)
+@operator("STFT", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
 def stft(
     signal: Tensor,
     window: Tensor | None = None,
