@@ -52,7 +52,7 @@ class Loop:
 
 
 def _layers() -> onnx.ModelProto:
-    """Layers of a ResNet's size: pointwise, Winograd, depthwise, direct, and a matrix product."""
+    """Layers of a ResNet's size: pointwise, Winograd, depthwise, direct, and a matmul."""
     weights = {
         "pointwise": (128, 256, 1, 1),
         "winograd": (128, 128, 3, 3),
@@ -84,7 +84,7 @@ def _layers() -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
 
 
-def product_loops(target: str) -> Mapping[str, list[Loop]]:
+def gemm_loops(target: str) -> Mapping[str, list[Loop]]:
     """For each template, the loops that accumulate in registers: multiply-adds and no result."""
     with tempfile.TemporaryDirectory() as folder:
         packager.build(_layers(), Path(folder, "bundle"), target=target, dump_ir=folder)
@@ -99,7 +99,7 @@ def product_loops(target: str) -> Mapping[str, list[Loop]]:
 
 
 def _accumulates(loop: Loop) -> bool:
-    # Winograd's guard adds up squares, and is no product.
+    # Winograd's guard adds up squares, and is not a GEMM.
     squares = any(_SAME_REGISTER_TWICE.search(line) for line in loop.multiply_adds)
     return bool(loop.multiply_adds) and not squares and set(loop.stores) <= set(loop.spills)
 

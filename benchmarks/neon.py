@@ -2,7 +2,7 @@
 
     python -m benchmarks.neon [--llvm-mca PROGRAM]
 
-These are a simulator's figures for data in the first-level cache, and no measurement.
+These are a simulator's figures for data in L1, and no measurement.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from benchmarks.inner_loops import Loop, product_loops
+from benchmarks.inner_loops import Loop, gemm_loops
 from benchmarks.tables import markdown
 from packager import PackagerError
 from packager.commands.console.exits import exit_status
@@ -50,7 +50,7 @@ def main() -> None:
     shares = {
         core: {
             algorithm: _share_of_peak(program, core, max(loops, key=lambda x: len(x.multiply_adds)))
-            for algorithm, loops in product_loops(f"aarch64-{core}").items()
+            for algorithm, loops in gemm_loops(f"aarch64-{core}").items()
         }
         for core in _CORES
     }

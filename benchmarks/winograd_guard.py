@@ -36,7 +36,7 @@ from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.runtime.manifest import read_manifest
-from packager.topi.common.winograd_guard import Axes, Sums, TileScreen
+from packager.topi.common.winograd_guard import Axes, TileOutputs, TileScreen
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet
 _THREADS = (1, 2)
@@ -46,7 +46,7 @@ _THREADS = (1, 2)
 def marking_guarded_tiles() -> Iterator[None]:
     """Within this, builds give NaN for every output that the guard takes from Winograd."""
 
-    def mark(k: Kernel, axes: Axes, sums: Sums, *_: Any) -> None:
+    def mark(k: Kernel, axes: Axes, sums: TileOutputs, *_: Any) -> None:
         with k.loop(math.prod(t.outputs for _, t in axes)) as output:
             nan = e.splat(e.const(math.nan, DType.FLOAT32), sums.lanes)
             k.store(sums.buffer, sums.offset(output), nan)

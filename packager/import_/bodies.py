@@ -18,20 +18,20 @@ Weight: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
 
 @dataclass(frozen=True, eq=False)
 class BodyNode:
-    node: onnx.NodeProto
+    proto: onnx.NodeProto
     subgraphs: Mapping[str, Body]  # by attribute
 
     @cached_property
     def name(self) -> str:
-        return self.node.name or next(filter(None, self.node.output), self.node.op_type)
+        return self.proto.name or next(filter(None, self.proto.output), self.proto.op_type)
 
     @cached_property
     def reads(self) -> list[str]:
         captured = (name for body in self.subgraphs.values() for name in body.captured)
-        return [*filter(None, self.node.input), *captured]
+        return [*filter(None, self.proto.input), *captured]
 
     def __str__(self) -> str:
-        return f"{self.node.op_type} node {self.name!r}"
+        return f"{self.proto.op_type} node {self.name!r}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Body:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]  # empty for one that nobody asked for
     weights: Mapping[str, Weight]
-    steps: tuple[BodyNode, ...]
+    nodes: tuple[BodyNode, ...]
     captured: tuple[str, ...]  # the names that it reads and does not define
 
 
@@ -78,41 +78,47 @@ def _body(
     if len(set(inputs)) < len(inputs):
         raise malformed(f"two inputs are named {Counter(inputs).most_common(1)[0][0]!r}")
     given = {*inputs, *weights}
-    steps = [
+    body_nodes = [
         BodyNode(
             node,
             {a.name: graph_body(a.g, (), depth + 1) for a in node.attribute if a.HasField("g")},
         )
         for node in nodes
     ]
-    makers: dict[str, BodyNode] = {}
-    for step in steps:
-        for name in filter(None, step.node.output):
-            if name in makers or name in given:
-                raise malformed(f"{step} gives {name!r}, which exists already")
-            makers[name] = step
-    needed = set(_in_order((makers[name] for name in outputs if name in makers), makers))
+    producers: dict[str, BodyNode] = {}
+    for node in body_nodes:
+        for name in filter(None, node.proto.output):
+            if name in producers or name in given:
+                raise malformed(f"{node} gives {name!r}, which exists already")
+            producers[name] = node
+    needed = set(
+        _topological_order((producers[name] for name in outputs if name in producers), producers)
+    )
     # Starting from each node in turn keeps the file's order wherever that is a valid one.
-    ordered = _in_order((step for step in steps if step in needed), makers)
-    read = dict.fromkeys([*(name for step in ordered for name in step.reads), *outputs])
-    captured = (name for name in read if name and name not in given and name not in makers)
+    ordered = _topological_order((node for node in body_nodes if node in needed), producers)
+    read = dict.fromkeys([*(name for node in ordered for name in node.reads), *outputs])
+    captured = (name for name in read if name and name not in given and name not in producers)
     return Body(tuple(inputs), tuple(outputs), weights, tuple(ordered), tuple(captured))
 
 
-def _in_order(roots: Iterable[BodyNode], makers: Mapping[str, BodyNode]) -> list[BodyNode]:
-    """`roots` and the steps that they depend on, each after those that it reads from."""
+def _topological_order(
+    roots: Iterable[BodyNode], producers: Mapping[str, BodyNode]
+) -> list[BodyNode]:
+    """`roots` and the nodes that they depend on, each after those that it reads from."""
     done: dict[BodyNode, None] = {}
     path: set[BodyNode] = set()
-    stack = [(step, False) for step in reversed(list(roots))]
+    stack = [(node, False) for node in reversed(list(roots))]
     while stack:
-        step, is_ready = stack.pop()
+        node, is_ready = stack.pop()
         if is_ready:
-            path.remove(step)
-            done[step] = None
-        elif step in path:
-            raise malformed(f"its graph has a cycle through {step}")
-        elif step not in done:
-            path.add(step)
-            stack.append((step, True))
-            stack += [(makers[name], False) for name in reversed(step.reads) if name in makers]
+            path.remove(node)
+            done[node] = None
+        elif node in path:
+            raise malformed(f"its graph has a cycle through {node}")
+        elif node not in done:
+            path.add(node)
+            stack.append((node, True))
+            stack += [
+                (producers[name], False) for name in reversed(node.reads) if name in producers
+            ]
     return list(done)

@@ -23,7 +23,7 @@ from packager.topi.widening import fold_widened, rounded
 class GraphBuilder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.allowance = FoldingBudget()
+        self.budget = FoldingBudget()
         self.open_trips = 0  # of all loops whose bodies decide when they end
         # While a subgraph that a run may skip is imported: the bool that says whether it counts.
         self.predicate: Value | None = None
@@ -86,7 +86,7 @@ class GraphBuilder:
 
     def _fold(self, node: Node) -> None:
         known = self._evaluated
-        if all(known[value] is not None for value in node.operands) and self.allowance.spend(node):
+        if all(known[value] is not None for value in node.operands) and self.budget.spend(node):
             results = fold_widened(node, [v and known[v] for v in node.inputs])
             known.update(zip(node.outputs, results, strict=False))
         else:

@@ -50,7 +50,7 @@ class OperatorCall:
     attrs: Mapping[str, Any]  # by their names in lower case; a subgraph is a Body
     outputs: tuple[str, ...]
     builder: GraphBuilder
-    model: Path | None  # beside which external weights lie
+    model: Path | None  # external weights are beside it
     # run(subgraph, arguments, tag) imports it in the node's scope. The tag marks its nodes' names.
     run: Callable[[Body, Sequence[Item], str], list[Item]]
     # Goes through the trips of a loop, and refuses one early that would give too many nodes.
@@ -63,7 +63,7 @@ class OperatorCall:
         return Value.constant(self.outputs[0], np.asarray(data, dtype and dtype.numpy))
 
     def stored(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> np.ndarray:
-        return read_tensor(tensor, self.model, self.builder.allowance)
+        return read_tensor(tensor, self.model, self.builder.budget)
 
     def known(self, value: Value, what: str) -> np.ndarray:
         """The contents of an input that must be known at build time."""

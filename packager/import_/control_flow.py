@@ -74,7 +74,7 @@ def _can_fail(call: OperatorCall, node: Node) -> bool:
     if any(not v.dtype.is_float and not builder.is_constant(v) for v in node.operands):
         return True
     try:
-        check_constants(node, builder.evaluate, builder.allowance)
+        check_constants(node, builder.evaluate, builder.budget)
     except PackagerError:  # the model is not at fault, as the run may never get here
         return True
     return False
@@ -166,7 +166,7 @@ def _truth(call: OperatorCall, condition: Value) -> bool | None:
 def _keeps_condition(body: Body) -> bool:
     """Whether a Loop's body hands its condition on as it came, as that of a `for` does."""
     copies = set(body.inputs[1:2])
-    for node in (step.node for step in body.steps):
+    for node in (each.proto for each in body.nodes):
         if node.op_type == "Identity" and not copies.isdisjoint(node.input):
             copies.update(node.output)
     return body.outputs[0] in copies

@@ -19,7 +19,7 @@ from packager.import_.inputs import Bindings, declared_shape, dimension_names, f
 from packager.import_.refusals import listed
 from packager.ir.dtype import DType
 
-_MOST_SHAPE_ELEMENTS = 64  # of a weight whose values shape inference may need
+_MAX_SHAPE_ELEMENTS = 64  # of a weight whose values shape inference may need
 _TYPES = {str(dtype): dtype for dtype in DType if dtype is not DType.INDEX}
 
 
@@ -66,7 +66,7 @@ def inferred_types(
                 dim.dim_value = size
     for tensor in source.initializer:  # the large ones only by their types, to spare a copy
         info = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-        if math.prod(tensor.dims) <= _MOST_SHAPE_ELEMENTS and not tensor.external_data:
+        if math.prod(tensor.dims) <= _MAX_SHAPE_ELEMENTS and not tensor.external_data:
             graph.initializer.append(tensor)
             graph.value_info.append(info)
         else:
@@ -109,7 +109,7 @@ def cut_at_inputs(model: onnx.ModelProto, bindings: Bindings) -> Bindings:
     dimensions = _dimensions(graph.input)
     make_inputs(graph, {n: _declaration(n, t, types.get(n), bindings) for n, t in wanted})
     body = graph_body(graph, bindings.output_names)
-    read = {*body.outputs, *(name for step in body.steps for name in step.reads)}
+    read = {*body.outputs, *(name for node in body.nodes for name in node.reads)}
     for name, _ in wanted:
         if name not in read and name not in own:
             raise PackagerError(

@@ -15,7 +15,7 @@ from packager.import_.refusals import listed
 from packager.ir.graph import Graph, Node
 from packager.topi.operators.convolution import transposed_window
 from packager.topi.operators.resize import ROUNDINGS, Scaling, Stretch, stretches
-from packager.topi.window import Geometry, slides
+from packager.topi.window import Geometry, window_axes
 
 _WEIGHT_POSITIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
@@ -69,7 +69,7 @@ def _of_same_padding(node: Node) -> Iterator[str]:
     if node.op == "ConvTranspose":
         extra, taps = node.attrs.get("output_padding"), node.operands[1].shape[2:]
         reverse = transposed_window(extents, taps, output_padding=extra, **geometry)
-        if not node.attrs.get("output_shape") and any(slide.after < 0 for slide in reverse):
+        if not node.attrs.get("output_shape") and any(axis.after < 0 for axis in reverse):
             yield (
                 "SAME padding makes the output `strides` times the input, as in TensorFlow, "
                 "and onnxruntime's is shorter"
@@ -81,14 +81,14 @@ def _of_same_padding(node: Node) -> Iterator[str]:
         if is_pool
         else node.operands[_WEIGHT_POSITIONS[node.op]].shape[2:]
     )
-    window = slides(extents, taps, **geometry)
+    window = window_axes(extents, taps, **geometry)
     harmless = _HARMLESS_UNREAD[node.op][geometry["auto_pad"] == "SAME_LOWER"]
     if any(s.extent - 1 - s.source(s.steps - 1, s.taps - 1) > harmless for s in window):
         yield (
             "with a stride larger than the kernel, SAME padding starts at the first element, "
             "as in TensorFlow, and onnxruntime shifts the window or fails"
         )
-    if is_pool and any(slide.span > slide.taps for slide in window):
+    if is_pool and any(axis.span > axis.taps for axis in window):
         yield "SAME padding counts the dilations, as in TensorFlow, and onnxruntime's does not"
 
 

@@ -13,7 +13,7 @@ ONNX_START = b"\x08"  # the tag of the IR version, which every ONNX writer puts 
 
 
 @dataclass(frozen=True)
-class _Format:
+class _ForeignFormat:
     name: str
     way_out: str
     head: bytes = b"(?!)"  # a pattern for how its files start
@@ -24,27 +24,27 @@ _TF2ONNX = "convert it with tf2onnx: python -m tf2onnx.convert {} --output model
 _TORCH_EXPORT = 'torch.onnx.export(model.eval(), (example_input,), "model.onnx"{})'
 _OPTIMUM = "export the model that it is from: optimum-cli export onnx --model NAME FOLDER"
 _ZIP = rb"PK\x03\x04.{26}"
-_LFS_POINTER = _Format(
+_LFS_POINTER = _ForeignFormat(
     "a Git LFS pointer, not the file itself",
     "fetch it with: git lfs pull",
     rb"version https://git-lfs\.github\.com/spec/",
 )
-_SAVED_MODEL = _Format(
+_SAVED_MODEL = _ForeignFormat(
     "a TensorFlow SavedModel, not ONNX",
     _TF2ONNX.format("--saved-model FOLDER"),
     rb"\x08\x01\x12[\x80-\xff]{0,4}[\x00-\x7f]\x0a.*(serve|tensorflow)",
 )
 _FORMATS = (
     _LFS_POINTER,
-    _Format(
+    _ForeignFormat(
         "a TFLite model, not ONNX", _TF2ONNX.format("--tflite FILE"), rb".{4}TFL3", (".tflite",)
     ),
-    _Format(
+    _ForeignFormat(
         "a PyTorch TorchScript archive, not ONNX",
         "load it with torch.jit.load, then convert it: " + _TORCH_EXPORT.format(", dynamo=False"),
         _ZIP + rb".*/(code/__torch__|constants\.pkl)",
     ),
-    _Format(
+    _ForeignFormat(
         "a PyTorch file, not ONNX",
         "load it into its model, then convert that: " + _TORCH_EXPORT.format(""),
         # A zip archive, or before PyTorch 1.6 a pickle of this number.
@@ -52,39 +52,39 @@ _FORMATS = (
         rb"|\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46",
         (".pt", ".pth", ".pt2", ".ptl"),
     ),
-    _Format(
+    _ForeignFormat(
         "an MXNet file, not ONNX",
         'convert it with MXNet 1.9: mxnet.onnx.export_model("NAME-symbol.json", '
         '"NAME-0000.params", [input_shape], [numpy.float32], "model.onnx")',
         rb'\x12\x01\0{14}|\s*\{\s*"nodes"\s*:\s*\[\s*\{\s*"op"\s*:',
         ("-symbol.json", ".params"),
     ),
-    _Format(
+    _ForeignFormat(
         "a safetensors file, which holds weights but no graph",
         _OPTIMUM,
         rb'.{4}\0{4}\{\s*"',
         (".safetensors",),
     ),
-    _Format("a GGUF file, which holds weights but no graph", _OPTIMUM, rb"GGUF", (".gguf",)),
-    _Format(
+    _ForeignFormat("a GGUF file, which holds weights but no graph", _OPTIMUM, rb"GGUF", (".gguf",)),
+    _ForeignFormat(
         "in onnxruntime's own format, not ONNX",
         "give the .onnx file that it was converted from",
         rb".{4}ORTM",
         (".ort",),
     ),
-    _Format(
+    _ForeignFormat(
         "a Keras model or another HDF5 file, not ONNX",
         'load it with Keras, then convert it: model.export("model.onnx", format="onnx")',
         rb"\x89HDF\r\n|" + _ZIP + rb"metadata\.json.*keras_version",
         (".h5", ".keras"),
     ),
     _SAVED_MODEL,
-    _Format(
+    _ForeignFormat(
         "a TensorFlow graph, not ONNX",
         _TF2ONNX.format("--graphdef FILE --inputs INPUT:0 --outputs OUTPUT:0"),
         rb"\x0a.*\x12(\x0bPlaceholder|\x05Const)",
     ),
-    _Format(
+    _ForeignFormat(
         "a Python pickle, not ONNX",
         "load it with the framework that saved it, such as PyTorch, and export it to ONNX",
         rb"\x80[\x02-\x05]",
@@ -116,10 +116,10 @@ def refuse_if_foreign(path: Path) -> None:
             refuse_foreign(path, head)
 
 
-def _refuse_if_it_starts_as(format_: _Format, path: Path, head: bytes) -> None:
+def _refuse_if_it_starts_as(format_: _ForeignFormat, path: Path, head: bytes) -> None:
     if re.match(format_.head, head[:HEAD_BYTES], re.DOTALL):
         raise _refusal(format_, path)
 
 
-def _refusal(format_: _Format, path: Path) -> PackagerError:
+def _refusal(format_: _ForeignFormat, path: Path) -> PackagerError:
     return PackagerError(f"{escape(str(path))} is {format_.name}\n  {format_.way_out}")

@@ -46,7 +46,7 @@ def import_model(source: Source, bindings: Bindings) -> tuple[Graph, list[Value]
 def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings) -> Attempt:
     """Import all that can be, and find every reason to refuse the rest.
 
-    External weights lie beside `path`.
+    External weights are beside `path`.
     """
     check_model(model)
     if not bindings.output_names and not model.graph.output:
@@ -69,7 +69,7 @@ def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings
     _check_sizes(graph, walker.builder)
     for node in graph.nodes:
         try:
-            check_constants(node, walker.builder.evaluate, walker.builder.allowance)
+            check_constants(node, walker.builder.evaluate, walker.builder.budget)
         except PackagerError as error:
             found.append(str(error))
     return Attempt(
@@ -83,7 +83,7 @@ def _check_sizes(graph: Graph, builder: GraphBuilder) -> None:
     for node in graph.nodes:
         size = sum(value.type.nbytes for value in node.outputs)
         # Weights may grow by as much as dequantising them takes.
-        if size > MOST_GROWTH * builder.allowance.stored_bytes and builder.is_constant(node.output):
+        if size > MOST_GROWTH * builder.budget.stored_bytes and builder.is_constant(node.output):
             label = f"node {node.name!r}"  # its operator may no longer be the model's
             CONSTANT.check(size, f"{label} computes a constant of {{}}")
             if size > sum(value.type.nbytes for value in set(node.operands)):

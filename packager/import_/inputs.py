@@ -188,8 +188,8 @@ def _given_shape(name: str, sizes: Sequence[int], shape: Shape | None) -> tuple[
     if not _fits(sizes, shape):
         fix = "only open dimensions can be chosen: for others, export the model again"
         for seen, taken, order in (("NHWC", "NCHW", (0, 3, 1, 2)), ("NCHW", "NHWC", (0, 2, 3, 1))):
-            if len(sizes) == 4 and _fits(turned := [list(sizes)[axis] for axis in order], shape):
-                fix = f"it looks like {seen}, and the model takes {taken}: give {_text(turned)}"
+            if len(sizes) == 4 and _fits(permuted := [list(sizes)[axis] for axis in order], shape):
+                fix = f"it looks like {seen}, and the model takes {taken}: give {_text(permuted)}"
                 break
         raise PackagerError(
             f"--input-shapes gives {name!r} the shape {_text(sizes)}, "

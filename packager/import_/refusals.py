@@ -9,8 +9,8 @@ from typing import TypeAlias, final
 
 from packager.errors import escape
 
-_MOST_NAMES = 8
-_MOST_MESSAGES = 12
+_MAX_NAMES = 8
+_MAX_MESSAGES = 12
 _RANDOM = "a bundle gives the same result for the same input, so it draws no random numbers"
 _ANY_NODE = (
     "check the shapes that the flags give, correct the model, "
@@ -84,8 +84,8 @@ def describe(found: Sequence[Cause]) -> list[str]:
         for cause in found
         if not isinstance(cause, Unsupported)
     ]
-    if len(others) > _MOST_MESSAGES:
-        others[_MOST_MESSAGES:] = [f"and {len(others) - _MOST_MESSAGES} more"]
+    if len(others) > _MAX_MESSAGES:
+        others[_MAX_MESSAGES:] = [f"and {len(others) - _MAX_MESSAGES} more"]
     return [_describe_unsupported(unsupported), *others] if unsupported else others
 
 
@@ -116,5 +116,5 @@ def _describe_unsupported(nodes: Sequence[Unsupported]) -> str:
 
 def listed(names: Iterable[str]) -> str:
     quoted = list(map(repr, dict.fromkeys(names)))
-    rest = len(quoted) - _MOST_NAMES
-    return ", ".join(quoted[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "") or "none"
+    rest = len(quoted) - _MAX_NAMES
+    return ", ".join(quoted[:_MAX_NAMES]) + (f" and {rest} more" if rest > 0 else "") or "none"

@@ -60,7 +60,7 @@ def range_(call: OperatorCall, start: Value, limit: Value, delta: Value) -> Sequ
 
 def _counting(call: OperatorCall, count: int) -> np.ndarray:
     # With room for the arithmetic that follows.
-    call.builder.allowance.demand(3 * count * DType.INT64.size, "its sequence of numbers")
+    call.builder.budget.demand(3 * count * DType.INT64.size, "its sequence of numbers")
     return np.arange(count)
 
 
@@ -146,7 +146,7 @@ def non_zero(call: OperatorCall, x: Value) -> Sequence[Item]:
 def _positions(call: OperatorCall, data: np.ndarray) -> np.ndarray:
     """Of the elements that are not zero, one in each row."""
     size = int(np.count_nonzero(data)) * data.ndim * DType.INT64.size
-    call.builder.allowance.demand(2 * size, "its list of positions")
+    call.builder.budget.demand(2 * size, "its list of positions")
     return np.argwhere(data != 0)
 
 

@@ -47,9 +47,9 @@ def check_size(type_: TensorType, owner: str) -> None:
 
 
 def read_tensor(
-    tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None, allowance: FoldingBudget
+    tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None, budget: FoldingBudget
 ) -> np.ndarray:
-    """The values of a tensor of the file `model`. What it stores adds to the `allowance`."""
+    """The values of a tensor of the file `model`. What it stores adds to the `budget`."""
     stored = tensor.values if isinstance(tensor, onnx.SparseTensorProto) else tensor
     owner = f"tensor {stored.name!r}"
     type_ = TensorType(element_type(stored.data_type, owner), tuple(tensor.dims))
@@ -57,10 +57,10 @@ def read_tensor(
         raise _damaged(stored, f"its shape is {list(type_.shape)}")
     check_size(type_, owner)
     if isinstance(tensor, onnx.SparseTensorProto):
-        return _read_sparse(tensor, type_, model, allowance)
+        return _read_sparse(tensor, type_, model, budget)
     is_external = tensor.data_location == onnx.TensorProto.EXTERNAL
     data = _read_external(tensor, type_, model) if is_external else _read_inline(tensor)
-    allowance.earn(data.nbytes)
+    budget.earn(data.nbytes)
     # Kernels take a bool for 0 or 1.
     return np.asarray(data.view(np.uint8) != 0) if type_.dtype is DType.BOOL else data
 
@@ -77,9 +77,9 @@ def _read_inline(tensor: onnx.TensorProto) -> np.ndarray:
 
 
 def _read_sparse(
-    tensor: onnx.SparseTensorProto, type_: TensorType, model: Path | None, allowance: FoldingBudget
+    tensor: onnx.SparseTensorProto, type_: TensorType, model: Path | None, budget: FoldingBudget
 ) -> np.ndarray:
-    values, indices = (read_tensor(t, model, allowance) for t in (tensor.values, tensor.indices))
+    values, indices = (read_tensor(t, model, budget) for t in (tensor.values, tensor.indices))
     extents = type_.shape if indices.ndim == 2 else (type_.size,)
     if (
         values.ndim != 1
@@ -88,7 +88,7 @@ def _read_sparse(
         or not ((indices >= 0) & (indices < np.array(extents))).all()
     ):
         raise _damaged(tensor.values, "its indices do not fit its values and its shape")
-    allowance.demand(type_.nbytes, f"the sparse tensor {tensor.values.name!r}")
+    budget.demand(type_.nbytes, f"the sparse tensor {tensor.values.name!r}")
     dense = np.zeros(extents, values.dtype)
     dense[tuple(indices.T) if indices.ndim == 2 else indices] = values
     return dense.reshape(type_.shape)

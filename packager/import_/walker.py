@@ -66,57 +66,57 @@ class Walker:
         self._weights: dict[tuple[Body, str], Value | Refused] = {}
         self._bodies: dict[tuple[int, tuple[bool, ...]], Body] = {}
         self._constants: dict[tuple[int, ...], tuple[Attributes, Sequence[Item]]] = {}
-        self._least: dict[Body, int] = {}
-        self._steps = 0
+        self._min_nodes_of: dict[Body, int] = {}
+        self._walked = 0
 
     def walk(self, body: Body, inputs: Mapping[str, Slot]) -> list[Slot]:
         return self._run(body, inputs, _Scope(self._opsets))
 
     def _run(self, body: Body, arguments: Mapping[str, Slot], outer: _Scope) -> list[Slot]:
-        self._check_room(self._least_steps(body, outer.depth, outer.within))
+        self._check_room(self._min_nodes(body, outer.depth, outer.within))
         scope = replace(outer, names=outer.names.new_child(dict(arguments)), depth=outer.depth + 1)
-        for name in (*(name for step in body.steps for name in step.reads), *body.outputs):
+        for name in (*(name for node in body.nodes for name in node.reads), *body.outputs):
             if name in body.weights and name not in arguments:
                 scope.names[name] = self._weight(body, name)
         for name in body.captured:
             if name not in scope.names:
-                reader = next((step for step in body.steps if name in step.reads), "an output")
+                reader = next((node for node in body.nodes if name in node.reads), "an output")
                 raise malformed(f"{reader} needs {name!r}, which nothing defines")
-        for step in body.steps:
-            self._steps += 1
-            results = self._step(step, scope)
-            for number, name in enumerate(step.node.output):
+        for node in body.nodes:
+            self._walked += 1
+            results = self._import_or_refuse(node, scope)
+            for number, name in enumerate(node.proto.output):
                 if name:
                     scope.names[name] = results if isinstance(results, Refused) else results[number]
                     if scope.depth == 1 and isinstance(value := scope.names[name], Value):
                         value.source = value.source or name
         return [scope.names[name] if name else None for name in body.outputs]
 
-    def _check_room(self, steps: int) -> None:
-        if (total := self._steps + steps) > NODES.most:
+    def _check_room(self, nodes: int) -> None:
+        if (total := self._walked + nodes) > NODES.most:
             raise _StopError(NODES.error(_EXPANDS.format(NODES.amount(total))))
 
-    def _least_steps(self, body: Body, depth: int, within: str) -> int:
+    def _min_nodes(self, body: Body, depth: int, within: str) -> int:
         """With the functions that it is sure to call, counted without expanding them."""
         if depth > NESTING.most:
             excess = f"{within or 'a subgraph'} calls itself, or nests too deeply"
             raise _StopError(NESTING.error(excess))
-        if body not in self._least:
-            self._least[body] = len(body.steps) + sum(
-                self._least_steps(self._body(step, function), depth + 1, within or str(step))
-                for step in body.steps
-                if (function := self._function(step.node))
+        if body not in self._min_nodes_of:
+            self._min_nodes_of[body] = len(body.nodes) + sum(
+                self._min_nodes(self._body(node, function), depth + 1, within or str(node))
+                for node in body.nodes
+                if (function := self._function(node.proto))
             )
-        return self._least[body]
+        return self._min_nodes_of[body]
 
-    def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
-        return self._functions.get((domain_of(node.domain), node.op_type, node.overload))
+    def _function(self, proto: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self._functions.get((domain_of(proto.domain), proto.op_type, proto.overload))
 
-    def _body(self, step: BodyNode, function: onnx.FunctionProto) -> Body:
-        """Of one of the model's own functions, as the step calls it."""
-        key = id(function), tuple(map(bool, step.node.output))
+    def _body(self, node: BodyNode, function: onnx.FunctionProto) -> Body:
+        """Of one of the model's own functions, as the node calls it."""
+        key = id(function), tuple(map(bool, node.proto.output))
         if key not in self._bodies:
-            self._bodies[key] = function_body(function, step.node.output)
+            self._bodies[key] = function_body(function, node.proto.output)
         return self._bodies[key]
 
     def _trips(self, count: int) -> Iterator[int]:
@@ -125,27 +125,27 @@ class Walker:
         for number in range(count):
             if number >= 2:
                 self._check_room(least * (count - number))
-            before = self._steps
+            before = self._walked
             yield number
-            least = min(least, self._steps - before)
+            least = min(least, self._walked - before)
 
     def _weight(self, body: Body, name: str) -> Value | Refused:
         """Read once, though a loop comes here on every trip."""
         if (body, name) not in self._weights:
             try:
-                data = read_tensor(body.weights[name], self._path, self.builder.allowance)
+                data = read_tensor(body.weights[name], self._path, self.builder.budget)
                 self._weights[body, name] = Value.constant(name, data)
             except PackagerError as error:
                 self._weights[body, name] = Refused(str(error), is_data=False)
         return self._weights[body, name]
 
-    def _step(self, step: BodyNode, scope: _Scope) -> Sequence[Slot] | Refused:
-        inputs = [scope.names[name] if name else None for name in step.node.input]
-        label = f"{step} in {scope.within}" if scope.within else str(step)
+    def _import_or_refuse(self, node: BodyNode, scope: _Scope) -> Sequence[Slot] | Refused:
+        inputs = [scope.names[name] if name else None for name in node.proto.input]
+        label = f"{node} in {scope.within}" if scope.within else str(node)
         try:
-            results = self._import(step, inputs, scope)
+            results = self._import(node, inputs, scope)
             if not isinstance(results, Refused):
-                wanted = step.node.output[len(results) :]
+                wanted = node.proto.output[len(results) :]
                 require(not any(wanted), f"it gives only {len(results)} outputs")
             return results
         except BlockedError as blocked:
@@ -167,53 +167,53 @@ class Walker:
         return Refused(message, _refused_among(inputs))
 
     def _import(
-        self, step: BodyNode, inputs: Sequence[Slot], scope: _Scope
+        self, node: BodyNode, inputs: Sequence[Slot], scope: _Scope
     ) -> Sequence[Slot] | Refused:
-        node, domain = step.node, domain_of(step.node.domain)
-        attributes = _resolved(node, scope)
+        proto, domain = node.proto, domain_of(node.proto.domain)
+        attributes = _resolved(proto, scope)
         LIST.check(len(inputs), "it has {} inputs")
-        if function := self._function(node):
+        if function := self._function(proto):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             apart = replace(scope, names=ChainMap())
-            body = self._body(step, function)
-            return self._expand(step, function, body, inputs, defaults | attributes, apart)
+            body = self._body(node, function)
+            return self._expand(node, function, body, inputs, defaults | attributes, apart)
         opset = scope.opsets.get(domain, 0)
-        schema = find_schema(node.op_type, domain, opset)
-        if schema is None or not is_supported(schema) or self._is_sized_by_data(node, inputs):
-            return self._unsupported(step, inputs, scope)
+        schema = find_schema(proto.op_type, domain, opset)
+        if schema is None or not is_supported(schema) or self._is_sized_by_data(proto, inputs):
+            return self._unsupported(node, inputs, scope)
         if schema.deprecated:
             opset = schema.since_version  # later opsets change nothing about it
         items = [item for item in inputs if not isinstance(item, Refused)]
         if len(items) < len(inputs):
-            return self._blocked(step, inputs, scope)
+            return self._blocked(node, inputs, scope)
         attributes = meaningful_attributes(schema, attributes)
-        check_node(schema, items, len(node.output), attributes)
+        check_node(schema, items, len(proto.output), attributes)
         if not _is_native(schema):
-            function = schema_body(schema, opset, node, attributes, items)
+            function = schema_body(schema, opset, proto, attributes, items)
             defaults = default_attributes(schema)
-            body = function_body(function, node.output)
-            return self._expand(step, function, body, inputs, defaults | attributes, scope)
-        if node.op_type == "Constant":
-            return self._constant(step, opset, attributes, scope)
-        call = self._call(step, opset, attributes, scope)
-        if node.op_type in HANDLERS:
-            return HANDLERS[node.op_type](call, *items)
+            body = function_body(function, proto.output)
+            return self._expand(node, function, body, inputs, defaults | attributes, scope)
+        if proto.op_type == "Constant":
+            return self._constant(node, opset, attributes, scope)
+        call = self._call(node, opset, attributes, scope)
+        if proto.op_type in HANDLERS:
+            return HANDLERS[proto.op_type](call, *items)
         return add_defined(call, schema, [x if isinstance(x, Value) else None for x in items])
 
     def _constant(
-        self, step: BodyNode, opset: int, attributes: Attributes, scope: _Scope
+        self, node: BodyNode, opset: int, attributes: Attributes, scope: _Scope
     ) -> Sequence[Item]:
         """Read once, as a weight is. The attributes are kept, so that their ids stay theirs."""
         key = tuple(map(id, attributes.values()))
         if key not in self._constants:
-            call = self._call(step, opset, attributes, scope)
+            call = self._call(node, opset, attributes, scope)
             self._constants[key] = attributes, static_values.constant(call)
         return self._constants[key][1]
 
     def _call(
-        self, step: BodyNode, opset: int, attributes: Attributes, scope: _Scope
+        self, node: BodyNode, opset: int, attributes: Attributes, scope: _Scope
     ) -> OperatorCall:
-        name = scope.prefix + step.name
+        name = scope.prefix + node.name
 
         def run(body: Body, arguments: Sequence[Item], tag: str) -> list[Item]:
             fed = [name for name in body.inputs if name not in body.weights]
@@ -225,20 +225,20 @@ class Walker:
             return [item for item in results if not isinstance(item, Refused)]
 
         attrs: dict[str, Any] = {
-            key.lower(): step.subgraphs.get(key) or graph_body(attribute.g)
+            key.lower(): node.subgraphs.get(key) or graph_body(attribute.g)
             if attribute.type == AttributeProto.GRAPH
             else plain(onnx.helper.get_attribute_value(attribute))
             for key, attribute in attributes.items()
         }
-        outputs = tuple(output and scope.prefix + output for output in step.node.output)
-        op = step.node.op_type
+        outputs = tuple(output and scope.prefix + output for output in node.proto.output)
+        op = node.proto.op_type
         return OperatorCall(
             op, name, opset, attrs, outputs, self.builder, self._path, run, self._trips
         )
 
     def _expand(
         self,
-        step: BodyNode,
+        node: BodyNode,
         function: onnx.FunctionProto,
         body: Body,
         inputs: Sequence[Slot],
@@ -252,8 +252,8 @@ class Walker:
             scope,
             opsets={**scope.opsets, **opsets_of(function.opset_import)},
             attributes=attributes,
-            prefix=f"{scope.prefix}{step.name}/"[-_LONGEST_PREFIX:],
-            within=scope.within or str(step),
+            prefix=f"{scope.prefix}{node.name}/"[-_LONGEST_PREFIX:],
+            within=scope.within or str(node),
         )
         return self._run(body, arguments, inner)
 
@@ -262,31 +262,31 @@ class Walker:
             return not self.builder.is_constant(item)
         return item.is_data if isinstance(item, Refused) else any(map(self._is_data, item or ()))
 
-    def _is_sized_by_data(self, node: onnx.NodeProto, inputs: Sequence[Slot]) -> bool:
-        position = static_values.SIZED_BY_INPUT.get(node.op_type, len(inputs))
+    def _is_sized_by_data(self, proto: onnx.NodeProto, inputs: Sequence[Slot]) -> bool:
+        position = static_values.SIZED_BY_INPUT.get(proto.op_type, len(inputs))
         return position < len(inputs) and self._is_data(inputs[position])
 
-    def _unsupported(self, step: BodyNode, inputs: Sequence[Slot], scope: _Scope) -> Refused:
-        node, domain = step.node, domain_of(step.node.domain)
-        operator = f"{domain}.{node.op_type}" if domain else node.op_type
+    def _unsupported(self, node: BodyNode, inputs: Sequence[Slot], scope: _Scope) -> Refused:
+        proto, domain = node.proto, domain_of(node.proto.domain)
+        operator = f"{domain}.{proto.op_type}" if domain else proto.op_type
         if domain not in scope.opsets:
             operator += " (from a domain that the model does not import)"
-        elif onnx.defs.has(node.op_type, domain) and not find_schema(
-            node.op_type, domain, scope.opsets[domain]
+        elif onnx.defs.has(proto.op_type, domain) and not find_schema(
+            proto.op_type, domain, scope.opsets[domain]
         ):
             operator += f" (not in opset {scope.opsets[domain]})"
-        reads = [name for name, x in zip(node.input, inputs, strict=True) if self._is_data(x)]
-        cuts = (tuple(reads), tuple(filter(None, node.output))) if scope.depth == 1 else ()
-        cause = Unsupported(operator, scope.prefix + step.name, *cuts)
+        reads = [name for name, x in zip(proto.input, inputs, strict=True) if self._is_data(x)]
+        cuts = (tuple(reads), tuple(filter(None, proto.output))) if scope.depth == 1 else ()
+        cause = Unsupported(operator, scope.prefix + node.name, *cuts)
         return Refused(cause, _refused_among(inputs))
 
-    def _blocked(self, step: BodyNode, inputs: Sequence[Slot], scope: _Scope) -> Refused:
+    def _blocked(self, node: BodyNode, inputs: Sequence[Slot], scope: _Scope) -> Refused:
         """The node cannot be judged without its inputs, but its subgraphs' operators can."""
         earlier = _refused_among(inputs)
-        for body in step.subgraphs.values():
+        for body in node.subgraphs.values():
             arguments = dict.fromkeys(body.inputs, Refused(is_data=False))
             earlier += _refused_among(self._run(body, arguments, scope))
-        is_data = step.node.op_type not in ("Shape", "Size") and any(map(self._is_data, inputs))
+        is_data = node.proto.op_type not in ("Shape", "Size") and any(map(self._is_data, inputs))
         return Refused(None, earlier, is_data)
 
 
@@ -294,11 +294,11 @@ def _refused_among(items: Sequence[Slot]) -> tuple[Refused, ...]:
     return tuple(item for item in items if isinstance(item, Refused))
 
 
-def _resolved(node: onnx.NodeProto, scope: _Scope) -> dict[str, AttributeProto]:
+def _resolved(proto: onnx.NodeProto, scope: _Scope) -> dict[str, AttributeProto]:
     """A reference to an attribute that the function's caller left out leaves this one out."""
     return {
         a.name: scope.attributes[a.ref_attr_name] if a.ref_attr_name else a
-        for a in node.attribute
+        for a in proto.attribute
         if not a.ref_attr_name or a.ref_attr_name in scope.attributes
     }
 

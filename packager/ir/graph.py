@@ -38,7 +38,7 @@ class TensorType:
 @final
 @dataclass(eq=False)
 class Value:
-    """A tensor. Its shape is always the model's; `layout` says how it lies in memory."""
+    """A tensor. Its shape is always the model's; `layout` orders its axes in memory."""
 
     name: str
     type: TensorType

@@ -22,7 +22,7 @@ def from_strides(strides: Sequence[int]) -> Layout:
 
 
 def long_axes(layout: Layout, shape: Sequence[int]) -> Layout:
-    """The part of a layout that matters, since an axis of one element can lie anywhere."""
+    """The part of a layout that matters, since an axis of one element can go anywhere."""
     return tuple(axis for axis in layout if shape[axis] > 1)
 
 

@@ -138,7 +138,7 @@ def loads(root: Expr) -> list[Expr]:
 
 
 def stride_along(offset: Expr, variable: Expr) -> int | None:
-    """How far `offset` moves for each step of `variable`, or None if that varies."""
+    """The stride of `offset` along `variable`, or None if it is not constant."""
     atoms, _ = e.linear_form(offset)
     if any(variable in atom.free and atom is not variable for atom in atoms):
         return None

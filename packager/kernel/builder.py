@@ -175,21 +175,21 @@ class Kernel:
         self._block.append(Store(buffer, e.index(offset), value, _partial(mask, value.lanes)))
 
     def prefetch(self, buffer: Buffer, offset: Index, level: int = 2) -> None:
-        """Ask for a line in the cache of that level. The offset may be out of bounds."""
+        """Prefetch a line into L1 or L2. The offset may be out of bounds."""
         self._block.append(Prefetch(buffer, e.index(offset), level))
 
     def fence(self) -> None:
-        """Keep the compiler from moving later loads up here, where registers are short."""
+        """A compiler barrier: keeps LLVM from hoisting later loads where registers are short."""
         self._block.append(Fence())
 
     def fail(self, failure: Failure) -> None:
-        """Make the run end in an error once this task is through."""
+        """Make the run end in an error once this task has finished."""
         if failure not in self.failures:
             self.failures.append(failure)
         self._block.append(Fail(self.failures.index(failure) + 1))
 
     def scratch(self, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> View:
-        """Memory of this thread's own, which lasts from one of its tasks to the next."""
+        """Thread-local memory, which lasts from one of its tasks to the next."""
         buffer = Buffer(dtype, MemorySpace.SCRATCH, self.scratch_bytes)
         line = self.target.cache_line
         self.scratch_bytes += math.ceil(math.prod(shape) * dtype.size / line) * line

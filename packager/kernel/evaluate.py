@@ -224,7 +224,7 @@ class _Grid:
         return _with_plain_nans(np.asarray(total).astype(expr.dtype.numpy))
 
     def _rows(self, reduction: Expr, box: Sequence[slice]) -> np.ndarray:
-        """The terms that lie in `box`, along the first axis."""
+        """The terms in `box`, along the first axis."""
         # New axes go in front, where broadcasting adds them to the arrays that exist.
         grids = _axes(box, self.rank)
         bound = {**self.variables, **dict(zip(reduction.payload[1], grids, strict=False))}

@@ -28,7 +28,7 @@ def any_lane(mask: Expr) -> Expr:
 
 
 def fold_lanes(kind: str, vector: Expr) -> Expr:
-    """Combine a vector's lanes into a scalar, pairwise."""
+    """A horizontal reduction of a vector's lanes, pairwise."""
     while vector.lanes > 1:
         half = vector.lanes // 2
         low, high = (e.shuffle(vector, vector, range(start, start + half)) for start in (0, half))

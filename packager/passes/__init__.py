@@ -60,7 +60,7 @@ PASSES = (
     Pass(algorithms.select_templates, level=1),  # once it is settled which weights are constant
     Pass(algorithms.winograd, level=3),
     Pass(layouts.alter_layout, level=3),
-    Pass(fusion.fuse, level=2),  # after layout: a template takes only what lies as it does
+    Pass(fusion.fuse, level=2),  # after layout: a template fuses only what has its layout
     Pass(conversions.convert_layouts, level=0),  # late, so that no copy splits a fused group
     Pass(chains.chain_convolutions, level=3, runs=on_cpu),  # once no copy can come between
     Pass(precision.store_half, level=0, runs=in_half),  # once it is settled what is stored

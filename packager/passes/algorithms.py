@@ -18,7 +18,7 @@ from packager.topi.widening import is_half
 
 _ALWAYS_FITS = 256 << 20  # bytes of a layer's packed weights, beyond all the model's weights
 _WINOGRAD_GROWTH = 4
-_MOST_LANES = 16  # packing pads a layer's outputs to whole vectors
+_MAX_LANES = 16  # packing pads a layer's outputs to whole vectors
 
 
 def select_templates(graph: Graph, device: Device) -> Graph:
@@ -60,7 +60,7 @@ def _room_for_packing(graph: Graph) -> int:
 
 def _padded_bytes(node: Node, output_axis: int) -> int:
     outputs = max(node.output.shape[output_axis] // node.attrs.get("group", 1), 1)
-    return node.operands[1].type.nbytes * max(_MOST_LANES, outputs) // outputs
+    return node.operands[1].type.nbytes * max(_MAX_LANES, outputs) // outputs
 
 
 def _as_phases(node: Node, templates: Sequence[type[Template[Any]]]) -> list[Node] | None:

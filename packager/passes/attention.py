@@ -13,31 +13,31 @@ import numpy as np
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, Value
 from packager.passes.queries import Uses, permutation
-from packager.topi.operators.attention import ATTENTION, Step
+from packager.topi.operators.attention import ATTENTION, ElementwiseOp
 from packager.topi.operators.softmax import softmax_axes
 from packager.topi.registry import Kind, kind_of, may_fail
 
-_FEWEST_QUERIES = 8  # they fill the vectors; with fewer, the scores are small anyway
-_MOST_STEPS = 12
+_MIN_QUERIES = 8  # they fill the vectors; with fewer, the scores are small anyway
+_MAX_CHAIN_OPS = 12
 _SMALL_COPY = 1 << 18  # floats
 
 
 def recognize_attention(graph: Graph) -> Graph:
-    finder = _Finder(graph)
-    found = {last: node for node, last in filter(None, map(finder.attention, graph.nodes))}
+    matcher = _AttentionMatcher(graph)
+    found = {last: node for node, last in filter(None, map(matcher.attention, graph.nodes))}
     return graph.rewritten(found.get(node, node) for node in graph.nodes)
 
 
 @dataclass(frozen=True)
-class _Steps:
+class _ElementwiseChain:
     """Elementwise operators, in order, that lead from `start` to a value of its type."""
 
     start: Value
     nodes: Sequence[Node] = ()
 
-    def as_attribute(self, inputs: list[Value]) -> tuple[Step, ...]:
+    def as_attribute(self, inputs: list[Value]) -> tuple[ElementwiseOp, ...]:
         """Adds what else they read to `inputs`."""
-        results, steps = [self.start], []
+        results, ops = [self.start], []
 
         def number(value: Value) -> int:
             if value in results:
@@ -47,9 +47,9 @@ class _Steps:
 
         for node in map(_without_division, self.nodes):
             operands = tuple(value and number(value) for value in node.inputs)
-            steps.append((node.op, tuple(sorted(node.attrs.items())), operands))
+            ops.append((node.op, tuple(sorted(node.attrs.items())), operands))
             results.append(node.output)
-        return tuple(steps)
+        return tuple(ops)
 
 
 def _without_division(node: Node) -> Node:
@@ -63,20 +63,20 @@ def _without_division(node: Node) -> Node:
     return replace(node, op="Mul", inputs=(node.inputs[0], factor))
 
 
-class _Finder:
+class _AttentionMatcher:
     def __init__(self, graph: Graph) -> None:
         self._uses = Uses(graph)
         self._order = {node: number for number, node in enumerate(graph.nodes)}
 
-    def attention(self, product: Node) -> tuple[Node, Node] | None:
+    def attention(self, matmul: Node) -> tuple[Node, Node] | None:
         """The operator that starts at a MatMul, and the node whose output it computes."""
-        if product.op != "MatMul" or not _is_worthwhile(product):
+        if matmul.op != "MatMul" or not _is_worthwhile(matmul):
             return None
-        found = self._steps_from(product.output)
+        found = self._chain_from(matmul.output)
         if found is None or not _is_row_softmax(found[1]):
             return None
         on_scores, softmax = found
-        found = self._steps_from(softmax.output)
+        found = self._chain_from(softmax.output)
         if found is None or found[1].op != "MatMul":
             return None
         on_weights, last = found
@@ -87,15 +87,15 @@ class _Finder:
             return None
 
         # Each thread copies a head's keys and values, which must not outweigh what it saves.
-        copied = values.shape[-2] * (product.operands[0].shape[-1] + shape[-1])
-        if copied > max(_SMALL_COPY, product.output.type.size):
+        copied = values.shape[-2] * (matmul.operands[0].shape[-1] + shape[-1])
+        if copied > max(_SMALL_COPY, matmul.output.type.size):
             return None
 
         perm = tuple(range(len(shape)))
         after = self._uses.only_reader(last.output)
         if after and after.op == "Transpose" and permutation(after)[-1] == perm[-1]:
             last, perm = after, permutation(after)  # so that joining the heads needs no copy
-        on_queries, on_keys = map(self._scaling_of, product.operands)
+        on_queries, on_keys = map(self._scaling_of, matmul.operands)
         inputs = [on_queries.start, on_keys.start, values]
         attrs = {
             "on_queries": on_queries.as_attribute(inputs),
@@ -106,48 +106,48 @@ class _Finder:
         }
         return Node(ATTENTION, softmax.name, tuple(inputs), last.outputs, attrs), last
 
-    def _steps_from(self, start: Value) -> tuple[_Steps, Node] | None:
-        """The steps after a value, if one other node is all that reads any of them."""
-        steps: list[Node] = []
+    def _chain_from(self, start: Value) -> tuple[_ElementwiseChain, Node] | None:
+        """The elementwise chain after a value, if one other node is all that reads any of them."""
+        ops: list[Node] = []
         ends: set[Node] = set()
         values = [start]
         for value in values:
             if value in self._uses.outputs:
                 return None
             for reader in self._uses.readers[value]:
-                if not _is_step(reader, start):
+                if not _joins_chain(reader, start):
                     ends.add(reader)
-                elif reader not in steps:
-                    steps.append(reader)
+                elif reader not in ops:
+                    ops.append(reader)
                     values.append(reader.output)
-                if len(steps) > _MOST_STEPS:
+                if len(ops) > _MAX_CHAIN_OPS:
                     return None
         if len(ends) != 1:
             return None
-        steps.sort(key=self._order.__getitem__)
-        (end,), result = ends, steps[-1].output if steps else start
+        ops.sort(key=self._order.__getitem__)
+        (end,), result = ends, ops[-1].output if ops else start
         if end.inputs[0] is not result or result.type != start.type:
             return None
-        return _Steps(start, steps), end
+        return _ElementwiseChain(start, ops), end
 
-    def _scaling_of(self, value: Value) -> _Steps:
+    def _scaling_of(self, value: Value) -> _ElementwiseChain:
         node = self._uses.producers.get(value)
         if node and node.op in ("Mul", "Div") and self._uses.only_reader(value):
             for scaled, factor in (node.operands, node.operands[::-1]):
                 if scaled.type == value.type and factor.type.size == 1 and factor is not scaled:
-                    return _Steps(scaled, [node])
-        return _Steps(value)
+                    return _ElementwiseChain(scaled, [node])
+        return _ElementwiseChain(value)
 
 
-def _is_worthwhile(product: Node) -> bool:
-    operands = product.operands
+def _is_worthwhile(matmul: Node) -> bool:
+    operands = matmul.operands
     return (
         all(v.dtype is DType.FLOAT32 and len(v.shape) > 1 and v.type.size for v in operands)
-        and product.output.shape[-2] >= _FEWEST_QUERIES
+        and matmul.output.shape[-2] >= _MIN_QUERIES
     )
 
 
-def _is_step(node: Node, start: Value) -> bool:
+def _joins_chain(node: Node, start: Value) -> bool:
     return (
         kind_of(node) is Kind.ELEMENTWISE
         and len(node.outputs) == 1

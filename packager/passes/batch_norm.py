@@ -13,7 +13,7 @@ from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, Value
 from packager.passes.queries import Uses
 
-_MOST_FOLDS = 8  # into one Conv, since each goes through all its weights
+_MAX_FOLDS = 8  # into one Conv, since each goes through all its weights
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
         node = original
         if affine := _as_affine(original):
             source = affine.source
-            may_fold = uses.only_reader(source) and folds[source] < _MOST_FOLDS
+            may_fold = uses.only_reader(source) and folds[source] < _MAX_FOLDS
             before = producers.get(source) if may_fold else None
             # What would not fit float32 stays as it is.
             with np.errstate(over="raise", invalid="ignore"), suppress(FloatingPointError):

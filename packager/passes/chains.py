@@ -19,7 +19,7 @@ from packager.topi.workload import Workload
 
 # Going row by row reads all weights again for each row, which only long rows repay.
 _LONG_ROW = 24
-_MOST_PROLOGUE_MEMBERS = 8
+_MAX_PROLOGUE_MEMBERS = 8
 
 
 def chain_convolutions(graph: Graph) -> Graph:
@@ -125,9 +125,9 @@ def _is_plain_pointwise(node: Node) -> bool:
 
 
 def _is_prologue(node: Node) -> bool:
-    """Whether it computes something, each element from a few that lie along the channels too."""
+    """Whether it computes something, with loads that are contiguous along the channels."""
     kinds = set(map(kind_of, node.members))
-    if kinds - {Kind.MOVEMENT} != {Kind.ELEMENTWISE} or len(node.members) > _MOST_PROLOGUE_MEMBERS:
+    if kinds - {Kind.MOVEMENT} != {Kind.ELEMENTWISE} or len(node.members) > _MAX_PROLOGUE_MEMBERS:
         return False
     position = list(map(e.axis, node.output.shape))
     element = Workload.of(node).result().stored(position)

@@ -1,4 +1,4 @@
-"""Recognises the operators that older opsets lacked, from the way exporters spell them out."""
+"""Recognises the operators that older opsets lacked, from their decompositions by exporters."""
 
 from __future__ import annotations
 
@@ -51,10 +51,10 @@ _TANH: _Pattern = ("Tanh", ("Mul", _CUBIC, math.sqrt(2 / math.pi)))
 _MEAN: _Pattern = ("ReduceMean", "x")
 _CENTRED: _Pattern = ("Sub", "x", _MEAN)
 _GAIN: _Pattern = _quotient("scale", _rms(_CENTRED))
-# Without its peak taken off, it would overflow where Softmax does not.
-_POWERS: _Pattern = ("Exp", ("Sub", "x", ("ReduceMax", "x")))
+# Without its maximum subtracted, it would overflow where Softmax does not.
+_EXPS: _Pattern = ("Exp", ("Sub", "x", ("ReduceMax", "x")))
 
-_SOFTMAX: _Pattern = _quotient(_POWERS, ("ReduceSum", _POWERS))
+_SOFTMAX: _Pattern = _quotient(_EXPS, ("ReduceSum", _EXPS))
 _GELUS = {"none": _gated(_ERF), "tanh": _gated(_TANH)}
 # In this order, as the first is also the second of x less its mean.
 _NORMALIZATIONS = {
@@ -82,13 +82,13 @@ def recognize_composites(graph: Graph) -> Graph:
 
 def _gelu(node: Node, producers: Mapping[Value, Node]) -> Node | None:
     for form, pattern in _GELUS.items():
-        for found in _spelled(pattern, node, producers):
+        for found in _decompositions(pattern, node, producers):
             return replace(node, op="Gelu", inputs=(found["x"],), attrs={"approximate": form})
     return None
 
 
 def _softmax(node: Node, producers: Mapping[Value, Node]) -> Node | None:
-    for found in _spelled(_SOFTMAX, node, producers):
+    for found in _decompositions(_SOFTMAX, node, producers):
         attrs = {"opset": 11, "axis": found["axis"]}  # whose rows are all the axes from there on
         return replace(node, op="Softmax", inputs=(found["x"],), attrs=attrs)
     return None
@@ -96,7 +96,7 @@ def _softmax(node: Node, producers: Mapping[Value, Node]) -> Node | None:
 
 def _normalization(node: Node, producers: Mapping[Value, Node]) -> Node | None:
     for op, pattern in _NORMALIZATIONS.items():
-        for found in _spelled(pattern, node, producers):
+        for found in _decompositions(pattern, node, producers):
             x, epsilon = found["x"], _number(found["epsilon"])
             if epsilon is not None:
                 one = Value.constant(f"{node.name}.scale", np.ones((), x.dtype.numpy))
@@ -122,7 +122,9 @@ def _with_parameter(node: Node, open_ended: Mapping[Value, Node]) -> Node | None
     return None
 
 
-def _spelled(pattern: _Pattern, node: Node, producers: Mapping[Value, Node]) -> Iterator[_Found]:
+def _decompositions(
+    pattern: _Pattern, node: Node, producers: Mapping[Value, Node]
+) -> Iterator[_Found]:
     """Each way in which the node computes `pattern`, of an x with the type of its output."""
     if node.output.dtype.is_float:
         for found in _matches(pattern, node.output, producers, {}):

@@ -8,21 +8,21 @@ from packager.topi.folding import FoldingBudget, fold
 from packager.topi.registry import Trait, has_trait
 
 # Limits, in elements, on a constant that is larger than what it was folded from.
-_MOST_ELEMENTS = 1 << 28
-_MOST_REPEATED = 1 << 16  # beyond this, reading the small original beats storing the copies
+_MAX_ELEMENTS = 1 << 28
+_MAX_REPEATED = 1 << 16  # beyond this, reading the small original beats storing the copies
 
 
 def fold_constants(graph: Graph) -> Graph:
     weights = _weights_and_their_sources(graph)
-    allowance = FoldingBudget()
-    allowance.earn(sum(value.type.nbytes for value in graph.values() if value.data is not None))
+    budget = FoldingBudget()
+    budget.earn(sum(value.type.nbytes for value in graph.values() if value.data is not None))
     last_reader = {value: node for node in graph.nodes for value in node.operands}
     kept = set(graph.outputs.values())
     folded: dict[Value, Value] = {}
     nodes = []
     for original in graph.nodes:
         node = original.substitute(folded)
-        if not (_is_foldable(node, node.output in weights) and allowance.spend(node)):
+        if not (_is_foldable(node, node.output in weights) and budget.spend(node)):
             nodes.append(node)
             kept.update(original.operands)
             continue
@@ -31,7 +31,7 @@ def fold_constants(graph: Graph) -> Graph:
             folded[value] = Value.constant(value.name, data)
         for value in original.operands:  # or a long chain would hold every step's result
             if value in folded and value not in kept and last_reader[value] is original:
-                allowance.release(folded.pop(value).type.nbytes)
+                budget.release(folded.pop(value).type.nbytes)
     return graph.rewritten(nodes, folded)
 
 
@@ -50,7 +50,7 @@ def _weights_and_their_sources(graph: Graph) -> set[Value]:
 def _is_foldable(node: Node, is_weight: bool) -> bool:
     if node.op == WIDEN:
         return False
-    most = _MOST_REPEATED if has_trait(node, Trait.REPEATS) and not is_weight else _MOST_ELEMENTS
+    most = _MAX_REPEATED if has_trait(node, Trait.REPEATS) and not is_weight else _MAX_ELEMENTS
     limit = max([most, *(value.type.size for value in node.operands)])
     return all(value.data is not None for value in node.operands) and all(
         value.type.size <= limit for value in node.outputs

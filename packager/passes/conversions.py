@@ -1,4 +1,4 @@
-"""Copies a tensor wherever it does not lie as a template, or the model's caller, needs it."""
+"""Inserts a layout conversion where a template, or the model's caller, needs another layout."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def convert_layouts(graph: Graph) -> Graph:
 
 
 def _with_planar_outputs(graph: Graph) -> Graph:
-    """Spare the copy of an output that only the caller reads, if its template can."""
+    """Avoid converting an output that only the caller reads, if its template can."""
     consumers, outputs = graph.consumers(), set(graph.outputs.values())
     planar = {
         node.output: replace(node.output, layout=row_major(len(node.output.shape)))

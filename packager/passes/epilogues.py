@@ -1,6 +1,6 @@
-"""Moves elementwise operators ahead of the transposes that part them from a matrix product.
+"""Moves elementwise operators ahead of the transposes that separate them from a matmul.
 
-There they fuse into the product. Their other operands are transposed back, which costs nothing
+There they fuse into the matmul. Their other operands are transposed back, which costs nothing
 once `alter_layout` has made views of all those transposes.
 """
 
@@ -15,13 +15,13 @@ from packager.ir.graph import Graph, Node, TensorType, Value
 from packager.passes.queries import Uses, ignores_axes, permutation
 from packager.topi.registry import Trait, has_trait
 
-# Each operator that advances repeats all the moves, so without a bound a chain takes square time.
-_MOST_MOVES = 8
+# Each operator that advances repeats all the moves, so an unbounded chain takes quadratic time.
+_MAX_MOVES = 8
 
 
 @dataclass(frozen=True)
 class _Moved:
-    """A product's result, and the transposes and reshapes that it has been through since."""
+    """A matmul's result, and the transposes and reshapes that it has been through since."""
 
     source: Value
     moves: Sequence[Node] = ()
@@ -33,20 +33,20 @@ def advance_epilogues(graph: Graph) -> Graph:
     nodes: list[Node] = []
     for node in graph.nodes:
         value = next((value for value in node.operands if value in results), None)
-        result, steps = None, [node]
+        result, new = None, [node]
         if has_trait(node, Trait.GEMM) and not has_trait(node, Trait.IMAGE):
             result = _Moved(node.output)
         elif value and _only_reorders_axes(node):
-            if len(results[value].moves) < _MOST_MOVES:
+            if len(results[value].moves) < _MAX_MOVES:
                 result = replace(results[value], moves=(*results[value].moves, node))
         elif value and ignores_axes(node) and [v.type for v in node.outputs] == [value.type]:
             if not results[value].moves:
                 result = _Moved(node.output)
             elif found := _advanced(node, value, results[value]):
-                result, steps = found
+                result, new = found
         if result and uses.only_reader(node.output):
             results[node.output] = result
-        nodes += steps
+        nodes += new
     return graph.rewritten(nodes)
 
 
@@ -62,18 +62,18 @@ def _advanced(node: Node, value: Value, moved: _Moved) -> tuple[_Moved, list[Nod
     shapes = [operand.shape for operand in node.operands if operand.data is None]
     if set(shapes) != {value.shape} or not value.type.size:
         return None
-    steps: list[Node] = []
+    new: list[Node] = []
     early = {value: moved.source}
     for operand in node.operands:
         if operand.data is not None:
             early[operand] = _constant_before(operand, value.shape, moved.moves)
         elif operand not in early:
-            steps += _chained(operand, [_undone(move) for move in reversed(moved.moves)])
-            early[operand] = steps[-1].output
+            new += _chained(operand, [_undone(move) for move in reversed(moved.moves)])
+            early[operand] = new[-1].output
     output = Value(node.output.name, moved.source.type)
     *moves, last = _chained(output, moved.moves)
-    steps += [node.substitute({**early, node.output: output}), *moves]
-    return _Moved(output, moved.moves), [*steps, replace(last, outputs=node.outputs)]
+    new += [node.substitute({**early, node.output: output}), *moves]
+    return _Moved(output, moved.moves), [*new, replace(last, outputs=node.outputs)]
 
 
 def _undone(move: Node) -> Node:

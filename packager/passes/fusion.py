@@ -1,4 +1,4 @@
-"""Gathers operators into kernels.
+"""Fuses operators into kernels.
 
 Going from the outputs backwards, a node joins a group if all its readers are in that group.
 So a group has one output, diamonds fuse whole, and no cycle can form.
@@ -14,7 +14,7 @@ from packager.ir.layout import long_axes
 from packager.passes.queries import checks_data
 from packager.topi.registry import Kind, Trait, has_trait, kind_of
 
-_MOST_MEMBERS = 32  # bounds the size of an expression, and the time to compile it
+_MAX_MEMBERS = 32  # bounds the size of an expression, and the time to compile it
 
 
 @dataclass
@@ -71,13 +71,13 @@ def _stands_alone(node: Node) -> bool:
 
 def _can_join(node: Node, readers: Sequence[Node], group: _Group, epilogues: set[Value]) -> bool:
     root, kind = group.members[0], kind_of(node)
-    if _stands_alone(node) or _stands_alone(root) or len(group.members) >= _MOST_MEMBERS:
+    if _stands_alone(node) or _stands_alone(root) or len(group.members) >= _MAX_MEMBERS:
         return False
     if node.algorithms and any(map(checks_data, group.members)):
         return False  # an epilogue may also run on a tile's padding, which must fail no check
     is_aligned = _is_aligned(node, readers, group)
     if node.output in epilogues or kind in (Kind.REDUCTION, Kind.STENCIL):
-        # Better in the kernel before it, if here it would part that from its results.
+        # Better in the kernel before it, if here it would separate that from its results.
         ours, theirs = (long_axes(v.layout, v.shape)[-1:] for v in (node.output, root.output))
         fits = is_aligned and ours == theirs
         return fits if kind is Kind.ELEMENTWISE else fits and group.reduction is None

@@ -55,11 +55,16 @@ class _Widener:
         if value in self._computed:
             return self._computed[value]
         is_constant = value not in self._variables
-        is_read_in_runs = reader.output in self._variables
-        if is_constant and is_read_in_runs and has_trait(reader, Trait.HALF_WEIGHTS) and slot == 1:
+        is_read_at_run_time = reader.output in self._variables
+        if (
+            is_constant
+            and is_read_at_run_time
+            and has_trait(reader, Trait.HALF_WEIGHTS)
+            and slot == 1
+        ):
             return value
         is_large = value.type.size > _SMALL_CONSTANT
-        op = WIDEN if is_constant and is_read_in_runs and is_large else "Cast"
+        op = WIDEN if is_constant and is_read_at_run_time and is_large else "Cast"
         if (value, op) not in self._copies:
             self._copies[value, op] = as_float32(value)
             if value.data is None or is_large:

@@ -1,7 +1,7 @@
 """Gives every tensor the layout that its producer or its consumers work best in.
 
 Shapes stay the model's, and the generic tier reads any layout. So channels-last spreads from
-one convolution to the next through whatever lies between, and a Transpose becomes a view.
+one convolution to the next through whatever is between, and a Transpose becomes a view.
 """
 
 from __future__ import annotations

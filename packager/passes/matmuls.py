@@ -18,7 +18,7 @@ from packager.topi.operators.deformed import DEFORMED_PATCHES
 from packager.topi.operators.einsum import Labels, parse_equation
 from packager.topi.registry import infer
 
-_MOST_FACTORS = 64  # of an Einsum whose order is searched for
+_MAX_FACTORS = 64  # of an Einsum whose order is searched for
 
 
 @dataclass
@@ -90,7 +90,7 @@ def _contracted(
 
 def _decompose_einsum(node: Node) -> list[Node]:
     """Two factors at a time, always those with the smallest product."""
-    if len(node.operands) > _MOST_FACTORS:
+    if len(node.operands) > _MAX_FACTORS:
         return [node]
     new = _Replacement(node)
     equation = parse_equation(node.attrs["equation"], [value.shape for value in node.operands])

@@ -12,12 +12,12 @@ import numpy as np
 
 from packager.ir.graph import Node, Value
 from packager.topi.registry import infer
-from packager.topi.window import slides
+from packager.topi.window import window_axes
 
 _STRIDE = 2
 # Smaller kernels gain too little, and with more channels the weights would grow for nothing.
-_TAPS, _MOST_CHANNELS = (7, 8), 8
-_FEWEST_FILTERS, _FEWEST_PIXELS = 24, 256  # to repay the copy and the transforms
+_TAPS, _MAX_CHANNELS = (7, 8), 8
+_MIN_FILTERS, _MIN_PIXELS = 24, 256  # to repay the copy and the transforms
 
 
 def split_phases(conv: Node) -> list[Node] | None:
@@ -28,27 +28,27 @@ def split_phases(conv: Node) -> list[Node] | None:
         tuple(attrs.get("strides") or ()) != (_STRIDE, _STRIDE)
         or set(attrs.get("dilations") or (1,)) != {1}
         or not set(taps) <= set(_TAPS)
-        or channels > _MOST_CHANNELS
-        or filters < _FEWEST_FILTERS
-        or conv.output.type.size < filters * _FEWEST_PIXELS
+        or channels > _MAX_CHANNELS
+        or filters < _MIN_FILTERS
+        or conv.output.type.size < filters * _MIN_PIXELS
     ):
         return None
     assert weights.data is not None
     geometry = {name: attrs[name] for name in ("strides", "pads", "auto_pad") if name in attrs}
-    window = slides(x.shape[2:], taps, **geometry)
-    if any(slide.extent % _STRIDE for slide in window):
+    window = window_axes(x.shape[2:], taps, **geometry)
+    if any(axis.extent % _STRIDE for axis in window):
         return None
     # Zero taps in front bring the first tap to the start of a block.
-    lead = [slide.before % _STRIDE for slide in window]
+    lead = [axis.before % _STRIDE for axis in window]
     margins = [(zeros, (zeros + n) % _STRIDE) for zeros, n in zip(lead, taps, strict=True)]
     padded = np.pad(weights.data, [(0, 0), (0, 0), *margins])
     down, along = (n // _STRIDE for n in padded.shape[2:])
     blocks = padded.reshape(filters, channels, down, _STRIDE, along, _STRIDE)
     split = blocks.transpose(0, 1, 3, 5, 2, 4).reshape(filters, -1, down, along)
-    before = [-(-slide.before // _STRIDE) for slide in window]
+    before = [-(-axis.before // _STRIDE) for axis in window]
     after = [
-        slide.steps + n - 1 - slide.extent // _STRIDE - first
-        for slide, n, first in zip(window, (down, along), before, strict=True)
+        axis.steps + n - 1 - axis.extent // _STRIDE - first
+        for axis, n, first in zip(window, (down, along), before, strict=True)
     ]
     if min(after) < 0:
         return None

@@ -1,4 +1,4 @@
-"""Stores as half what convolutions and matrix products read and write.
+"""Stores as half what convolutions and matmuls read and write.
 
 Every operator still computes in float32: a kernel widens what it loads and narrows what it
 stores. All else stays float32, since masks, coordinates and sums of squares outgrow half.
@@ -31,14 +31,14 @@ def _is_copy(node: Node) -> bool:
 
 def _chosen(graph: Graph) -> set[Value]:
     wanted: set[Value] = set()
-    kept = {*graph.inputs, *graph.outputs.values(), *_scores(graph)}
+    kept = {*graph.inputs, *graph.outputs.values(), *_logits(graph)}
     alike: defaultdict[Value, list[Value]] = defaultdict(list)
     for node in graph.nodes:
         for member in node.members:
             if has_trait(member, Trait.GEMM):
-                factors = [v for v in member.operands[:2] if v in node.inputs]
-                wanted.update((*factors, node.output))
-                if not all(v.dtype is DType.FLOAT16 or _fits(v) for v in factors):
+                operands = [v for v in member.operands[:2] if v in node.inputs]
+                wanted.update((*operands, node.output))
+                if not all(v.dtype is DType.FLOAT16 or _fits(v) for v in operands):
                     kept.add(node.output)  # its results will not fit either
             elif member.op == "Gather" and len(member.operands[0].shape) > 1:
                 wanted.update(v for v in member.operands[:1] if v.data is not None)  # embeddings
@@ -54,18 +54,18 @@ def _chosen(graph: Graph) -> set[Value]:
     return wanted - _spread(kept | {value for value in wanted if not _fits(value)}, alike)
 
 
-def _scores(graph: Graph) -> set[Value]:
-    """What a softmax reads, and what that is made from, back to the products.
+def _logits(graph: Graph) -> set[Value]:
+    """What a softmax reads, and what that is made from, back to the matmuls.
 
-    Scores are added to masks of -3e38, and a small error in one is a large one in its weight.
+    Logits are added to masks of -3e38, and a small error in one is a large one in its weight.
     """
-    scores: set[Value] = set()
+    logits: set[Value] = set()
     for node in reversed(graph.nodes):
         for member in reversed(node.members):
             passes_on = kind_of(member) in (Kind.ELEMENTWISE, Kind.MOVEMENT)
-            if has_trait(member, Trait.SOFTMAX) or (passes_on and member.output in scores):
-                scores.update(member.operands)
-    return scores
+            if has_trait(member, Trait.SOFTMAX) or (passes_on and member.output in logits):
+                logits.update(member.operands)
+    return logits
 
 
 def _spread(values: set[Value], alike: dict[Value, list[Value]]) -> set[Value]:

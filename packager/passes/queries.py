@@ -8,7 +8,7 @@ from packager.topi.registry import Kind, Trait, has_trait, kind_of, may_fail
 
 
 class Uses:
-    """Which node makes each value of a graph, and which read it."""
+    """The producer and the readers of each value of a graph."""
 
     def __init__(self, graph: Graph) -> None:
         self.producers, self.readers = graph.producers(), graph.consumers()
@@ -38,7 +38,7 @@ def margins_of(pad: Node) -> list[tuple[int, int]]:
 
 
 def ignores_axes(node: Node) -> bool:
-    """Whether it does the same to its operands in any order of their axes."""
+    """Whether it commutes with a Transpose of its operands."""
     is_unary = kind_of(node) is Kind.ELEMENTWISE and len(node.operands) == 1
     return is_unary or has_trait(node, Trait.BROADCASTS)
 

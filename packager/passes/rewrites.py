@@ -75,7 +75,7 @@ _RULES: tuple[_Rule, ...] = (_drop_copy, _merge_reshapes, _merge_transposes, _pa
 
 
 def simplify(graph: Graph) -> Graph:
-    """Bring Transposes together, apply `_RULES`, and compute equal nodes once."""
+    """Sink Transposes, apply `_RULES`, and eliminate common subexpressions."""
     same: dict[Value, Value] = {}
     producers: dict[Value, Node] = {}
     seen: dict[Hashable, Node] = {}
@@ -85,7 +85,7 @@ def simplify(graph: Graph) -> Graph:
             same[original.output] = result
             continue
         result = _extend_concat(result, seen)
-        first = seen.setdefault(_identity(result), result)
+        first = seen.setdefault(_cse_key(result), result)
         if first is result:
             producers.update(dict.fromkeys(result.outputs, result))
         else:
@@ -106,12 +106,12 @@ def _extend_concat(node: Node, seen: Mapping[Hashable, Node]) -> Node:
     if node.op != "Concat":
         return node
     head, *rest = node.inputs
-    while len(rest) > 1 and (found := seen.get(_identity(replace(node, inputs=(head, rest[0]))))):
+    while len(rest) > 1 and (found := seen.get(_cse_key(replace(node, inputs=(head, rest[0]))))):
         head, rest = found.output, rest[1:]
     return replace(node, inputs=(head, *rest))
 
 
-def _identity(node: Node) -> Hashable:
+def _cse_key(node: Node) -> Hashable:
     def content(value: Value | None) -> Hashable:
         if value is None or value.data is None or value.data.size > _SMALL_CONSTANT:
             return value

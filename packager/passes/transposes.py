@@ -1,7 +1,7 @@
 """Moves a Transpose that follows a convolution down the graph, to where another undoes it.
 
 Converters from TensorFlow keep tensors NHWC, with a Transpose on each side of every Conv.
-Left there, they would part each Conv from its bias, activation and padding.
+Left there, they would separate each Conv from its bias, activation and padding.
 """
 
 from __future__ import annotations

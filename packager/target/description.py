@@ -56,7 +56,7 @@ class Target:
     llvm_cpu: str = "x86-64"
     link_triple: str = "x86_64-linux-gnu.2.17"
     vector_pipes: float = 2  # multiply-adds of whole vectors in a cycle
-    panel: int = 16  # output channels in one panel of packed weights
+    panel: int = 16  # columns (output channels) in one panel of packed weights
     cache_line: int = 64
     # What one core streams from beyond its own caches. Servers reach about 4, desktops
     # 10; the low figure keeps enlarged Winograd weights to where they surely pay.
@@ -101,7 +101,7 @@ class Target:
 
     @property
     def multiplies_by_lane(self) -> bool:
-        """Whether a multiply-add can take its scalar from any lane of a register."""
+        """Whether an FMA can take its scalar from any lane of a register."""
         return "neon" in self.features
 
     @property

@@ -12,14 +12,14 @@ from packager.target.spelling import did_you_mean
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _TargetKind:
     used: tuple[str, ...]
     idle: tuple[str, ...]  # these steered TVM's own schedules, code generator and runtime
     advice: str
 
 
 _IDLE = ("keys", "tag", "libs", "from_device", "target_device_type", "system-lib")
-_LLVM = _Kind(
+_LLVM = _TargetKind(
     ("mtriple", "target", "mcpu", "mattr", "mfloat-abi", "mabi", "device", "host"),
     (
         *_IDLE,
@@ -30,7 +30,7 @@ _LLVM = _Kind(
     ),
     "-mtriple=, -mcpu= and -mattr=",
 )
-_CUDA = _Kind(
+_CUDA = _TargetKind(
     ("arch", "mcpu", "model", "host"),
     (
         *_IDLE,

@@ -86,7 +86,7 @@ def fold(node: Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         raise _failed(node, error.args[0].reason) from None
 
 
-def check_constants(node: Node, contents: _Contents, allowance: FoldingBudget) -> None:
+def check_constants(node: Node, contents: _Contents, budget: FoldingBudget) -> None:
     """Refuse a node that is sure to fail when it runs, as with a constant index out of range.
 
     `contents` gives a value's elements where they are known at build time.
@@ -107,12 +107,12 @@ def check_constants(node: Node, contents: _Contents, allowance: FoldingBudget) -
         for tensor in [result] if isinstance(result, Tensor) else result:
             tensor.stored([e.axis(extent) for extent in tensor.shape])
     for condition, reason in demands.items():
-        if _is_broken(condition, node.inputs, contents, allowance):
+        if _is_broken(condition, node.inputs, contents, budget):
             raise _failed(node, reason)
 
 
 def _is_broken(
-    condition: Expr, inputs: Sequence[Value | None], contents: _Contents, allowance: FoldingBudget
+    condition: Expr, inputs: Sequence[Value | None], contents: _Contents, budget: FoldingBudget
 ) -> bool:
     memory = {}
     for term in e.walk(condition):
@@ -133,7 +133,7 @@ def _is_broken(
         return access.substitute(condition, {variable: i + variable.low for variable, i in pairs})
 
     shape = [max(variable.payload, 0) for variable in variables]
-    if not allowance.take(0, math.prod(shape) * operations(condition)):
+    if not budget.take(0, math.prod(shape) * operations(condition)):
         return False  # the run checks it anyway
     return not evaluate(shape, DType.BOOL, holds, memory).all()
 

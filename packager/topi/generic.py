@@ -28,13 +28,13 @@ def write_generic(k: Kernel, workload: Workload) -> None:
     if isinstance(result, Routine):
         result.write(k, workload.output_views)
         return
-    plans = [_plan(k, nest) for nest in nests_of(result, workload.output_views)]
-    (task,) = k.parallel(sum(plan.tasks for plan in plans))
+    parts = [_tasks_of(k, nest) for nest in nests_of(result, workload.output_views)]
+    (task,) = k.parallel(sum(part.tasks for part in parts))
     first = 0
-    for plan in plans:
-        with k.when(e.within(task - first, plan.tasks)):
-            plan.write(task - first)
-        first += plan.tasks
+    for part in parts:
+        with k.when(e.within(task - first, part.tasks)):
+            part.write(task - first)
+        first += part.tasks
 
 
 def operation_count(workload: Workload) -> int:
@@ -48,19 +48,19 @@ def operation_count(workload: Workload) -> int:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _NestTasks:
     tasks: int
     write: Callable[[Expr], None]  # given the task's number
 
 
-def _plan(k: Kernel, nest: Nest) -> _Plan:
+def _tasks_of(k: Kernel, nest: Nest) -> _NestTasks:
     size = math.prod(variable.payload for variable in nest.variables)
     work = size + nest.work(lambda term: term.op != "const")
     wanted = task_count(work)
     vector = _vector_variable(nest)
     across = None if vector is None else transposed_variable(nest, vector)
     if vector is not None and across is not None:
-        return _transposing_plan(k, nest, vector, across, wanted)
+        return _transposing_tasks(k, nest, vector, across, wanted)
     # Loops that no reduction depends on go inside, so that each reduction is computed once.
     reductions = unguarded_reductions(nest.value)
     outer = [v for v in nest.variables if not reductions or any(v in r.free for r in reductions)]
@@ -88,10 +88,10 @@ def _plan(k: Kernel, nest: Nest) -> _Plan:
                     finish(lanes, piece, lane)
 
     vectors = 1 if vector is None else math.ceil(vector.payload / k.lanes)
-    return _spread(k, nest, spread, vectors, is_split, wanted, write_unit)
+    return _distribute(k, nest, spread, vectors, is_split, wanted, write_unit)
 
 
-def _spread(
+def _distribute(
     k: Kernel,
     nest: Nest,
     variables: Sequence[Expr],
@@ -99,8 +99,8 @@ def _spread(
     may_split: bool,
     wanted: int,
     write_unit: Callable[[Nest, Expr, Expr], None],
-) -> _Plan:
-    """Deal the values of `variables` to tasks, and pieces of a run of vectors if too few."""
+) -> _NestTasks:
+    """Distribute the values of `variables` to tasks, and pieces of a run of vectors if too few."""
     extents = [variable.payload for variable in variables]
     length = math.ceil(vectors / math.ceil(wanted / math.prod(extents))) if may_split else vectors
     pieces = math.ceil(vectors / length)
@@ -113,10 +113,10 @@ def _spread(
             part = nest.substitute(dict(zip(variables, position, strict=True)))
             write_unit(part, piece * length, (piece + 1) * length)
 
-    return _Plan(math.ceil(units / each), write)
+    return _NestTasks(math.ceil(units / each), write)
 
 
-def _transposing_plan(k: Kernel, nest: Nest, written: Expr, read: Expr, wanted: int) -> _Plan:
+def _transposing_tasks(k: Kernel, nest: Nest, written: Expr, read: Expr, wanted: int) -> _NestTasks:
     """For inputs that are contiguous along another axis than the output: square tiles."""
     shorter, longer = sorted((written, read), key=lambda variable: variable.payload)
     size = math.prod(variable.payload for variable in nest.variables)
@@ -154,7 +154,7 @@ def _transposing_plan(k: Kernel, nest: Nest, written: Expr, read: Expr, wanted: 
     if is_large:
         runs = size // (shorter.payload * min(longer.payload, _TRANSPOSED_RUN))
         wanted = min(wanted, max(runs + runs % 2, 4))
-    return _spread(k, nest, others, vectors, True, wanted, write_unit)
+    return _distribute(k, nest, others, vectors, True, wanted, write_unit)
 
 
 def _vector_variable(nest: Nest) -> Expr | None:

@@ -10,12 +10,12 @@ from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 
 _TASK_WORK = 1 << 16  # element operations in one task: a few microseconds
-_MOST_TASKS = 1024
+_MAX_TASKS = 1024
 
 
 def task_count(work: int, finer: int = 1) -> int:
     """For that many element operations. With `finer`, tasks are so many times as small."""
-    return min(max(work * finer // _TASK_WORK, 1), _MOST_TASKS * finer)
+    return min(max(work * finer // _TASK_WORK, 1), _MAX_TASKS * finer)
 
 
 def each_vector(

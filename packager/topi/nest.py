@@ -27,7 +27,7 @@ class Nest:
 
     @staticmethod
     def of(tensor: Tensor, view: View) -> Nest:
-        """Neighbouring axes that every access walks through evenly become one loop."""
+        """Adjacent axes collapse into one loop where every access's strides allow it."""
         order = long_axes(from_strides(view.strides), view.shape)
         apart = Nest._grouped(tensor, view, [[axis] for axis in order])
         groups: list[list[int]] = []
@@ -80,7 +80,7 @@ def nests_of(outputs: Sequence[Tensor], views: Sequence[View]) -> list[Nest]:
 
 
 def transposed_variable(nest: Nest, vector: Expr) -> Expr | None:
-    """The variable that the inputs lie along, if they do so better than along `vector`."""
+    """The variable along which the inputs are contiguous, if more so than along `vector`."""
     terms = list(e.walk(nest.value))
     if len(terms) > _LONGEST_TRANSPOSED or any(term.op in ("reduce", "guard") for term in terms):
         return None

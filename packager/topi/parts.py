@@ -57,7 +57,7 @@ def spans(workload: Workload) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(sorted(starts))))
 
 
-def write_in_turn(k: Kernel, workload: Workload) -> None:
+def write_sequentially(k: Kernel, workload: Workload) -> None:
     """Each part from its definition, as one task. Substituted, their reductions would multiply."""
     parts, source = spans(workload), None
     outputs = dict(zip(parts[::-1], workload.output_views[::-1], strict=False))

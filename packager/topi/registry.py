@@ -142,7 +142,7 @@ def define(
 
 
 def define_tensor(op: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]) -> Tensor:
-    """The first output of an operator that is no routine."""
+    """The first output of an operator that is not a routine."""
     result = define(op, inputs, attrs)
     assert not isinstance(result, Routine)
     return result[0]

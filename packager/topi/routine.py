@@ -98,9 +98,9 @@ def assign(k: Kernel, view: View, extents: Sequence[int], entry: Callable[..., W
     write = entry(*position)
     offset, value = view.offset(write.position), e.cast(write.value, view.buffer.dtype)
     if isinstance(k, TaskKernel):
-        apart = _independent(loops, view, write)
-        in_order = [i for i in loops if i not in apart]
-        k.share(apart, in_order, view.buffer, offset, value, write.is_wanted)
+        independent = _independent(loops, view, write)
+        in_order = [i for i in loops if i not in independent]
+        k.share(independent, in_order, view.buffer, offset, value, write.is_wanted)
         return
     inner = loops[-1] if loops and _suits_vectors(loops[-1], offset, write) else None
     with k.loop_over([i for i in loops if i is not inner]):
@@ -133,12 +133,12 @@ def _independent(loops: Sequence[Expr], view: View, write: Write) -> list[Expr]:
     parts = (write.value, write.is_wanted, offset)
     read = {x.args[0] for part in parts for x in access.loads(part) if x.payload is view.buffer}
     if read - {offset}:
-        loops_apart = [i for i in loops[-1:] if access.stride_along(offset, i) == 1]
+        candidates = [i for i in loops[-1:] if access.stride_along(offset, i) == 1]
     else:
-        loops_apart = list(loops)
+        candidates = list(loops)
     return [
         variable
-        for variable in loops_apart
+        for variable in candidates
         if any(
             access.stride_along(i, variable) and i.free.intersection(loops) == {variable}
             for i in map(e.index, write.position)
@@ -155,7 +155,7 @@ def _suits_vectors(variable: Expr, offset: Expr, write: Write) -> bool:
 
 
 def _reads_across(reduction: Expr, variable: Expr) -> bool:
-    """Whether a reduction's loads lie along its own variable, and not along this one."""
+    """Whether a reduction's loads are contiguous along its own variable, and not along this one."""
     offsets = [load.args[0] for load in access.loads(reduction)]
     return any(
         access.stride_along(offset, variable) not in (0, 1)

@@ -15,7 +15,7 @@ from packager.topi import cuda
 from packager.topi.cpu import JOINED_TEMPLATES, PLAIN_TEMPLATES, WINOGRAD_TEMPLATES
 from packager.topi.cuda.generic import write_generic_grid
 from packager.topi.generic import operation_count, write_generic
-from packager.topi.parts import write_in_turn
+from packager.topi.parts import write_sequentially
 from packager.topi.template import Needs, Template
 from packager.topi.workload import Workload
 
@@ -54,7 +54,7 @@ class Choice:
         if self.template:
             self.template.write(k, self.schedule)
         elif sum(bool(stage.algorithms) for stage in self.workload.stages) > 1:
-            write_in_turn(k, self.workload)
+            write_sequentially(k, self.workload)
         else:
             write_generic(k, self.workload)
         return k

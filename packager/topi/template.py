@@ -37,7 +37,7 @@ class Template(ABC, Generic[Schedule]):
     """One algorithm, applied to one workload on one target."""
 
     algorithm: ClassVar[str]
-    # Raise it when the same knobs come to mean another kernel: builds then pass over old records.
+    # Raise it when the same knobs come to mean another kernel: builds then skip old records.
     version: ClassVar[int] = 1
     # Where that template is selected and this one applies too, the schedule picks between them.
     alternative_to: ClassVar[type[Template[Any]] | None] = None

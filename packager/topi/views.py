@@ -1,4 +1,4 @@
-"""Reads from a definition how its output lies over its inputs."""
+"""Finds where a definition's output is a strided view of its inputs."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from packager.topi.tensor import require, require_one_of
 
 
 class Geometry(TypedDict, total=False):
-    """The attributes that place a window, as `slides` takes them."""
+    """The attributes that place a window, as `window_axes` takes them."""
 
     strides: Sequence[int]
     dilations: Sequence[int]
@@ -52,7 +52,7 @@ class WindowAxis:
         return clamp(first, 0, self.taps), clamp(stop, 0, self.taps)
 
 
-def slides(
+def window_axes(
     extents: Sequence[int],
     kernel_shape: Sequence[int],
     *,
@@ -62,7 +62,7 @@ def slides(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> tuple[WindowAxis, ...]:
-    """One Slide for each spatial axis, from ONNX's attributes."""
+    """One WindowAxis for each spatial axis, from ONNX's attributes."""
     rank = len(extents)
     strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
     pads = pads if pads and auto_pad == "NOTSET" else (0,) * (2 * rank)
@@ -98,4 +98,4 @@ def slides(
 def sources(
     window: Sequence[WindowAxis], steps: Sequence[Expr], taps: Sequence[Expr]
 ) -> list[Expr]:
-    return [slide.source(s, t) for slide, s, t in zip(window, steps, taps, strict=True)]
+    return [axis.source(s, t) for axis, s, t in zip(window, steps, taps, strict=True)]

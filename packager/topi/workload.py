@@ -106,7 +106,7 @@ class Workload:
         return tensors[-len(self.outputs) :]
 
     def result(self, anchor_result: Tensor | None = None) -> Tensor:
-        """The first output of a workload that is no routine."""
+        """The first output of a workload that is not a routine."""
         outputs = self.define(anchor_result)
         assert not isinstance(outputs, Routine)
         return outputs[0]

@@ -244,7 +244,7 @@ def test_half_precision_leaves_alone_what_would_outgrow_it(driver):
 
 
 @pytest.mark.parametrize("level", [pytest.param(1, marks=pytest.mark.slow), 3])
-def test_half_precision_leaves_alone_all_that_leads_from_a_product_to_a_softmax(driver, level):
+def test_half_precision_leaves_alone_all_that_leads_from_a_matmul_to_a_softmax(driver, level):
     net = Net()
     # Half holds these factors exactly, but not their products.
     q, k = (net.input(name, np.float32(net.rng.integers(60, 63, (4, 6, 6)))) for name in "qk")
@@ -280,7 +280,7 @@ def test_a_tensor_stored_as_half_serves_any_reader(driver, level):
     check(net.model(*outputs), net.feeds, HALF_TOLERANCE, **options)
 
 
-def test_a_product_of_two_inputs_uses_tensor_cores(driver, tmp_path):
+def test_a_matmul_of_two_inputs_uses_tensor_cores(driver, tmp_path):
     net = Net()
     a, b = net.input("a", net.randn(2, 20, 36)), net.input("b", net.randn(2, 36, 24))
     options = {"precision": "fp16", "dump_ir": tmp_path, **target_for(driver, 75)}

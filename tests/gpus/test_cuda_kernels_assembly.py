@@ -82,9 +82,9 @@ def test_every_template_assembles_and_spills_nothing(architecture, precision):
     left_out = {"winograd_f4_cuda"} if precision == "fp16" else set()
     assert set(texts) - {"generic"} == set(CUDA_TEMPLATES) - left_out
     assert "shfl.sync" in texts["reduction_cuda"]
-    for product in ("implicit_gemm", "dense_cuda", "winograd_f2_cuda"):
-        assert ("mma.sync" in texts[product]) == (precision == "fp16" and architecture >= 75)
-        assert re.search(r"ld\.global\.(nc\.)?v[24]|cp\.async\.cg", texts[product])
+    for gemm in ("implicit_gemm", "dense_cuda", "winograd_f2_cuda"):
+        assert ("mma.sync" in texts[gemm]) == (precision == "fp16" and architecture >= 75)
+        assert re.search(r"ld\.global\.(nc\.)?v[24]|cp\.async\.cg", texts[gemm])
     assert re.search(r"ld\.global\.(nc\.)?(v[24]|b64)", texts["depthwise_cuda"])
     assert ("cp.async" in texts["implicit_gemm"]) == (architecture == 90)
 

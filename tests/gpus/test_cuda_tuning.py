@@ -33,13 +33,13 @@ def pycuda(request, driver, monkeypatch):
     monkeypatch.syspath_prepend(real_pycuda.built() if is_real else HELPERS / "small_pycuda")
 
 
-def one_product():
+def one_matmul():
     net = Net()
     y = net.op("MatMul", net.input("x", net.randn(8, 16)), net.const(net.randn(16, 16)))
     return net.model(net.op("Relu", y)), net.feeds
 
 
-MODEL, FEEDS = one_product()
+MODEL, FEEDS = one_matmul()
 
 
 def run_python(script, *arguments):

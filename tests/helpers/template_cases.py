@@ -92,7 +92,7 @@ class Cases:
         return self.input(*shape) if self.chance(0.4) else self.view(shape, innermost)
 
     def view(self, shape, innermost):
-        """Of an input that lies along `innermost`, and may be wider."""
+        """Of an input that is contiguous along `innermost`, and may be wider."""
         order = [axis for axis in range(len(shape)) if axis != innermost] + [innermost]
         *outer, width = (shape[axis] for axis in order)
         if self.chance(0.6):
@@ -298,7 +298,7 @@ class Cases:
         return y, len(heads) + 1
 
     def epilogue(self, y, axis, kinds=6):
-        """What networks put after such an operator, whose channels lie along `axis`."""
+        """What networks put after such an operator, whose channel axis is `axis`."""
         shape = y.value.shape
         for step in self.random.choices(range(kinds), k=self.pick((0, 1, 2, 3))):
             if step == 0:

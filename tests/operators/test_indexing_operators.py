@@ -249,7 +249,7 @@ def test_random_einsums(seed):
         ("ij,kl,jk,lm->im", [(8, 9), (10, 11), (9, 10), (11, 12)]),
     ],
 )
-def test_contractions_are_matrix_products(equation, shapes):
+def test_contractions_are_matmuls(equation, shapes):
     g = Sweep()
     add_einsum(g, equation, *shapes)
     assert g.verify(folded=False).algorithms.count("dense") == len(shapes) - 1

@@ -53,7 +53,7 @@ def test_dynamic_quantization():
 
 
 @pytest.mark.parametrize(("left", "right"), [(np.uint8, np.int8), (np.int8, np.uint8)])
-def test_integer_matrix_products_are_exact(left, right):
+def test_integer_matmuls_are_exact(left, right):
     """Against numpy: on some processors onnxruntime's products saturate at 16 bits."""
     cases = Cases()
     a, b = integers(cases, left, 2, 5, 67), integers(cases, right, 67, 19)
@@ -70,7 +70,7 @@ def test_integer_matrix_products_are_exact(left, right):
     cases.check()
 
 
-def test_quantised_products_and_convolutions():
+def test_quantised_matmuls_and_convolutions():
     cases = Cases()
     middle = np.array(127, np.uint8)
 

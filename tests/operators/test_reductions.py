@@ -1,4 +1,4 @@
-"""Reductions and matrix products, against float64 numpy."""
+"""Reductions and matmuls, against float64 numpy."""
 
 import numpy as np
 import pytest
@@ -136,7 +136,7 @@ def test_axes_as_attributes_and_global_pools_agree_with_onnxruntime():
     cases.check(opset=11)
 
 
-PRODUCT_SHAPES = [
+MATMUL_SHAPES = [
     ((7,), (7,)),
     ((7,), (2, 7, 19)),
     ((2, 5, 7), (7,)),
@@ -148,14 +148,14 @@ PRODUCT_SHAPES = [
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, np.int32, np.int64, np.uint32, np.uint64])
-def test_matrix_products_of_every_type_and_rank(dtype):
+def test_matmuls_of_every_type_and_rank(dtype):
     """Small whole numbers, so that every type holds the results exactly."""
     cases = Cases()
 
     def whole(*shape):
         return cases.rng.integers(0, 4, shape)
 
-    for shapes in PRODUCT_SHAPES:
+    for shapes in MATMUL_SHAPES:
         a, b = (whole(*shape) for shape in shapes)
         expected = np.asarray(a @ b).astype(dtype)
         cases.add("MatMul", a.astype(dtype), b.astype(dtype), expected=expected)

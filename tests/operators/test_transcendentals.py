@@ -132,7 +132,7 @@ def test_powers_of_integers_are_exact(folded):
 
 
 @pytest.mark.parametrize("target", [RUNNABLE_TARGETS[0], "host"])
-def test_functions_run_in_the_epilogue_of_a_product(target):
+def test_functions_run_in_the_epilogue_of_a_matmul(target):
     net = Net()
     x = net.input("x", net.randn(11, 24))
     others = {"Gelu": [], "Tanh": [], "Erf": [], "Sin": [], "Pow": [net.const(5)]}

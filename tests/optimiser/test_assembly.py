@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks import inner_loops
 
-PRODUCTS = {"pointwise", "winograd", "direct", "dense"}
-product_loops = cache(inner_loops.product_loops)
+GEMMS = {"pointwise", "winograd", "direct", "dense"}
+gemm_loops = cache(inner_loops.gemm_loops)
 
 
 @pytest.mark.parametrize(
@@ -21,22 +21,22 @@ product_loops = cache(inner_loops.product_loops)
     ],
 )
 def test_inner_loops_are_vector_multiply_adds_in_registers(target):
-    found = product_loops(target)
+    found = gemm_loops(target)
 
-    assert set(found) == {*PRODUCTS, "depthwise"}
+    assert set(found) == {*GEMMS, "depthwise"}
     for algorithm, loops in found.items():
         assert loops, algorithm
         for loop in loops:
             assert not loop.spills and not loop.calls, (algorithm, loop.instructions)
         main = max(loops, key=lambda loop: len(loop.multiply_adds))
         assert len(main.multiply_adds) >= 0.45 * len(main.instructions), main.instructions
-        if algorithm in PRODUCTS and not target.startswith("x86"):
+        if algorithm in GEMMS and not target.startswith("x86"):
             assert main.by_lane == main.multiply_adds
 
 
 @pytest.mark.parametrize(("target", "fuses"), [("armv7", False), ("armv7-vfpv4", True)])
 def test_armv7_fuses_only_with_vfpv4(target, fuses):
     """qemu would run the fused instruction on any ARMv7, so only the assembly can tell."""
-    loops = [loop for loops in product_loops(target).values() for loop in loops]
+    loops = [loop for loops in gemm_loops(target).values() for loop in loops]
 
     assert any(line.startswith("vfma") for loop in loops for line in loop.instructions) == fuses

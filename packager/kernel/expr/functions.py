@@ -73,5 +73,5 @@ def iota(lanes: int) -> Expr:
 
 
 def shuffle(first: Expr, second: Expr, picks: Sequence[int]) -> Expr:
-    """Pick lanes from two vectors laid end to end. One pick gives a scalar."""
+    """Pick lanes from the concatenation of two vectors. One pick gives a scalar."""
     return node("shuffle", first.dtype, (first, second), tuple(picks), len(picks))

@@ -34,7 +34,7 @@ from packager.target import Target
 
 
 class GpuKernel(Kernel):
-    """Collects the launches of one workload, which run in turn and share its scratch memory."""
+    """Collects the launches of one workload, which run in order and share its scratch memory."""
 
     def __init__(self, target: Target, arguments: int) -> None:
         assert target.gpu is not None
@@ -77,7 +77,7 @@ class GpuKernel(Kernel):
         self.lanes = outer
 
     def shared(self, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> View:
-        """Memory of this block's own."""
+        """Allocate shared memory."""
         buffer, launch = Buffer(dtype, MemorySpace.SHARED, self._shared_used), self.launches[-1]
         self._shared_used += round_up(math.prod(shape) * dtype.size, WIDEST_ACCESS)
         launch.shared_bytes = max(launch.shared_bytes, self._shared_used)
@@ -85,7 +85,7 @@ class GpuKernel(Kernel):
         return View.dense(buffer, shape)
 
     def release_shared(self) -> None:
-        """Let later calls of `shared` have the same memory, once the block is through with it."""
+        """Let later calls of `shared` have the same memory, once the block is done with it."""
         self.barrier()
         self._shared_used = 0
 
@@ -95,7 +95,7 @@ class GpuKernel(Kernel):
             self._block.append(Barrier())
 
     def exchange(self, value: Expr, distance: int) -> Expr:
-        """The value in the thread whose number differs in the bits of `distance`, in one warp."""
+        """A butterfly shuffle: the value in the warp's lane whose number is ours XOR `distance`."""
         dtype = value.dtype
         if dtype.size == 8:
             bits = e.bitcast(value, DType.UINT64)
@@ -128,12 +128,12 @@ class GpuKernel(Kernel):
             self._block.append(Commit())
 
     def wait_for_copies(self, pending: int) -> None:
-        """Wait until no more than the latest `pending` groups are under way."""
+        """Wait until no more than the latest `pending` groups are in flight."""
         if copies_asynchronously(self.target):
             self._block.append(Wait(pending))
 
     def load_matrices(self, buffer: Buffer, offset: Index, transposed: bool) -> tuple[Expr, ...]:
-        """A warp reads four 8 by 8 matrices of halves. Each thread names one of their rows."""
+        """`ldmatrix`: a warp reads four 8 by 8 matrices of halves. Each thread names a row."""
         results = tuple(Expr("value", DType.INT32) for _ in range(4))
         self._block.append(LoadMatrices(results, buffer, e.index(offset), transposed))
         return results
@@ -141,8 +141,8 @@ class GpuKernel(Kernel):
     def multiply_matrices(
         self, a: Sequence[Expr], b: Sequence[Expr], sums: Sequence[Expr]
     ) -> Sequence[Expr]:
-        """A warp adds the product of 16 by 16 and 16 by 8 halves to its float32 sums."""
-        is_shallow = self.gpu.capability < AMPERE  # sm_75 takes a depth of 8 at a time
+        """`mma.sync`: a warp multiplies 16 by 16 and 16 by 8 halves into float32 accumulators."""
+        is_shallow = self.gpu.capability < AMPERE  # sm_75 takes K = 8 at a time
         for factors in ((*a[:2], b[0]), (*a[2:], b[1])) if is_shallow else ((*a, *b),):
             results = tuple(Expr("value", DType.FLOAT32) for _ in sums)
             self._block.append(MultiplyMatrices(results, factors, tuple(sums)))

@@ -6,7 +6,7 @@ from packager.target import Target
 
 WARP = 32
 WIDEST_ACCESS = 16  # bytes that a thread moves with one instruction, if they are so aligned
-AMPERE = 80  # the capability that brought asynchronous copies and deeper products
+AMPERE = 80  # the capability that brought asynchronous copies and `mma.sync` with K = 16
 
 
 def copies_asynchronously(target: Target) -> bool:
@@ -14,7 +14,7 @@ def copies_asynchronously(target: Target) -> bool:
 
 
 def register_limit(target: Target, threads: int) -> int:
-    """The most that each thread of such a block may have. They are dealt in eights."""
+    """The most that each thread of such a block may have. They are allocated in eights."""
     assert target.gpu is not None
     # A block takes as much from each of the four quarters of a multiprocessor.
     share = target.gpu.registers_per_block // round_up(threads, 4 * WARP) // 8 * 8

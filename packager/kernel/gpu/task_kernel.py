@@ -21,7 +21,7 @@ _LONE_THREADS = 32  # in a block, where each has a task of its own
 
 
 class TaskKernel(GpuKernel):
-    """All `threads` of a task run its statements alike, and part only within `share`."""
+    """All `threads` of a task run its statements alike, and diverge only within `share`."""
 
     def __init__(self, target: Target, arguments: int, threads: int) -> None:
         super().__init__(target, arguments)
@@ -45,17 +45,17 @@ class TaskKernel(GpuKernel):
 
     def share(
         self,
-        apart: Sequence[Expr],
+        independent: Sequence[Expr],
         in_order: Sequence[Expr],
         buffer: Buffer,
         offset: Expr,
         value: Expr,
         is_wanted: Expr,
     ) -> None:
-        """Store `value` for all values of the variables. Threads share out those `apart`."""
-        extents = [variable.payload for variable in apart]
+        """Store `value` for all values of the variables. Threads split the `independent` ones."""
+        extents = [variable.payload for variable in independent]
         count = math.prod(extents)
-        sums = _row_reductions(value, apart[-1]) if apart else []
+        sums = _row_reductions(value, independent[-1]) if independent else []
         self.most_shared = max(self.most_shared, count * (WARP if sums else 1))
         if self._threads == 1:
             sums = []
@@ -63,11 +63,11 @@ class TaskKernel(GpuKernel):
         teams = self._threads // team.size
         store: Callable[[Buffer, Expr, Expr], None] = super().store
         self.barrier()
-        with self.loop(math.ceil(count / teams)) as turn:
-            number = turn * teams + team.number
+        with self.loop(math.ceil(count / teams)) as trip:
+            number = trip * teams + team.number
             with self.when(number < count), self.loop_over(in_order):
                 position = e.unravel(e.assumed_below(number, count), extents)
-                emitter = Emitter.at(self, dict(zip(apart, position, strict=True)))
+                emitter = Emitter.at(self, dict(zip(independent, position, strict=True)))
                 with self.when(emitter.emit(is_wanted)):
                     for reduction in sums:
                         emitter.known[reduction] = team.reduce(emitter, Terms.of(reduction))
@@ -80,7 +80,7 @@ def _row_reductions(value: Expr, innermost: Expr) -> list[Expr]:
     """The reductions, if a warp reads them better together than with one in each thread."""
     reductions = outermost_reductions(value, value.free)
 
-    def lies_along(reduction: Expr) -> bool:
+    def is_contiguous(reduction: Expr) -> bool:
         return any(
             variable.payload >= WARP // 2
             and smallest_stride(load, variable) == 1 < smallest_stride(load, innermost) < math.inf
@@ -88,4 +88,4 @@ def _row_reductions(value: Expr, innermost: Expr) -> list[Expr]:
             for variable in reduction.payload[1]
         )
 
-    return reductions if any(map(lies_along, reductions)) else []
+    return reductions if any(map(is_contiguous, reductions)) else []

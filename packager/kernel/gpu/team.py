@@ -1,4 +1,4 @@
-"""Threads of one block that share out the terms of a reduction, and all learn its result."""
+"""An all-reduce: threads of one block split a reduction's terms, and all get its result."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from packager.kernel.lanes import fold_lanes
 from packager.kernel.sums import BlockedSums
 from packager.kernel.vectorize import Emitter, unguarded_reductions
 
-MOST_WRITTEN_OUT = 8  # turns; the compiler then keeps in registers what a later pass reads again
+MAX_UNROLLED_TRIPS = 8  # trips; the compiler then keeps in registers what a later pass reads again
 
 
 def outermost_reductions(value: Expr, bound: frozenset[Expr]) -> list[Expr]:
@@ -67,31 +67,33 @@ class Team:
         """Of this team in its block."""
         return self.thread // (self.spacing * self.size) * self.spacing + self.thread % self.spacing
 
-    def turns(self, count: int, part: e.Index = 0, parts: int = 1) -> Iterator[tuple[Expr, Expr]]:
-        """Share out `count` items, of which `parts` teams take one part each.
+    def distribute(
+        self, count: int, part: e.Index = 0, parts: int = 1
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """Distribute `count` items, of which `parts` teams take one part each.
 
         Yields this thread's item and whether it has one. If not, the item is still a valid one.
         """
-        turns = math.ceil(count / (self.size * parts))
+        trips = math.ceil(count / (self.size * parts))
 
-        def item(turn: e.Index) -> tuple[Expr, Expr]:
-            number = (e.index(part) * turns + turn) * self.size + self.member
+        def item(trip: e.Index) -> tuple[Expr, Expr]:
+            number = (e.index(part) * trips + trip) * self.size + self.member
             return e.minimum(number, count - 1), number < count
 
-        if turns <= MOST_WRITTEN_OUT:
-            yield from map(item, range(turns))
+        if trips <= MAX_UNROLLED_TRIPS:
+            yield from map(item, range(trips))
         else:
-            with self.k.loop(turns) as turn:
-                yield item(turn)
+            with self.k.loop(trips) as trip:
+                yield item(trip)
 
     def reduce(self, emitter: Emitter, terms: Terms, part: e.Index = 0, parts: int = 1) -> Expr:
         """Every thread of the block must come here. The order of the terms is fixed."""
         k, combine = self.k, access.COMBINE[terms.kind]
         neutral = access.identity(terms.kind, terms.body.dtype)
         total = k.local(e.splat(neutral, terms.width))
-        turns = math.ceil(terms.vectors / (self.size * parts))
-        blocks = BlockedSums(k, [total] if terms.kind == "sum" else [], turns)
-        for number, is_own in self.turns(terms.vectors, part, parts):
+        trips = math.ceil(terms.vectors / (self.size * parts))
+        blocks = BlockedSums(k, [total] if terms.kind == "sum" else [], trips)
+        for number, is_own in self.distribute(terms.vectors, part, parts):
             value = emit_vector(
                 emitter, terms.body, terms.variable, number * terms.width, terms.width
             )
@@ -108,9 +110,9 @@ class Team:
         if in_warp == self.size:
             return value
         warps = self.size // in_warp
-        board = k.shared([warps, self.threads // self.size], value.dtype)
+        staged = k.shared([warps, self.threads // self.size], value.dtype)
         with k.when(e.equal(self.member % in_warp, 0)):
-            k.store(board.buffer, board.offset((self.member // in_warp, self.number)), value)
+            k.store(staged.buffer, staged.offset((self.member // in_warp, self.number)), value)
         k.barrier()
-        values = [k.load(board.buffer, board.offset((n, self.number))) for n in range(warps)]
+        values = [k.load(staged.buffer, staged.offset((n, self.number))) for n in range(warps)]
         return functools.reduce(combine, values)

@@ -23,7 +23,7 @@ from packager.runtime.system import usable_cores
 from packager.support.children import Children, describe_ending
 from packager.target import Target
 
-_MOST_WORKERS = 8  # one process writes the IR, and cannot keep more than these busy
+_MAX_WORKERS = 8  # one process writes the IR, and cannot keep more than these busy
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Compiler:
 
     def __init__(self, target: Target, *, listings: bool = False) -> None:
         self._target, self._listings = target, listings
-        self._threads = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS))
+        self._threads = ThreadPoolExecutor(min(usable_cores(), _MAX_WORKERS))
         self._children = Children()
         self._workers: list[_Worker] = []
         self._idle: SimpleQueue[_Worker] = SimpleQueue()

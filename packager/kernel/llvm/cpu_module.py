@@ -18,8 +18,8 @@ from packager.kernel.llvm.values import shuffle_mask, type_name, type_suffix
 from packager.kernel.maths.gates import AVX512_INTRINSICS
 from packager.kernel.memory import Buffer, MemorySpace
 
-# LLVM takes square time in a function's noalias pointers, and in values that are alive together.
-_MOST_PARAMETERS = 128
+# LLVM takes quadratic time in a function's noalias pointers, and in values that are live together.
+_MAX_PARAMETERS = 128
 
 
 def module_text(kernel: b.Kernel, symbol: str) -> str:
@@ -108,7 +108,7 @@ class _FunctionWriter(ControlWriter):
     def _base(self, buffer: Buffer) -> str:
         if buffer in self.pointers:
             return self.pointers[buffer]
-        if buffer.space is MemorySpace.ARGUMENT and len(self.parameters) >= _MOST_PARAMETERS:
+        if buffer.space is MemorySpace.ARGUMENT and len(self.parameters) >= _MAX_PARAMETERS:
             self.parameters["%slots"] = "  %slots = getelementptr ptr, ptr %arguments, i32 0"
             slot = self.assign(f"getelementptr ptr, ptr %slots, i32 {buffer.position}")
             return self.assign(f"load volatile ptr, ptr {slot}")  # or it is hoisted out of loops

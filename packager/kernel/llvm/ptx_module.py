@@ -19,7 +19,7 @@ from packager.kernel.memory import Buffer, MemorySpace
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _HALVES = "<2 x half>"
-_MOST_UNROLLED = 160  # statements, in a loop that is written out in full
+_MAX_UNROLLED = 160  # statements, in a loop that is unrolled in full
 _NARROWEST_COPY = 4  # bytes
 
 
@@ -44,14 +44,14 @@ def ptx_module_text(kernel: GpuKernel, symbol: str, unaligned: Collection[int] =
     return "\n".join([f'target triple = "{kernel.target.llvm_triple}"', *lines, *unroll, ""])
 
 
-def _written_out_size(statements: Sequence[b.Statement]) -> float:
+def _unrolled_size(statements: Sequence[b.Statement]) -> float:
     size = 0.0
     for statement in statements:
         if isinstance(statement, b.Loop):
             trips = statement.stop - statement.start
-            size += trips.payload * _written_out_size(statement.body) if _known(trips) else math.inf
+            size += trips.payload * _unrolled_size(statement.body) if _known(trips) else math.inf
         elif isinstance(statement, b.Branch):
-            size += 1 + _written_out_size(statement.body)
+            size += 1 + _unrolled_size(statement.body)
         else:
             size += math.inf if isinstance(statement, gpu.Barrier) else 1
     return size
@@ -101,8 +101,8 @@ class _EntryWriter(ControlWriter):
         )
 
     def _loop_hint(self, loop: b.Loop) -> str:
-        # A thread waits for each load in turn unless they stand side by side.
-        return ", !llvm.loop !0" if _written_out_size([loop]) <= _MOST_UNROLLED else ""
+        # A thread waits for each load by itself unless the loop is unrolled.
+        return ", !llvm.loop !0" if _unrolled_size([loop]) <= _MAX_UNROLLED else ""
 
     def _statement(self, statement: b.Statement) -> None:
         match statement:
@@ -199,7 +199,7 @@ class _EntryWriter(ControlWriter):
         if piece < _NARROWEST_COPY:
             self._copy_now(copy)
             return
-        # Only the widest copies can pass the first cache by.
+        # Only the widest copies can bypass L1.
         name = f"cp.async.{'cg' if piece == WIDEST_ACCESS else 'ca'}.shared.global.{piece}"
         for n in range(0, copy.count, piece // size):
             operands = [self._address(shared, to + n), self._address(buffer, start + n)]

@@ -11,7 +11,7 @@ from packager.kernel.expr import Expr
 
 
 @dataclass(frozen=True)
-class _Format:
+class _FloatFormat:
     integer: DType  # of the same width
     fraction_bits: int
     bias: int
@@ -28,8 +28,8 @@ class _Format:
 
 
 FORMATS = {
-    DType.FLOAT32: _Format(DType.INT32, 23, 127),
-    DType.FLOAT64: _Format(DType.INT64, 52, 1023),
+    DType.FLOAT32: _FloatFormat(DType.INT32, 23, 127),
+    DType.FLOAT64: _FloatFormat(DType.INT64, 52, 1023),
 }
 
 

@@ -136,7 +136,7 @@ def _erfc_goal(x: Decimal) -> tuple[Decimal, Decimal]:
 
 
 def _log2_erfc(x: Expr, factor: float) -> Expr:
-    """Of `x * factor`, which must lie between zero and the end of erf."""
+    """Of `x * factor`, which must be between zero and the end of erf."""
     terms = fit(_erfc_goal, 0, _ERF_ENDS[x.dtype], FORMATS[x.dtype].roundoff)
     return x * polynomial(x, _rescaled((0, *terms), factor)[1:])
 

@@ -10,10 +10,10 @@ from packager.ir.graph import Node
 from packager.kernel.sums import MAX_UNBLOCKED_TERMS
 from packager.topi.common.epilogue import Finish
 from packager.topi.template import Template
-from packager.topi.window import WindowAxis, slides
+from packager.topi.window import WindowAxis, window_axes
 
 CHANNELS = 1  # the axis
-FEW_CHANNELS = 4  # up to here, separate planes read as well as channels-last does
+FEW_CHANNELS = 4  # up to here, NCHW reads as well as channels-last does
 _WINDOW_ATTRIBUTES = ("strides", "dilations", "pads", "auto_pad", "ceil_mode")
 
 
@@ -23,19 +23,19 @@ def is_depthwise(conv: Node) -> bool:
 
 
 def is_deep(conv: Node) -> bool:
-    """Whether an output has too many terms for a template that adds them one after another."""
+    """Whether an output has too many terms for a template that does not block its sums."""
     return math.prod(conv.operands[1].shape[1:]) > MAX_UNBLOCKED_TERMS
 
 
 def gemm_input_axes(conv: Node) -> dict[int, int]:
-    """The `input_axes` of a template that makes a matrix product of it."""
+    """The `input_axes` of an implicit-GEMM template."""
     return {} if conv.operands[0].shape[CHANNELS] <= FEW_CHANNELS else {0: CHANNELS}
 
 
 def window_of(template: Template[Any], kernel_shape: Sequence[int]) -> tuple[WindowAxis, ...]:
     """Of a pooling too."""
     attrs = {name: value for name, value in template.attrs.items() if name in _WINDOW_ATTRIBUTES}
-    return slides(template.view(0).shape[2:], kernel_shape, **attrs)
+    return window_axes(template.view(0).shape[2:], kernel_shape, **attrs)
 
 
 def conv_flops(template: Template[Any]) -> int:

@@ -156,7 +156,7 @@ def along_axes(
     matrices: Sequence[Matrix],
     apply: Callable[[Matrix, Sequence[Expr]], list[Expr]],
 ) -> list[Expr]:
-    """Apply a matrix along each axis of a row-major array. Each turn moves the first axis last."""
+    """Apply a matrix along each axis of a row-major array. Each step moves the first axis last."""
     for matrix in matrices:
         lines = len(values) // len(matrix[0])
         values = [x for line in range(lines) for x in apply(matrix, values[line::lines])]

@@ -25,7 +25,7 @@ def has_packable_b(node: Node) -> bool:
 
 
 class MatmulOperands:
-    """The operator as a batch of products `a @ b`, with no transposes left to do."""
+    """The operator as a batch of GEMMs `a @ b`, with no transposes left to do."""
 
     def __init__(self, template: Template[Any]) -> None:
         attrs = template.attrs
@@ -35,7 +35,7 @@ class MatmulOperands:
         )
         *outer, self.columns = template.stage.outputs[0].shape
         self.depth, self.column_axis = self.a.shape[-1], len(outer)
-        # With a single B, all of A's matrices make one.
+        # With a single B, A's batch axes fold into M.
         is_single = len(self.b.shape) == 2
         self.batch_shape, self.row_shape = ([], outer) if is_single else (outer[:-1], outer[-1:])
         self.is_b_packed = is_single and template.is_constant(1)
@@ -43,7 +43,7 @@ class MatmulOperands:
         self._alpha, self._beta = attrs.get("alpha", 1), attrs.get("beta", 1)
 
     def position(self, matrix: Index, row: Index, column: Index) -> Position:
-        """In the output, or with a depth for the column, in A."""
+        """In the output, or with K for the column, in A."""
         batch = e.unravel(e.index(matrix), self.batch_shape)
         return (*batch, *e.unravel(e.index(row), self.row_shape), e.index(column))
 

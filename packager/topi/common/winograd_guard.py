@@ -38,7 +38,7 @@ ChannelReader: TypeAlias = Callable[[Buffer, Expr], Expr]
 
 # Of a tile's magnitude to its weakest window's, by the type that the transformed tile is kept in.
 # Pretrained ResNets reach about 4 on photographs, and 20 at the most.
-_MOST_CONTRAST = {DType.FLOAT32: 64, DType.FLOAT16: 16}
+_MAX_CONTRAST = {DType.FLOAT32: 64, DType.FLOAT16: 16}
 _ENERGIES = (1e-50, 1e36)  # between which no transform or product leaves float32's normal range
 _CLEAR_OF_UNDERFLOW = 1e-30  # an energy beside which the squares that float32 loses are nothing
 
@@ -64,7 +64,7 @@ class TileScreen:
 
     @property
     def _contrast(self) -> float:
-        return float(_MOST_CONTRAST[self.weights.dtype] ** 2)
+        return float(_MAX_CONTRAST[self.weights.dtype] ** 2)
 
     def _pixel(self, read: ChannelReader, n: Expr, at: Sequence[Expr]) -> Expr:
         """The nearest one, beyond the image."""
@@ -81,12 +81,12 @@ class TileScreen:
         """The quick test: a few sentinel cells, one in every window, are strong by themselves."""
         k = self.k
         cells = [
-            [slide.source(first, cell) for cell in range(t.size)]
-            for first, (slide, t) in zip(corner, self.axes, strict=True)
+            [axis.source(first, cell) for cell in range(t.size)]
+            for first, (axis, t) in zip(corner, self.axes, strict=True)
         ]
         sentinels = {
             place: k.local(self._zeros(DType.FLOAT32))
-            for place in itertools.product(*(_sentinels(*axis) for axis in self.axes))
+            for place in itertools.product(*(_sentinels(axis, t) for axis, t in self.axes))
         }
         whole = k.local(self._zeros(DType.FLOAT32))
         places = list(itertools.product(*(range(t.size) for _, t in self.axes)))
@@ -110,31 +110,31 @@ class TileScreen:
         least = energy * (1 / self._contrast) + _CLEAR_OF_UNDERFLOW
         are_strong = [self.total(k.get(sentinel)) > least for sentinel in sentinels.values()]
         stand_in = (
-            _meet_image(*axis, first) for first, axis in zip(corner, self.axes, strict=True)
+            _meet_image(axis, t, first) for first, (axis, t) in zip(corner, self.axes, strict=True)
         )
         return e.all_of([energy < _ENERGIES[1], *are_strong, *stand_in])
 
     def _has_no_weak_window(self, n: Expr, corner: Sequence[Expr]) -> Expr:
         """The full test, in float64, where no square overflows or vanishes."""
-        k, slides = self.k, [slide for slide, _ in self.axes]
+        k, axes = self.k, [axis for axis, _ in self.axes]
         whole = self._energy(n, corner, is_window=False)
         least, most = _ENERGIES
         verdict = k.local((whole > least) & (whole < most))
         outputs = [t.outputs for _, t in self.axes]
         with k.when(k.get(verdict)), k.loop(math.prod(outputs)) as output:
-            steps = zip(corner, e.unravel(output, outputs), slides, strict=True)
-            place = [e.minimum(first + i, slide.steps - 1) for first, i, slide in steps]
+            steps = zip(corner, e.unravel(output, outputs), axes, strict=True)
+            place = [e.minimum(first + i, axis.steps - 1) for first, i, axis in steps]
             window = self._energy(n, place, is_window=True)
             k.set(verdict, k.get(verdict) & (whole <= window * self._contrast))
         return k.get(verdict) | e.equal(whole, 0)
 
     def _energy(self, n: Expr, output: Sequence[Expr], *, is_window: bool) -> Expr:
         """Of an output's window, or of the tile that starts with it."""
-        k, slides = self.k, [slide for slide, _ in self.axes]
-        shape = [slide.taps if is_window else t.size for slide, t in self.axes]
+        k, axes = self.k, [axis for axis, _ in self.axes]
+        shape = [axis.taps if is_window else t.size for axis, t in self.axes]
         energy = k.local(self._zeros(DType.FLOAT64))
         with k.loop(math.prod(shape)) as cell:
-            at = list(map(WindowAxis.source, slides, output, e.unravel(cell, shape)))
+            at = list(map(WindowAxis.source, axes, output, e.unravel(cell, shape)))
             # Padding adds nothing to a window. A transform may read the nearest pixel for it.
             with k.when(e.all_of(map(e.within, at, self.source.shape[2:]) if is_window else ())):
                 for read in self.each_vector():
@@ -147,29 +147,27 @@ class TileScreen:
         return self.total(k.get(energy))
 
 
-def _sentinels(slide: WindowAxis, matrices: Transform) -> list[int]:
-    """The fewest cells of a tile's axis such that one lies under each output's inner taps."""
-    inner = inner_taps(slide.taps)
+def _sentinels(axis: WindowAxis, matrices: Transform) -> list[int]:
+    """The fewest cells of a tile's axis such that one is under each output's inner taps."""
+    inner = inner_taps(axis.taps)
     cells = [inner[-1]]
     for output in range(matrices.outputs):
-        if cells[-1] < output * slide.stride + inner[0]:
-            cells.append(output * slide.stride + inner[-1])
+        if cells[-1] < output * axis.stride + inner[0]:
+            cells.append(output * axis.stride + inner[-1])
     return cells
 
 
-def _meet_image(slide: WindowAxis, matrices: Transform, first: Expr) -> Expr:
+def _meet_image(axis: WindowAxis, matrices: Transform, first: Expr) -> Expr:
     """Whether no output of a tile has all of its inner taps on padding.
 
-    Then the pixel nearest to a sentinel on padding lies under the inner taps too.
+    Then the pixel nearest to a sentinel on padding is under the inner taps too.
     """
-    inner, last = inner_taps(slide.taps), e.minimum(first + matrices.outputs, slide.steps) - 1
-    meets: Expr = (slide.source(first, inner[-1]) >= 0) & (
-        slide.source(last, inner[0]) < slide.extent
-    )
+    inner, last = inner_taps(axis.taps), e.minimum(first + matrices.outputs, axis.steps) - 1
+    meets: Expr = (axis.source(first, inner[-1]) >= 0) & (axis.source(last, inner[0]) < axis.extent)
     return meets
 
 
-class Sums(NamedTuple):
+class TileOutputs(NamedTuple):
     """Where a tile's outputs go, for one vector of filters."""
 
     buffer: Buffer
@@ -180,16 +178,16 @@ class Sums(NamedTuple):
 def convolve_directly(
     k: Kernel,
     axes: Axes,
-    sums: Sums,
+    result: TileOutputs,
     channels: int,
     weight: Callable[[int, Expr], Expr],
     cell: Callable[[Expr, Sequence[Expr]], Expr],
     phase_taps: Sequence[int] = (),
 ) -> None:
     """`weight` takes a point and a channel, and `cell` a channel and a place in the tile."""
-    buffer, offset, lanes = sums
+    buffer, offset, lanes = result
     outputs = [t.outputs for _, t in axes]
-    taps = list(itertools.product(*(range(slide.taps) for slide, _ in axes)))
+    taps = list(itertools.product(*(range(axis.taps) for axis, _ in axes)))
     with k.loop(math.prod(outputs)) as output:
         k.store(buffer, offset(output), e.splat(e.const(0, DType.FLOAT32), lanes))
     with k.loop(channels) as channel:

@@ -1,4 +1,4 @@
-"""Which weights Winograd's algorithm may take, and how they lie in params."""
+"""Which weights Winograd's algorithm may take, and their layout in params."""
 
 from __future__ import annotations
 

@@ -34,13 +34,13 @@ from packager.topi.cpu.epilogue import Epilogue, interleave
 from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators, register_tile_shapes
 from packager.topi.cpu.tile_output import prefetch_tile, store_tile
 from packager.topi.cpu.tiles import each_group, each_tile, tile_runs
-from packager.topi.operators.attention import ATTENTION, after_steps
+from packager.topi.operators.attention import ATTENTION, apply_ops
 from packager.topi.template import Needs, Template
 from packager.topi.tensor import Position, Tensor
 from packager.topi.window import WindowAxis
 
-_MOST_ROWS = 12
-_MOST_VECTORS = 4
+_MAX_ROWS = 12
+_MAX_VECTORS = 4
 _TILE_CYCLES = 30
 _UNROLLED_FMAS = 96  # it has few loops, so they can be unrolled further than a convolution's
 _SOFTMAX_CYCLES = 12  # for a vector of scores, with two pipes
@@ -90,7 +90,7 @@ class Attention(Template[AttentionSchedule]):
 
     def most_rows(self, vectors: int) -> int:
         return min(
-            _MOST_ROWS,
+            _MAX_ROWS,
             dict(register_tile_shapes(self.target, vectors * self.target.lanes))[vectors],
         )
 
@@ -98,7 +98,7 @@ class Attention(Template[AttentionSchedule]):
         queries, _, _, channels = self.sizes
         for query_vectors, _ in register_tile_shapes(self.target, queries):
             for value_vectors, _ in register_tile_shapes(self.target, channels):
-                if max(query_vectors, value_vectors) <= _MOST_VECTORS:
+                if max(query_vectors, value_vectors) <= _MAX_VECTORS:
                     yield AttentionSchedule(query_vectors, value_vectors)
 
     def cycles(self, schedule: AttentionSchedule) -> float:
@@ -172,8 +172,8 @@ class _AttentionNest:
             self._softmax(first, counts)
             self._weigh_values(first, sum(counts))
 
-    def _after(self, steps: str, start: Tensor) -> Tensor:
-        return after_steps(start, self.template.attrs[steps], self.template.inputs)
+    def _apply_ops(self, attribute: str, start: Tensor) -> Tensor:
+        return apply_ops(start, self.template.attrs[attribute], self.template.inputs)
 
     def _vector(self, element: Callable[[Expr], Expr], count: int) -> Expr:
         lane = e.variable(count)
@@ -185,7 +185,7 @@ class _AttentionNest:
 
     def _pack_keys_and_values(self) -> None:
         k, (_, keys, values, *_) = self.k, self.template.inputs
-        keys = self._after("on_keys", keys)
+        keys = self._apply_ops("on_keys", keys)
 
         def key_vector(key: Expr, start: Expr, count: int) -> Expr:
             self._prefetch(1, start, key + _PREFETCH_ROWS)
@@ -197,7 +197,7 @@ class _AttentionNest:
 
         largest = k.local(e.splat(e.const(0, DType.INT32), k.lanes))  # as bits, which are quicker
         with k.loop(self.keys) as key:
-            for start, counts in each_group(k, self.depth, _MOST_VECTORS * k.lanes):
+            for start, counts in each_group(k, self.depth, _MAX_VECTORS * k.lanes):
                 for n, count in enumerate(counts):
                     at = self.packed_keys.offset((key, start + n * k.lanes))
                     k.store(
@@ -225,7 +225,7 @@ class _AttentionNest:
 
     def _pack_queries(self, first: Expr, counts: Sequence[int]) -> None:
         """Transposed. Lanes past the last query repeat it."""
-        k, queries = self.k, self._after("on_queries", self.template.inputs[0])
+        k, queries = self.k, self._apply_ops("on_queries", self.template.inputs[0])
 
         def run(query: Expr, start: Expr, count: int) -> Expr:
             self._prefetch(0, query + self.width, start)
@@ -283,9 +283,9 @@ class _AttentionNest:
         k, vectors = self.k, len(counts)
         shape = (*self.template.heads, self.queries, self.keys)
         held = Tensor(TensorType(DType.FLOAT32, shape), _held)
-        scores, weights = self._after("on_scores", held), self._after("on_weights", held)
+        scores, weights = self._apply_ops("on_scores", held), self._apply_ops("on_weights", held)
 
-        def stepped(result: Tensor, key: Expr, vector: int, value: Expr) -> Expr:
+        def with_ops(result: Tensor, key: Expr, vector: int, value: Expr) -> Expr:
             lane = e.variable(counts[vector])
             at = held.normalized((*self.head, first + vector * k.lanes + lane, key))
             return Emitter.at(k, {_held(at): value}).across(lane).vector(result.stored(at))
@@ -294,7 +294,7 @@ class _AttentionNest:
         for batch in self._each_score(vectors):
             highest: dict[int, Expr] = {}
             for key, n in batch:
-                score = stepped(scores, key, n, self._get_score(key, n))
+                score = with_ops(scores, key, n, self._get_score(key, n))
                 if scores is not held:
                     self._set_score(key, n, score)
                 highest[n] = _larger(score, highest[n]) if n in highest else score
@@ -318,7 +318,7 @@ class _AttentionNest:
         for batch in self._each_score(vectors):
             for key, n in batch:
                 weight = self._get_score(key, n) * k.get(factors[n])
-                self._set_score(key, n, stepped(weights, key, n, weight))
+                self._set_score(key, n, with_ops(weights, key, n, weight))
 
     def _weigh_values(self, first: Expr, queries: int) -> None:
         k, values, perm = self.k, self.packed_values, self.template.attrs["perm"]

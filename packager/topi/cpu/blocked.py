@@ -31,7 +31,7 @@ from packager.topi.cpu.tile_output import OutputPosition, prefetch_tile, store_t
 from packager.topi.cpu.tiles import each_group, each_tile_from, tile_runs, tile_sizes
 from packager.topi.window import WindowAxis
 
-RUN = 8  # floats of one row that are contiguous in packed A; K is a multiple of it
+KR = 8  # floats of one row that are contiguous in packed A; K is a multiple of it
 _RELATIVE_STEP = 0.93  # of a step's time in `dense`, whose loop is unrolled less
 _TILE_CYCLES = 30
 
@@ -67,7 +67,7 @@ class BlockedGemm:
     rows: int
     depth: int
     columns: int
-    row_stride: int | None  # of A, if it is constant
+    row_stride: int | None  # of A; None if its rows are unevenly spaced
 
     def space(self) -> Iterator[BlockedSchedule]:
         for cut in self._cuts():
@@ -95,13 +95,13 @@ class BlockedGemm:
 
     def _depths(self, width: int) -> list[int]:
         """The K blocks at which a group's panels take up to half of L1, all of it, or twice it."""
-        runs, filling = self.depth // RUN, self.target.l1_bytes / (RUN * width * FLOAT_BYTES)
-        k_blocks = [math.ceil(runs / (share * filling)) for share in (0.5, 0.8, 2)]
+        trips, filling = self.depth // KR, self.target.l1_bytes / (KR * width * FLOAT_BYTES)
+        k_blocks = [math.ceil(trips / (share * filling)) for share in (0.5, 0.8, 2)]
         # Each K block is one serial float32 sum, and so is their total.
         most = serial_terms(self.depth)
         fewest = math.ceil(self.depth / most)
         return [
-            cut * RUN for cut in _even_cuts(runs, [min(max(n, fewest), most) for n in k_blocks])
+            cut * KR for cut in _even_cuts(trips, [min(max(n, fewest), most) for n in k_blocks])
         ]
 
     def cycles(self, s: BlockedSchedule) -> float:
@@ -167,7 +167,7 @@ class _BlockedNest:
         self.block, chunk = k.parallel(self.blocks, self.chunks)
         self.first_group = chunk * s.groups
         self.stop_group = e.minimum(self.first_group + s.groups, self.groups)
-        self.packed_a = k.scratch((s.block * s.copies, s.depth // RUN, s.rows, RUN))
+        self.packed_a = k.scratch((s.block * s.copies, s.depth // KR, s.rows, KR))
         self.partial_sums = k.scratch((s.groups * (self.k_blocks > 1), s.block, s.rows, self.width))
 
     def write(self) -> None:
@@ -186,26 +186,24 @@ class _BlockedNest:
 
     def _tiles(self) -> Iterator[_Tile]:
         first = self.block * self.s.block
-        for tile, start, run in each_tile_from(self.k, self.runs, first, self.s.block):
-            yield tile - first, start, run.size
+        for tile, start, tile_run in each_tile_from(self.k, self.runs, first, self.s.block):
+            yield tile - first, start, tile_run.size
 
-    def _runs_in(self, k_block: Expr) -> Index:
-        """In a K block. The last may be shorter."""
-        depth, each = self.gemm.depth // RUN, self.s.depth // RUN
+    def _trips_in(self, k_block: Expr) -> Index:
+        """Of KR steps each, in a K block. The last block may be shorter."""
+        depth, each = self.gemm.depth // KR, self.s.depth // KR
         return e.minimum(each, depth - k_block * each) if depth % each else each
 
     def _pack_tile(self, tile: _Tile, k_block: Expr) -> None:
-        k, (slot, start, rows) = self.k, tile
-        lanes = min(k.lanes, RUN)
-        with k.loop(self._runs_in(k_block)) as run:
+        k, packed, (slot, start, rows) = self.k, self.packed_a, tile
+        lanes = min(k.lanes, KR)
+        with k.loop(self._trips_in(k_block)) as trip:
             for row in range(rows):
-                depth = k_block * self.s.depth + run * RUN
+                depth = k_block * self.s.depth + trip * KR
                 k.prefetch(*self.operands.a(start + row + rows, depth), level=1)
-                for step in range(0, RUN, lanes):
+                for step in range(0, KR, lanes):
                     value = k.load(*self.operands.a(start + row, depth + step), lanes)
-                    k.store(
-                        self.packed_a.buffer, self.packed_a.offset((slot, run, row, step)), value
-                    )
+                    k.store(packed.buffer, packed.offset((slot, trip, row, step)), value)
 
     def _prefetch_rows(self, tile: _Tile, k_block: Expr, group: Expr) -> None:
         """The next K block of A, spread over the groups of this one."""
@@ -245,29 +243,29 @@ class _BlockedNest:
         k, s, b, (slot, start, _) = self.k, self.s, self.operands.b, tile
         line, panel = k.target.cache_line // FLOAT_BYTES, k.target.panel
         # Each of the block's tiles prefetches a share of the weights that come next.
-        pace = math.ceil(RUN * panel / max(1, s.block - (self.blocks > 1)))
+        pace = math.ceil(KR * panel / max(1, s.block - (self.blocks > 1)))
         next_column, next_depth = self._next_panels(k_block, group)
         cursors = [
-            b.offset(0, next_column + within, next_depth) + slot * (s.depth // RUN * pace)
+            b.offset(0, next_column + within, next_depth) + slot * (s.depth // KR * pace)
             for within in range(0, self.width, panel)
         ]
 
-        def a(run: Expr, first: int, row: int, step: Expr) -> tuple[Buffer, Expr]:
+        def a(trip: Expr, first: int, row: int, step: Expr) -> tuple[Buffer, Expr]:
             if not s.copies:
-                return self.operands.a(start + row, k_block * s.depth + run * RUN + first + step)
-            return self.packed_a.buffer, self.packed_a.offset((slot, run, row, first + step))
+                return self.operands.a(start + row, k_block * s.depth + trip * KR + first + step)
+            return self.packed_a.buffer, self.packed_a.offset((slot, trip, row, first + step))
 
         def weights(depth: Expr, vector: int, step: Expr) -> Expr:
             return b.vector(0, column + vector * k.lanes, depth + step)
 
         steps = k.lanes if k.target.multiplies_by_lane else 1
-        with k.loop(self._runs_in(k_block)) as run:
-            for first in range(0, RUN, steps):
-                depth = k_block * s.depth + run * RUN + first
-                acc.accumulate(steps, partial(a, run, first), partial(weights, depth), None)
+        with k.loop(self._trips_in(k_block)) as trip:
+            for first in range(0, KR, steps):
+                depth = k_block * s.depth + trip * KR + first
+                acc.accumulate(steps, partial(a, trip, first), partial(weights, depth), None)
             for cursor in cursors:
                 for ahead in range(0, pace, line):
-                    k.prefetch(b.buffer, cursor + run * pace + ahead)
+                    k.prefetch(b.buffer, cursor + trip * pace + ahead)
 
     def _next_panels(self, k_block: Expr, group: Expr) -> tuple[Expr, Expr]:
         """The column and K at which the next panels start."""

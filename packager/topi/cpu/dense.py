@@ -18,7 +18,7 @@ from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
 from packager.kernel.sums import serial_terms
 from packager.topi.common.dense import MatmulOperands, has_packable_b, is_matmul
-from packager.topi.cpu.blocked import RUN, BlockedGemm, GemmOperands
+from packager.topi.cpu.blocked import KR, BlockedGemm, GemmOperands
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import Accumulators, PackedPanels, PanelPrefetcher, pack_panels
 from packager.topi.cpu.gemm_loops import GemmShape, GemmTemplate, Tile
@@ -104,7 +104,7 @@ class BlockedDense(Dense):
             return None
         depth = node.operands[0].shape[needs.input_axes[0]]
         rows = math.prod(node.output.shape[:-1])
-        fits = depth % RUN == 0 and depth <= serial_terms(depth) ** 2
+        fits = depth % KR == 0 and depth <= serial_terms(depth) ** 2
         return needs if rows >= _MANY_ROWS and fits else None
 
     @cached_property

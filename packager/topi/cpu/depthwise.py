@@ -1,4 +1,4 @@
-"""Convolution with one filter for each channel."""
+"""Depthwise convolution: one filter for each channel."""
 
 from __future__ import annotations
 

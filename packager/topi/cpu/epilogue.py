@@ -1,4 +1,4 @@
-"""Takes a template's results through the operators fused after it, and into memory."""
+"""Applies the operators fused after a template to its results, and stores them."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from packager.kernel.vectorize import Emitter
 from packager.topi.common.epilogue import Finish, FusedOutput
 from packager.topi.workload import Workload
 
-_SHORT = 6  # operations; a longer epilogue needs the registers to itself
+_SHORT_EPILOGUE = 6  # operations; a longer epilogue needs the registers to itself
 
 
-def _whole(load: Expr, axes: Sequence[Expr]) -> View | None:
-    """What a load reads, as laid over the output, if that is another element for each output."""
+def _residual_view(load: Expr, axes: Sequence[Expr]) -> View | None:
+    """A load as a view with the output's shape, if it reads a residual and not a broadcast."""
     atoms, start = e.linear_form(load.args[0])
     if start or atoms.keys() != {axis for axis in axes if axis.op == "var"}:
         return None
@@ -39,7 +39,7 @@ class Result(NamedTuple):
 
 
 def interleave(k: Kernel, values: Sequence[Expr]) -> None:
-    """Compute values side by side: a core does not look far enough ahead to overlap long ones."""
+    """Interleave the values' instructions: long chains outrun a core's out-of-order window."""
     chains = (e.walk(value, done=lambda term: term.lanes == 1) for value in values)
     for terms in itertools.zip_longest(*chains):
         for term in terms:
@@ -61,8 +61,10 @@ class Epilogue:
             term.dtype.is_float and term.op not in ("const", "load", "raw")
             for term in e.walk(sample)
         )
-        self.is_long = operations > _SHORT
-        self._residuals = list(filter(None, (_whole(load, axes) for load in access.loads(sample))))
+        self.is_long = operations > _SHORT_EPILOGUE
+        self._residuals = list(
+            filter(None, (_residual_view(load, axes) for load in access.loads(sample)))
+        )
 
     def store(self, position: Sequence[Index], raw: Expr, count: int) -> None:
         """Finish the `count` outputs that start at `position`."""
@@ -70,7 +72,7 @@ class Epilogue:
 
     @property
     def at_once(self) -> int:
-        """How many vectors of a long epilogue fit the registers side by side."""
+        """How many vectors of a long epilogue fit the registers when interleaved."""
         return min(8, self._k.target.registers // 3 + 1)
 
     def store_all(self, results: Sequence[Result]) -> list[Expr]:
@@ -90,7 +92,7 @@ class Epilogue:
 
     @property
     def is_planar(self) -> bool:
-        """Whether the output lies along its last axis, and so needs `store_row`."""
+        """Whether the output is row-major (NCHW), and so needs `store_row`."""
         return self._view.strides[self._axis] > 1
 
     def store_row(self, position: Sequence[Index], raws: Sequence[Expr], count: int) -> None:
@@ -112,7 +114,7 @@ class Epilogue:
         return Emitter.at(self._k, {element.raw: raw}).across(lane).vector(element.value)
 
     def prefetch(self, position: Sequence[Index]) -> None:
-        """Start fetching what `store` will touch at that position."""
+        """Prefetch what `store` will touch at that position."""
         for view in (*self._residuals, self._view):
             if view.buffer.space is MemorySpace.ARGUMENT:
                 self._k.prefetch(view.buffer, view.offset(position))

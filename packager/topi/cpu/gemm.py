@@ -32,7 +32,7 @@ from packager.target import Target
 
 FLOAT_BYTES = 4  # bytes
 _UNROLLED_FMAS = 48  # the K loop is unrolled to about this many, to hide its overhead
-_MOST_VECTORS = 8
+_MAX_VECTORS = 8
 
 AddressOfA: TypeAlias = Callable[[int, Expr], tuple[Buffer, Expr]]  # by the tile's row, and K
 LoadOfB: TypeAlias = Callable[[int, Expr], Expr]  # by the tile's vector, and K
@@ -171,7 +171,7 @@ class Accumulators:
 def register_tile_shapes(target: Target, columns: int) -> Iterator[tuple[int, int]]:
     """The register tiles that fit the target: each count of vectors, with its most rows."""
     # ARMv7's loads take no offset, so each row and each panel needs an address register.
-    most_rows, most_vectors = (4, 2) if target.is_32_bit else (target.registers // 2, _MOST_VECTORS)
+    most_rows, most_vectors = (4, 2) if target.is_32_bit else (target.registers // 2, _MAX_VECTORS)
     for vectors in range(1, min(most_vectors, math.ceil(columns / target.lanes)) + 1):
         free = target.registers - vectors  # after B's vectors
         if target.multiplies_by_lane:

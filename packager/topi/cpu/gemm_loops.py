@@ -43,13 +43,13 @@ from packager.topi.window import WindowAxis
 _TILE_CYCLES = 40  # to set up a tile and leave its loop
 _SLICE_STEPS = 24  # K steps that cost as much as storing and reloading a tile's partial sums
 _EXPOSED_WAIT = 0.5  # the share of a wait for cold weights that the other thread cannot fill
-_MOST_SLICED_ROWS = 512  # in a block whose partial sums are kept in scratch memory
+_MAX_SLICED_ROWS = 512  # in a block whose partial sums are kept in scratch memory
 _UNSKIPPED_STEPS = 0.85  # the share of K steps that run even where taps on padding are skipped
 
 # The values of `order`. Tuning logs hold the numbers.
 BY_BLOCK = 0  # consecutive tasks reuse a block of A
 BY_GROUP = 1  # consecutive tasks reuse a group's panels of B
-ALL_COLUMNS = 2  # a tile's rows of A are reused at once, and all of B for each tile
+ALL_COLUMNS = 2  # a tile's rows of A stay in cache while all of B passes
 SLICED = 3  # as BY_BLOCK, one slice of K at a time
 
 
@@ -73,7 +73,7 @@ class GemmShape:
     along: WindowAxis  # of a line, which says where its tiles read padding
     columns: int  # N
     depth: int  # K
-    row_stride: int | None  # of A, if it is constant
+    row_stride: int | None  # of A; None if its rows are unevenly spaced
     row_floats: int  # what each row adds to A's footprint: less than K where windows overlap
     matrices: int = 1
 
@@ -144,7 +144,7 @@ class GemmTemplate(Template[GemmSchedule]):
                     yield GemmSchedule(rows, vectors, block, ALL_COLUMNS)
                 if (
                     1 < self.slices <= serial_terms(g.depth)
-                    and 1 < block <= _MOST_SLICED_ROWS // rows
+                    and 1 < block <= _MAX_SLICED_ROWS // rows
                 ):
                     yield GemmSchedule(rows, vectors, block, SLICED)
 

@@ -19,14 +19,14 @@ from packager.topi.template import Template
 from packager.topi.window import WindowAxis
 
 _TILE = 16  # outputs, about
-_MOST_WRITTEN_TAPS = 1 << 17  # a longer window would take minutes to compile
+_MAX_UNROLLED_TAPS = 1 << 17  # a longer window would take minutes to compile
 
 
 @dataclass(frozen=True)
 class Image:
     source: View  # batch, channel, row, column
-    down: WindowAxis
-    along: WindowAxis
+    down: WindowAxis  # the height
+    along: WindowAxis  # the width
     is_flat: bool  # one-dimensional in the model, and given a single row here
 
     @staticmethod
@@ -62,13 +62,13 @@ class Image:
 
 def is_float_image(node: Node) -> bool:
     tensors = (node.operands[0], node.output)
-    return _written_taps(node) <= _MOST_WRITTEN_TAPS and all(
+    return _unrolled_taps(node) <= _MAX_UNROLLED_TAPS and all(
         t.dtype is DType.FLOAT32 and len(t.shape) in (3, 4) and t.type.size for t in tensors
     )
 
 
-def _written_taps(node: Node) -> int:
-    """About how many a template writes out: a row of them for each output that meets padding."""
+def _unrolled_taps(node: Node) -> int:
+    """About how many a template unrolls: a row of them for each output that meets padding."""
     attrs, is_conv = node.attrs, node.op == "Conv"
     taps = (node.operands[1].shape if is_conv else attrs.get("kernel_shape", [1]))[-1]
     stride, dilation = ((attrs.get(name) or [1])[-1] for name in ("strides", "dilations"))
@@ -84,7 +84,7 @@ def is_packable_conv(node: Node) -> bool:
 
 
 def writes_planes(conv: Node) -> bool:
-    """Whether the templates that make a product of it can also write a row-major output."""
+    """Whether the implicit-GEMM templates can also write a row-major (NCHW) output."""
     # A kernel of one tap may run its tiles on from one row of the image to the next.
     return min(math.prod(conv.operands[1].shape[2:]), conv.output.shape[-1]) > 1
 

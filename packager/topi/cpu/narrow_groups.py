@@ -1,6 +1,6 @@
 """Grouped convolution whose groups are too narrow to fill a vector, as in ResNeXt and RegNet.
 
-A vector holds several groups. Each input channel is spread over its own group's lanes.
+A vector holds several groups. Each input channel is broadcast to its own group's lanes.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""A pointwise convolution with elementwise operators before it, such as a gate or a BatchNorm.
+"""A pointwise convolution with an elementwise prologue, such as a gate or a BatchNorm.
 
-They are computed for one register tile at a time, so their result never leaves the cache.
+The prologue is computed for one register tile at a time, so its result never leaves the cache.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""The loops of windows that keep channels apart: depthwise convolution and pooling."""
+"""The loops of depthwise convolution and pooling, which never mix channels.
+
+parallel for block of tiles:
+    for tile in block:              # `columns` neighbouring outputs of one row
+        for vector of channels:
+            `compute` the tile, then the epilogue
+"""
 
 from __future__ import annotations
 
@@ -44,7 +50,7 @@ class Strip:
 
     @cached_property
     def readers(self) -> Mapping[int, list[tuple[int, int]]]:
-        """For each input column that is no padding, the outputs and taps that read it."""
+        """For each input column that is not padding, the outputs and taps that read it."""
         along, found = self.image.along, dict[int, list[tuple[int, int]]]()
         for tap, outputs in enumerate(self.run.inside):
             for output in outputs:
@@ -53,13 +59,13 @@ class Strip:
         return dict(sorted(found.items()))
 
     def tap_rows(self) -> Iterator[Expr]:
-        """Loop over the rows of the window that are no padding."""
+        """Loop over the rows of the window that are not padding."""
         first, stop = self.image.down.taps_between(self.row, 0, self.image.down.extent)
         with self.k.loop(stop, first) as tap_row:
             yield tap_row
 
     def prefetch(self, epilogue: Epilogue, channels: int, rows: int, columns: int = 0) -> None:
-        """What the tile that far on will touch, and the tile above it has not."""
+        """What the tile at that offset will touch, less what the tile above it has loaded."""
         source, down, along = self.image.source, self.image.down, self.image.along
         channel, row, start = self.channel + channels, self.row + rows, self.start + columns
         new_rows = range(max(0, down.taps - down.stride), down.taps)
@@ -106,7 +112,7 @@ class SlidingTemplate(Template[SlidingSchedule]):
         return self.image.batch * self.image.down.steps
 
     def prefetch_weights(self, k: Kernel, first: Expr, channels: int) -> None:
-        """Start fetching those of some channels, if the window has any."""
+        """Prefetch those of some channels, if the window has any."""
 
     def _tile_widths(self) -> list[int]:
         available = self.target.registers
@@ -123,7 +129,7 @@ class SlidingTemplate(Template[SlidingSchedule]):
                 yield SlidingSchedule(columns, block)
 
     def arithmetic(self, most_columns: int) -> float:
-        """The cycles, if memory keeps up."""
+        """The cycles, if it is compute-bound."""
         down, along = self.image.down, self.image.along
         tiles = math.ceil(along.steps / most_columns)
         columns = along.steps / tiles
@@ -135,7 +141,7 @@ class SlidingTemplate(Template[SlidingSchedule]):
     def cycles(self, schedule: SlidingSchedule) -> float:
         tiles = math.ceil(self.image.along.steps / schedule.columns)
         tasks = Blocks(self._lines, tiles, schedule.block).count
-        # A wider tile asks for more cache lines at once than can be under way.
+        # A wider tile has more cache misses at once than can be outstanding.
         lines = math.prod(self.image.source.shape) * FLOAT_BYTES / self.target.cache_line
         crowding = _CROWDED_LINE_CYCLES * lines * max(0, schedule.columns - _WIDEST_EASY_TILE)
         work = self.arithmetic(schedule.columns) + crowding

@@ -43,10 +43,10 @@ def halvings(total: int) -> list[int]:
     return sorted({math.ceil(total / 2**power) for power in range(total.bit_length() + 1)})
 
 
-def tile_runs(slide: WindowAxis, most: int) -> list[TileRun]:
+def tile_runs(axis: WindowAxis, most: int) -> list[TileRun]:
     """Cover an axis with the fewest tiles of at most `most` outputs, as even as can be."""
-    count = math.ceil(slide.steps / most)
-    small, larger = divmod(slide.steps, count)
+    count = math.ceil(axis.steps / most)
+    small, larger = divmod(axis.steps, count)
 
     def start(tile: int) -> int:
         return tile * small + min(tile, larger)
@@ -54,14 +54,14 @@ def tile_runs(slide: WindowAxis, most: int) -> list[TileRun]:
     def form(tile: int) -> tuple[int, tuple[tuple[int, ...], ...]]:
         outputs = range(start(tile + 1) - start(tile))
         return len(outputs), tuple(
-            tuple(n for n in outputs if slide.inside(start(tile) + n, tap))
-            for tap in range(slide.taps)
+            tuple(n for n in outputs if axis.inside(start(tile) + n, tap))
+            for tap in range(axis.taps)
         )
 
     # The form changes only around the tiles in which a tap enters or leaves the input.
     cuts = {0, larger}
-    for tap, edge in itertools.product(range(slide.taps), (0, slide.extent)):
-        step = -((slide.source(0, tap) - edge) // slide.stride)
+    for tap, edge in itertools.product(range(axis.taps), (0, axis.extent)):
+        step = -((axis.source(0, tap) - edge) // axis.stride)
         after = bisect.bisect_right(range(count), step, key=start)
         cuts.update((after - 1, after))
     firsts = sorted(cut for cut in cuts if 0 <= cut < count)

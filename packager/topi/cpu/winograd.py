@@ -28,10 +28,7 @@ from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
 from packager.topi.common.convolution import CHANNELS, conv_flops
-from packager.topi.common.cook_toom import (
-    is_accurate,
-    weighted_planes,
-)
+from packager.topi.common.cook_toom import is_accurate, weighted_planes
 from packager.topi.common.winograd_weights import added_bytes, pack_with_scales
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
@@ -50,7 +47,7 @@ from packager.topi.cpu.winograd_guard import Guard
 from packager.topi.cpu.winograd_tiles import WinogradTiles
 from packager.topi.template import Needs, Template
 
-_MOST_TILES = 128  # in a block
+_MAX_TILES = 128  # in a block
 _TILE_CYCLES = 25
 
 
@@ -117,7 +114,7 @@ class Winograd(Template[WinogradSchedule]):
             all_groups = math.ceil(self._filters / (vectors * self.target.lanes))
             sizes = tile_sizes(total, most)
             for rows in sizes[len(sizes) // 2 :]:
-                for count in tile_sizes(math.ceil(total / rows), _MOST_TILES // rows):
+                for count in tile_sizes(math.ceil(total / rows), _MAX_TILES // rows):
                     for groups in tile_sizes(all_groups, min(all_groups, 16)):
                         yield WinogradSchedule(rows, vectors, rows * count, groups)
 

@@ -13,11 +13,14 @@ from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.lanes import fold_lanes
 from packager.kernel.memory import Buffer, View
-from packager.topi.common.winograd_guard import ChannelReader, Sums, TileScreen, convolve_directly
-from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import (
-    PackedPanels,
+from packager.topi.common.winograd_guard import (
+    ChannelReader,
+    TileOutputs,
+    TileScreen,
+    convolve_directly,
 )
+from packager.topi.cpu.epilogue import Epilogue
+from packager.topi.cpu.gemm import PackedPanels
 from packager.topi.cpu.tiles import each_group
 from packager.topi.cpu.winograd_tiles import WinogradTiles
 from packager.topi.window import sources
@@ -52,7 +55,7 @@ class Guard:
         source, (n, corner) = self.tiles.image.source, self.tiles.corner(number)
         with k.loop(self.tiles.points) as cell:
             place = e.unravel(cell, [t.size for _, t in self.tiles.axes])
-            at = sources([slide for slide, _ in self.tiles.axes], corner, place)
+            at = sources([axis for axis, _ in self.tiles.axes], corner, place)
             for channel, (lanes,) in each_group(k, self.tiles.image.channels, k.lanes):
                 offset = inputs.offset((cell, tile, channel))
                 k.store(inputs.buffer, offset, k.vector(0))
@@ -69,7 +72,7 @@ class Guard:
         convolve_directly(
             k,
             self.tiles.axes,
-            Sums(sums.buffer, lambda output: sums.offset((output, 0)), k.lanes),
+            TileOutputs(sums.buffer, lambda output: sums.offset((output, 0)), k.lanes),
             self.tiles.image.channels,
             lambda point, c: panels.vector(point, vector * k.lanes, c),
             lambda c, at: k.load(inputs.buffer, inputs.offset((e.ravel(at, sizes), tile, c))),

@@ -20,13 +20,9 @@ from packager.topi.common.cook_toom import (
     transform_input,
     transform_output,
 )
-from packager.topi.common.winograd_guard import (
-    Axes,
-)
+from packager.topi.common.winograd_guard import Axes
 from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import (
-    FLOAT_BYTES,
-)
+from packager.topi.cpu.gemm import FLOAT_BYTES
 from packager.topi.cpu.image import Image
 from packager.topi.cpu.tiles import each_group
 from packager.topi.window import WindowAxis
@@ -132,7 +128,7 @@ class WinogradTiles:
 
 
 def _input_positions(
-    slide: WindowAxis, matrices: Transform, tile: Expr
+    axis: WindowAxis, matrices: Transform, tile: Expr
 ) -> list[tuple[Expr, Callable[[Expr], Expr]]]:
     """Each input position under a tile, clamped to the image, and a mask that zeroes padding.
 
@@ -140,15 +136,15 @@ def _input_positions(
     """
     reach = []
     for tap in range(matrices.size):
-        at = slide.source(tile * matrices.outputs, tap)
-        first, stop = (slide.source(step, tap) for step in (0, slide.steps))
-        places = range(first, stop, slide.stride * matrices.outputs)
-        beyond = places[bisect.bisect_left(places, slide.extent) :]
-        meets_padding = first < 0 or any(p < slide.extent + slide.after for p in beyond[:1])
-        keep = 0 - e.cast(e.within(at, slide.extent), DType.INT32)
+        at = axis.source(tile * matrices.outputs, tap)
+        first, stop = (axis.source(step, tap) for step in (0, axis.steps))
+        places = range(first, stop, axis.stride * matrices.outputs)
+        beyond = places[bisect.bisect_left(places, axis.extent) :]
+        meets_padding = first < 0 or any(p < axis.extent + axis.after for p in beyond[:1])
+        keep = 0 - e.cast(e.within(at, axis.extent), DType.INT32)
 
         def mask(value: Expr, keep: Expr = keep) -> Expr:
             return e.bitcast(e.bitcast(value, DType.INT32) & keep, DType.FLOAT32)
 
-        reach.append((e.clamp(at, 0, slide.extent - 1), mask if meets_padding else lambda x: x))
+        reach.append((e.clamp(at, 0, axis.extent - 1), mask if meets_padding else lambda x: x))
     return reach

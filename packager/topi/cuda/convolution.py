@@ -1,4 +1,4 @@
-"""Convolution as a matrix product that gathers its left side from the input as it goes."""
+"""Convolution as an implicit GEMM: A is gathered from the input as it is loaded, with no im2col."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from packager.topi.window import WindowAxis, sources
 def _is_inside(window: tuple[WindowAxis, ...], at: list[Expr]) -> Expr:
     """Whether a window's tap is not on padding. Sides that have none need no test."""
     tests = []
-    for slide, position in zip(window, at, strict=True):
-        if slide.before:
+    for axis, position in zip(window, at, strict=True):
+        if axis.before:
             tests.append(position >= 0)
-        if slide.after:
-            tests.append(position < slide.extent)
+        if axis.after:
+            tests.append(position < axis.extent)
     return e.all_of(tests)
 
 
@@ -46,7 +46,7 @@ class ImplicitGemm(GemmTemplate):
 
     @property
     def _is_channels_last(self) -> bool:
-        """The depth runs through taps and channels in the order in which the input has them."""
+        """K runs through taps and channels in the order in which the input has them."""
         return self.view(0).strides[CHANNELS] == 1
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
@@ -59,7 +59,7 @@ class ImplicitGemm(GemmTemplate):
         x, w, window = self.view(0), self.view(1), conv_window(self)
         groups, (all_filters, inputs, *taps) = self.attrs.get("group", 1), w.shape
         filters, depth = all_filters // groups, inputs * math.prod(taps)
-        pixels = (x.shape[0], *(slide.steps for slide in window))
+        pixels = (x.shape[0], *(axis.steps for axis in window))
 
         def channel_and_tap(step: Expr) -> tuple[Expr, ...]:
             if not self._is_channels_last:

@@ -30,14 +30,14 @@ class Grid:
     threads: int
     instructions: float  # of each thread
     waiting: float  # cycles in which a block by itself would stand idle
-    moved_bytes: float  # through the second cache
+    moved_bytes: float  # through L2
     memory_bytes: float = 0  # that the whole launch cannot find in a cache
     busiest_unit: float = 0  # cycles of the shared memory or the tensor cores
     registers: int = 40
     shared_bytes: int = 0
 
     def cycles(self, gpu: Gpu) -> float:
-        resident = min(
+        resident = min(  # blocks: the occupancy
             gpu.blocks_per_multiprocessor,
             gpu.threads_per_multiprocessor // self.threads,
             gpu.registers_per_multiprocessor // (self.threads * round_up(self.registers, 8)),
@@ -70,5 +70,5 @@ def moving(size: float) -> float:
 
 
 def uncached(gpu: Gpu, size: float) -> float:
-    """How many bytes of what an earlier launch wrote have left the second cache."""
+    """How many bytes of what an earlier launch wrote have been evicted from L2."""
     return max(size - gpu.l2_bytes / 2, 0)

@@ -1,4 +1,4 @@
-"""MatMul and Gemm. A constant B is packed; everything else is read however it lies."""
+"""MatMul and Gemm. A constant B is packed; any other operand is read in place, with any strides."""
 
 from __future__ import annotations
 

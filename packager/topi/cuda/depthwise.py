@@ -25,8 +25,8 @@ from packager.topi.cuda.template import CudaTemplate
 from packager.topi.template import Needs
 from packager.topi.window import WindowAxis
 
-_MOST_TAPS = 32  # along a row, as those are written out
-_MOST_WRITTEN_OUT = 9  # taps in all; a larger window loops over its rows
+_MAX_TAPS = 32  # along a row, as those are unrolled
+_MAX_UNROLLED_TAPS = 9  # taps in all; a larger window loops over its rows
 _OTHER_REGISTERS = 24
 _NARROWEST_LOAD = 8  # bytes, if the channels and the registers allow it
 
@@ -43,7 +43,7 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        if not is_packable_conv(node) or node.operands[1].shape[-1] > _MOST_TAPS or is_deep(node):
+        if not is_packable_conv(node) or node.operands[1].shape[-1] > _MAX_TAPS or is_deep(node):
             return None
         return Needs(CHANNELS, {0: CHANNELS}, packed_input=1) if is_depthwise(node) else None
 
@@ -72,7 +72,7 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
 
     def _extents(self, s: DepthwiseSchedule) -> tuple[int, ...]:
         """Of the threads: the batch, the spatial axes, and the channels."""
-        *outer, along = (slide.steps for slide in self._window)
+        *outer, along = (axis.steps for axis in self._window)
         patches, vectors = math.ceil(along / s.columns), self._channels // s.channels
         return self.view(0).shape[0], *outer, patches, vectors
 
@@ -83,7 +83,7 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
 
     @property
     def _rows_at_once(self) -> int:
-        return math.prod(self._taps[:-1]) if math.prod(self._taps) <= _MOST_WRITTEN_OUT else 1
+        return math.prod(self._taps[:-1]) if math.prod(self._taps) <= _MAX_UNROLLED_TAPS else 1
 
     def _registers(self, s: DepthwiseSchedule) -> int:
         loads = self._rows_at_once * (len(self._reach(s.columns)) + self._taps[-1])
@@ -107,7 +107,7 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
         instructions = (
             50 + rows * (4 * reach + taps * (1 + sums)) + sums * self._epilogue.operations
         )
-        # Neighbouring threads find a part of what they share in the first cache.
+        # Neighbouring threads find a part of what they share in L1.
         vectors = rows * (reach + taps) / 2 + s.columns
         moved = vectors * s.channels * self.view(0).buffer.dtype.size
         items = math.prod(self._extents(s))
@@ -129,7 +129,7 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
 
         def add_row(number: Expr) -> None:
             taps = e.unravel(number, self._taps[:-1])
-            row = [slide.source(*at) for slide, *at in zip(outer, steps, taps, strict=True)]
+            row = [axis.source(*at) for axis, *at in zip(outer, steps, taps, strict=True)]
             start = first * along.stride
             pixels = {
                 column: load_or_zero(
@@ -143,9 +143,9 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
                 for column, total in enumerate(sums):
                     k.set(total, e.fma(pixels[along.source(column, tap)], weight, k.get(total)))
 
-        with k.loop(math.prod(self._taps[:-1]) // self._rows_at_once) as turn:
+        with k.loop(math.prod(self._taps[:-1]) // self._rows_at_once) as trip:
             for row in range(self._rows_at_once):
-                add_row(turn * self._rows_at_once + row)
+                add_row(trip * self._rows_at_once + row)
         for column, total in enumerate(sums):
             with k.when(first + column < along.steps):
                 stores[column](k.get(total))

@@ -1,4 +1,4 @@
-"""Takes a template's sums through the operators fused after it, and into memory."""
+"""Applies the operators fused after a template to its sums, and stores them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Store: TypeAlias = Callable[[Expr], None]  # takes a vector of sums
 
 class Epilogue:
     def __init__(self, workload: Workload, axis: int, run: int, finish: Finish) -> None:
-        """Vectors lie along `axis`, within runs of `run`."""
+        """Vectors run along `axis`, within runs of `run`."""
         self._output = FusedOutput(workload, axis, finish)
         self._view = self._output.view
         position = [e.variable(extent) for extent in self._view.shape]

@@ -26,7 +26,7 @@ from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import WARP, register_limit, round_up
-from packager.kernel.gpu.team import MOST_WRITTEN_OUT, Team
+from packager.kernel.gpu.team import MAX_UNROLLED_TRIPS, Team
 from packager.kernel.memory import Buffer, View
 from packager.kernel.sums import serial_terms
 from packager.target import Target
@@ -39,12 +39,12 @@ from packager.topi.cuda.tiles import GemmSchedule, Tiles
 _SIDES = (4, 8, 16, 32, 64, 128)
 _SLICES = (1, 2, 4, 8, 16)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_MOST_STAGES = 5
-_MOST_THREADS = 256
-_MOST_LOADS = 16  # of one operand in one step, for each thread
+_MAX_STAGES = 5
+_MAX_THREADS = 256
+_MAX_LOADS = 16  # of one operand in one step, for each thread
 _OTHER_REGISTERS = 28
 _FULLEST = 0.8  # the share of the registers that an estimate may count on
-_MOST_EARLY_REGISTERS = 24
+_MAX_EARLY_REGISTERS = 24
 _FINISHING_THREADS = 128
 _STEP_INSTRUCTIONS = 16
 _START_INSTRUCTIONS = 80
@@ -82,8 +82,8 @@ class _ThreadBlock:
     unit_cycles: float
 
     @property
-    def is_direct(self) -> bool:
-        return self.a.is_direct and self.b.is_direct
+    def is_async(self) -> bool:
+        return self.a.is_async and self.b.is_async
 
 
 @dataclass(frozen=True)
@@ -125,13 +125,12 @@ class Gemm:
             threads = tiles.unit_threads * slices * (rows // unit[0]) * (columns // unit[1])
             is_least = each == tiles.slice_depths[0] and threads == WARP
             is_too_deep = slices * each >= max(2 * self.depth, tiles.slice_depths[0] + 1)
-            if WARP <= threads <= _MOST_THREADS and (is_least or not is_too_deep):
+            if WARP <= threads <= _MAX_THREADS and (is_least or not is_too_deep):
                 blocks[knobs] = self._block(GemmSchedule(*knobs), threads)
         return {
             knobs: block
             for knobs, block in blocks.items()
-            if max(block.a.loads, block.b.loads) <= _MOST_LOADS
-            and self._spare_registers(block) >= 0
+            if max(block.a.loads, block.b.loads) <= _MAX_LOADS and self._spare_registers(block) >= 0
         }
 
     def _spare_registers(self, block: _ThreadBlock) -> float:
@@ -146,8 +145,8 @@ class Gemm:
         """For the sink's loads, if there is room to start them before the steps; otherwise 0."""
         sink, stores = self.sink, self._stores_per_thread(s)
         needed = sink.width * (sink.column_loads + stores * sink.element_loads)
-        room = min(self._spare_registers(self._block_of(s)), _MOST_EARLY_REGISTERS)
-        return needed if s.splits == 1 and stores <= MOST_WRITTEN_OUT and needed <= room else 0
+        room = min(self._spare_registers(self._block_of(s)), _MAX_EARLY_REGISTERS)
+        return needed if s.splits == 1 and stores <= MAX_UNROLLED_TRIPS and needed <= room else 0
 
     def _block(self, s: GemmSchedule, threads: int) -> _ThreadBlock:
         tiles = self.tiles
@@ -181,7 +180,7 @@ class Gemm:
             tiles, all_steps = math.prod(self._grid(whole)), self._steps(whole.depth, 1)
             fitting = self._gpu.shared_bytes_per_block // block.stage_bytes
             # Loads that are staged through registers are only ever one step ahead.
-            deepest = _MOST_STAGES if block.is_direct else 2
+            deepest = _MAX_STAGES if block.is_async else 2
             # A thread adds its terms one after another, so a long K must be split.
             terms = math.ceil(self.depth / whole.slices)
             run = math.ceil(serial_terms(terms) * whole.slices / whole.depth)  # steps
@@ -202,7 +201,7 @@ class Gemm:
         # The loads of a step are waited for unless the steps before it take as long.
         issuing = block.instructions * max(block.threads / 128, 1)
         step_cycles = max(issuing, block.unit_cycles, cost.moving(moved))
-        ahead = steps_ahead(steps, s.stages) if block.is_direct else 1
+        ahead = steps_ahead(steps, s.stages) if block.is_async else 1
         early = self._early_registers(s)
         waiting = max(cost.MEMORY_CYCLES / ahead - step_cycles, 0) * (steps - ahead)
         if s.splits == 1 and not early and self.sink.column_loads + self.sink.element_loads:

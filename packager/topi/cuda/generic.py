@@ -59,7 +59,7 @@ def _in_vectors(nest: Nest) -> tuple[Nest, e.Expr]:
 
 
 def _read_variable(nest: Nest) -> e.Expr | None:
-    """The axis that the inputs lie along, if a tile in shared memory pays for turning them."""
+    """The inputs' contiguous axis, if transposing them through shared memory pays."""
     read = transposed_variable(nest, nest.variables[-1]) if nest.variables else None
     if read is None or min(read.payload, nest.variables[-1].payload) < _SHORTEST_TRANSPOSED:
         return None
@@ -74,7 +74,7 @@ def _write_transposed(k: GpuKernel, nest: Nest, read: e.Expr) -> None:
     block, thread = k.launch(math.prod(extents), _TILE_ROWS * WARP)
     *position, read_tile, written_tile = e.unravel(block, extents)
     part = nest.substitute(dict(zip(others, position, strict=True)))
-    tile = k.shared([WARP, WARP + 1], nest.buffer.dtype)  # a column too lies in all of the banks
+    tile = k.shared([WARP, WARP + 1], nest.buffer.dtype)  # padded against bank conflicts
     lane, rows = thread % WARP, [thread // WARP + n for n in range(0, WARP, _TILE_ROWS)]
 
     def place(along_read: e.Expr, along_written: e.Expr) -> dict[e.Expr, e.Expr]:

@@ -11,7 +11,7 @@ from packager.kernel.gpu.task_kernel import TaskKernel
 from packager.kernel.memory import View
 from packager.topi.tensor import Routine
 
-_FEWEST_SHARED = 8  # elements of an assignment that are worth a block's barriers
+_MIN_SHARED = 8  # elements of an assignment that are worth a block's barriers
 _REGISTERS = 128  # that a thread may need
 
 
@@ -22,7 +22,7 @@ def write_routine(k: GpuKernel, routine: Routine, outputs: Sequence[View]) -> No
         return kernel
 
     chosen = written(1)
-    if chosen.most_shared >= _FEWEST_SHARED:
+    if chosen.most_shared >= _MIN_SHARED:
         threads = WARP
         while threads < chosen.most_shared and register_limit(k.target, 2 * threads) >= _REGISTERS:
             threads *= 2

@@ -24,7 +24,7 @@ from packager.topi.nest import Nest
 _LONGEST_ALONE = 16  # terms that a thread had better add up by itself
 _BLOCKS = (64, 128, 256, 512, 1024)
 _PARTS = (1, 4, 16, 64, 256)
-_FEWEST_IN_PART = 1024  # terms
+_MIN_IN_PART = 1024  # terms
 _REGISTERS = 64  # that a thread needs, at least
 _SHUFFLE_CYCLES = 30
 
@@ -63,7 +63,7 @@ class Rows:
         return math.prod(variable.payload for variable in self.outer)
 
     @cached_property
-    def _lies_across(self) -> bool:
+    def _are_rows_interleaved(self) -> bool:
         """Whether neighbours in memory belong to different rows, as neighbouring threads must."""
         first = self._terms[0]
         along = smallest_stride(first.body, first.variable)
@@ -100,7 +100,7 @@ class Rows:
                 is_too_wide = team >= 2 * longest
                 is_half_empty = threads > _BLOCKS[0] and self._count * team * 2 <= threads
                 is_too_fine = parts > 1 and (
-                    terms < parts * _FEWEST_IN_PART or blocks > 16 * self.gpu.multiprocessors
+                    terms < parts * _MIN_IN_PART or blocks > 16 * self.gpu.multiprocessors
                 )
                 if not (is_too_wide or is_half_empty or is_too_fine):
                     yield RowSchedule(team, threads, parts)
@@ -111,13 +111,13 @@ class Rows:
         steps = min(team, WARP).bit_length() - 1
         instructions = waiting = moved = 0.0
         for vectors, width, operations in self._passes:
-            turns = math.ceil(vectors / (team * parts))
-            run = size * (teams if self._lies_across else team * width)
-            waste = max(cost.SECTOR / run, 1)
-            instructions += turns * (operations * width + 4 * waste) + 2 * steps + team / WARP
-            waiting += math.ceil(turns / cost.LOADS_IN_FLIGHT) * cost.MEMORY_CYCLES
+            trips = math.ceil(vectors / (team * parts))
+            run = size * (teams if self._are_rows_interleaved else team * width)
+            uncoalesced = max(cost.SECTOR / run, 1)
+            instructions += trips * (operations * width + 4 * uncoalesced) + 2 * steps + team / WARP
+            waiting += math.ceil(trips / cost.LOADS_IN_FLIGHT) * cost.MEMORY_CYCLES
             waiting += steps * _SHUFFLE_CYCLES + cost.BARRIER_CYCLES * (team > WARP)
-            moved += teams * vectors * width * size * waste / parts
+            moved += teams * vectors * width * size * uncoalesced / parts
         blocks = math.ceil(self._count / teams) * parts
         grid = cost.Grid(blocks, threads, instructions, waiting, moved)
         further = len(self.reductions) * (parts > 1)
@@ -140,7 +140,7 @@ class Rows:
             emitter.known[reduction] = team.reduce(emitter, terms)
         nest, flat, width = self._row
         emitter.hoist(nest.value, frozenset(self.outer))
-        for number, is_own in team.turns(flat.payload // width, part, schedule.parts):
+        for number, is_own in team.distribute(flat.payload // width, part, schedule.parts):
             with k.when(is_real & is_own):
                 value = emit_vector(emitter, nest.value, flat, number * width, width)
                 k.store(
@@ -158,7 +158,9 @@ class Rows:
         teams = schedule.threads // schedule.team
         groups = math.ceil(self._count / teams)
         block, thread = k.launch(groups * schedule.parts, schedule.threads)
-        team = Team(k, thread, schedule.threads, schedule.team, teams if self._lies_across else 1)
+        team = Team(
+            k, thread, schedule.threads, schedule.team, teams if self._are_rows_interleaved else 1
+        )
         group, part = e.unravel(block, (groups, schedule.parts))
         number = group * teams + team.number
         row = e.minimum(number, self._count - 1)

@@ -1,4 +1,4 @@
-"""Takes a product's sums from the registers to where they belong."""
+"""Stores a GEMM's accumulators: through the epilogue, or as partial sums."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from packager.topi.cuda.epilogue import Epilogue, Store
 from packager.topi.cuda.tiles import Tiles
 from packager.topi.tensor import Position
 
-_MOST_UNROLLED = 32  # parts of a sum
+_MAX_UNROLLED = 32  # parts of a sum
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Sink:
 
 
 @dataclass(frozen=True)
-class _Output:
+class _OutputVector:
     """One of a thread's vectors."""
 
     place: tuple[Expr, Expr]  # among the rows of its pass
@@ -57,7 +57,7 @@ class _Output:
 
 
 class Finisher:
-    """Turns a block's sums in shared memory, so that slices meet and a warp stores whole rows."""
+    """Passes a block's sums through shared memory, to add the slices and coalesce the stores."""
 
     def __init__(
         self,
@@ -73,21 +73,21 @@ class Finisher:
         self._matrix, top, self._left = origin
         self._rows = tiles.schedule.rows // passes
         self._firsts = [top + part * self._rows for part in range(passes)]
-        self._passes: list[Iterable[_Output]] = list(map(self._outputs, self._firsts))
+        self._passes: list[Iterable[_OutputVector]] = list(map(self._outputs, self._firsts))
 
-    def _outputs(self, first: Expr) -> Iterator[_Output]:
+    def _outputs(self, first: Expr) -> Iterator[_OutputVector]:
         width, (rows, columns) = self._sink.width, self._shape
         vectors = self._tiles.schedule.columns // width
-        for item, is_own in self._team.turns(self._rows * vectors):
+        for item, is_own in self._team.distribute(self._rows * vectors):
             # Beyond the edge, threads store the last element again. With no branch between
-            # them, the loads of all turns are under way at once.
+            # them, the loads of all trips are in flight at once.
             row = e.minimum(first + item // vectors, rows - 1)
             column = e.minimum(self._left // width + item % vectors, columns // width - 1) * width
             store = self._sink.begin(self._team.k, self._matrix, row, column)
-            yield _Output((row - first, column - self._left), is_own, store)
+            yield _OutputVector((row - first, column - self._left), is_own, store)
 
     def load_early(self) -> None:
-        """Start the sink's loads now. A thread must have few enough turns to write them out."""
+        """Start the sink's loads now. A thread must have few enough trips to unroll them."""
         self._passes = [list(outputs) for outputs in self._passes]
 
     def finish(self) -> None:
@@ -95,16 +95,16 @@ class Finisher:
         groups = tiles.groups // len(self._passes)
         for part, (first, outputs) in enumerate(zip(self._firsts, self._passes, strict=True)):
             k.release_shared()
-            board = k.shared((s.slices, self._rows, s.columns + tiles.paddings[2]))
+            staged = k.shared((s.slices, self._rows, s.columns + tiles.paddings[2]))
             for group in range(part * groups, (part + 1) * groups):
                 for row, column, sums in tiles.results(group):
-                    offset = board.offset((tiles.slice, row - part * self._rows, column))
-                    k.store(board.buffer, offset, sums)
+                    offset = staged.offset((tiles.slice, row - part * self._rows, column))
+                    k.store(staged.buffer, offset, sums)
             k.barrier()
             with k.when(first < self._shape[0]):
                 for output in outputs:
                     with k.when(output.is_own):
-                        output.store(total_of(k, board, output.place, self._sink.width))
+                        output.store(total_of(k, staged, output.place, self._sink.width))
 
 
 def total_of(k: GpuKernel, parts: View, position: tuple[Index, ...], width: int) -> Expr:
@@ -114,7 +114,7 @@ def total_of(k: GpuKernel, parts: View, position: tuple[Index, ...], width: int)
     def part(number: Index) -> Expr:
         return k.load(parts.buffer, parts.offset((number, *position)), width)
 
-    if count <= _MOST_UNROLLED:
+    if count <= _MAX_UNROLLED:
         return functools.reduce(operator.add, list(map(part, range(count))))
     total = k.local(part(0))
     blocks = BlockedSums(k, [total], count)

@@ -1,4 +1,4 @@
-"""Brings tiles of a matrix into shared memory, while the block works on earlier ones."""
+"""The software pipeline that loads tiles into shared memory ahead of the steps that use them."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ ALWAYS = e.equal(0, 0)
 
 @dataclass(frozen=True)
 class MatrixOperand:
-    """Matrices of one shape, which need not lie in memory as such."""
+    """Matrices of one shape, which may be implicit, as a convolution's A is."""
 
     buffer: Buffer
     shape: tuple[int, int]
     # Given a matrix, a row and a column: the offset, and whether it is there or stands for zero.
     locate: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]
-    run: int  # neighbours in memory come in runs of a multiple of this
+    run: int  # contiguous runs are a multiple of this long
     stored_bytes: int
-    runs_down: bool = False  # the neighbours are those in a column
-    locating: int = 1  # instructions
+    runs_down: bool = False  # column-major
+    locating: int = 1  # instructions to compute an address
 
     @property
     def width(self) -> int:
@@ -65,22 +65,22 @@ class Staging:
         return math.ceil(math.prod(self.shape) / (self.width * self.threads))
 
     @property
-    def is_direct(self) -> bool:
-        """Whether it goes past the registers."""
+    def is_async(self) -> bool:
+        """Whether `cp.async` moves it, bypassing the registers."""
         is_as_stored = self.dtype is self.operand.buffer.dtype and not self.operand.runs_down
         is_wide = self.width * self.dtype.size >= 4
         return is_as_stored and is_wide and copies_asynchronously(self.target)
 
     @property
     def registers(self) -> int:
-        held = 0 if self.is_direct else math.ceil(self.width * self.operand.buffer.dtype.size / 4)
+        held = 0 if self.is_async else math.ceil(self.width * self.operand.buffer.dtype.size / 4)
         return self.loads * (held + (4 if self.operand.locating > 1 else 2))
 
     @property
     def instructions(self) -> int:
         converts = self.dtype is not self.operand.buffer.dtype
         depositing = 2 + self.width * (converts + self.operand.runs_down)
-        return self.loads * (2 + self.operand.locating + (0 if self.is_direct else depositing))
+        return self.loads * (2 + self.operand.locating + (0 if self.is_async else depositing))
 
     @property
     def moved_bytes(self) -> float:
@@ -94,57 +94,57 @@ class Stager:
     def __init__(
         self,
         k: GpuKernel,
-        plan: Staging,
+        staging: Staging,
         thread: Expr,
         slots: View,
         origin: Callable[[Expr], tuple[Expr, Expr, Expr]],
     ) -> None:
         """`origin` gives the matrix, and the first row and column, of a step's tile."""
-        self._k, self._plan, self._thread, self._slots = k, plan, thread, slots
-        self._origin, self.is_direct = origin, plan.is_direct
-        self._zeros = e.splat(e.const(0, plan.operand.buffer.dtype), plan.width)
-        count = 0 if plan.is_direct else plan.loads
+        self._k, self._staging, self._thread, self._slots = k, staging, thread, slots
+        self._origin, self.is_async = origin, staging.is_async
+        self._zeros = e.splat(e.const(0, staging.operand.buffer.dtype), staging.width)
+        count = 0 if staging.is_async else staging.loads
         self._held: list[Local] = [k.local(self._zeros) for _ in range(count)]
 
     def _places(self) -> Iterator[tuple[int, Expr, Expr]]:
         """Each of this thread's loads: its number, and its row and column in the tile."""
-        plan, (rows, columns) = self._plan, self._plan.shape
-        count = rows * columns // plan.width
-        for load in range(plan.loads):
-            number = self._thread + load * plan.threads
+        staging, (rows, columns) = self._staging, self._staging.shape
+        count = rows * columns // staging.width
+        for load in range(staging.loads):
+            number = self._thread + load * staging.threads
             with self._k.when(number < count):
-                if plan.operand.runs_down:
-                    column, vector = e.unravel(number, (columns, rows // plan.width))
-                    yield load, vector * plan.width, column
+                if staging.operand.runs_down:
+                    column, vector = e.unravel(number, (columns, rows // staging.width))
+                    yield load, vector * staging.width, column
                 else:
-                    row, vector = e.unravel(number, (rows, columns // plan.width))
-                    yield load, row, vector * plan.width
+                    row, vector = e.unravel(number, (rows, columns // staging.width))
+                    yield load, row, vector * staging.width
 
     def fetch(self, step: Expr) -> None:
-        k, plan, operand = self._k, self._plan, self._plan.operand
+        k, staging, operand = self._k, self._staging, self._staging.operand
         (matrix, top, left), slot = self._origin(step), step % self._slots.shape[0]
         for load, row, column in self._places():
             offset, is_there = operand.locate(matrix, top + row, left + column)
             is_there &= (top + row < operand.shape[0]) & (left + column < operand.shape[1])
-            if plan.is_direct:
+            if staging.is_async:
                 destination = (self._slots.buffer, self._slots.offset((slot, row, column)))
-                k.copy_async(destination, (operand.buffer, offset), plan.width, is_there)
+                k.copy_async(destination, (operand.buffer, offset), staging.width, is_there)
                 continue
             k.set(self._held[load], self._zeros)
             with k.when(is_there):
-                k.set(self._held[load], k.load(operand.buffer, offset, plan.width))
+                k.set(self._held[load], k.load(operand.buffer, offset, staging.width))
 
     def deposit(self, slot: Expr) -> None:
         k, slots = self._k, self._slots
         for load, row, column in self._places():
             vector = e.cast(k.get(self._held[load]), slots.buffer.dtype)
-            parts = lanes_of(vector) if self._plan.operand.runs_down else [vector]
+            parts = lanes_of(vector) if self._staging.operand.runs_down else [vector]
             for n, part in enumerate(parts):
                 k.store(slots.buffer, slots.offset((slot, row + n, column)), part)
 
 
 def steps_ahead(steps: int, stages: int) -> int:
-    """For how many steps asynchronous copies are under way. One slot is in use, unless all fit."""
+    """For how many steps asynchronous copies are in flight. One slot is in use, unless all fit."""
     return stages - (steps > stages)
 
 
@@ -154,11 +154,11 @@ class Pipeline:
     def __init__(self, k: GpuKernel, stagers: Sequence[Stager], steps: int, stages: int) -> None:
         self._k, self._steps, self._stages = k, steps, stages
         self._ahead = steps_ahead(steps, stages)
-        self._direct = [stager for stager in stagers if stager.is_direct]
-        self._held = [stager for stager in stagers if not stager.is_direct]
+        self._async = [stager for stager in stagers if stager.is_async]
+        self._held = [stager for stager in stagers if not stager.is_async]
         self._fetch(self._held, e.index(0))
         for early in range(self._ahead):
-            self._fetch(self._direct, e.index(early))
+            self._fetch(self._async, e.index(early))
             k.commit_copies()
 
     def _fetch(self, stagers: Sequence[Stager], step: Expr) -> None:
@@ -178,6 +178,6 @@ class Pipeline:
             self._fetch(self._held, step + 1)
             k.wait_for_copies(self._ahead - 1)
             k.barrier()  # this step has arrived, and the last one's slot is free
-            self._fetch(self._direct, step + self._ahead)
+            self._fetch(self._async, step + self._ahead)
             k.commit_copies()
             yield step % self._stages

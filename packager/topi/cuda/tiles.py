@@ -1,7 +1,7 @@
-"""Multiplies tiles that lie in shared memory, into sums that stay in registers.
+"""Multiplies tiles in shared memory into accumulators, with FMAs or on tensor cores.
 
-A lies along the depth and B along its columns. Rows are padded by one widest access, which
-spreads the rows that a warp reads at once over all of the banks.
+A is contiguous along K, and B along N. Rows are padded by one widest access, to avoid bank
+conflicts.
 """
 
 from __future__ import annotations
@@ -21,19 +21,19 @@ from packager.kernel.memory import View
 from packager.target.description import Gpu
 
 _ZERO = e.const(0, DType.FLOAT32)
-_MMA_LATENCY = 35  # from one product on a tensor core to the next into the same sums
+_MMA_LATENCY = 35  # cycles between two `mma.sync` into the same accumulators
 
 
 @dataclass(frozen=True)
 class GemmSchedule:
     rows: int  # of a block's tile
     columns: int
-    depth: int  # of one step
+    depth: int  # K of one step
     unit_rows: int  # of the tile of a thread, or with tensor cores of a warp
     unit_columns: int
-    slices: int  # groups of threads that share out the depth of each step
+    slices: int  # sliced-K: groups of threads that split each step
     stages: int = 1  # steps that shared memory holds
-    splits: int = 1  # blocks that share out the steps; a further launch adds up their sums
+    splits: int = 1  # split-K: blocks that split the steps; a further launch adds their sums
 
     @property
     def units(self) -> tuple[int, int, int]:
@@ -76,7 +76,7 @@ class Tiles(ABC):
     @staticmethod
     @abstractmethod
     def registers(schedule: GemmSchedule) -> int:
-        """For the sums and their factors."""
+        """For the accumulators and the fragments of A and B."""
 
     @staticmethod
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Winograd's convolution in three launches: into its domain, a product for each point, and back.
+"""Winograd's convolution in three launches: input transform, batched GEMM, output transform.
 
 Further blocks of the first launch screen the tiles, and the last convolves unsafe ones directly.
 """
@@ -33,7 +33,12 @@ from packager.topi.common.cook_toom import (
     transform_output,
     weighted_planes,
 )
-from packager.topi.common.winograd_guard import ChannelReader, Sums, TileScreen, convolve_directly
+from packager.topi.common.winograd_guard import (
+    ChannelReader,
+    TileOutputs,
+    TileScreen,
+    convolve_directly,
+)
 from packager.topi.common.winograd_weights import added_bytes, pack_with_scales
 from packager.topi.cuda import cost
 from packager.topi.cuda.epilogue import Epilogue
@@ -48,7 +53,7 @@ from packager.topi.window import WindowAxis, sources
 
 _LARGEST_IN_HALF = 4  # points along an axis: a larger transform rounds too much
 _THREADS = 128
-_WIDTH = 4  # of the product's stores
+_WIDTH = 4  # of the GEMM's stores
 
 
 class Winograd(GemmTemplate):
@@ -185,8 +190,8 @@ class Winograd(GemmTemplate):
     ) -> None:
         n, corner = self._corner(tile)
         spans = [
-            [slide.source(first, tap) for tap in range(t.size)]
-            for first, (slide, t) in zip(corner, self._axes, strict=True)
+            [axis.source(first, tap) for tap in range(t.size)]
+            for first, (axis, t) in zip(corner, self._axes, strict=True)
         ]
         pixels = [
             load_or_zero(k, self.view(0), (n, channel, *at), width)
@@ -206,8 +211,8 @@ class Winograd(GemmTemplate):
             return e.cast(k.load(buffer, offset + channel, width), DType.FLOAT32)
 
         def each_vector() -> Iterator[ChannelReader]:
-            with k.loop((channels // width + WARP - 1 - warp.member) // WARP) as turn:
-                yield partial(read, (turn * WARP + warp.member) * width)
+            with k.loop((channels // width + WARP - 1 - warp.member) // WARP) as trip:
+                yield partial(read, (trip * WARP + warp.member) * width)
 
         def total(vector: Expr) -> Expr:
             return warp.combined("sum", fold_lanes("sum", vector))
@@ -234,24 +239,24 @@ class Winograd(GemmTemplate):
             is_unsafe |= e.is_nan(fold_lanes("sum", sum(outputs[1:], outputs[0])) * 0)
         held = list(map(k.local, outputs))
         with k.when(is_unsafe):
-            slides = [slide for slide, _ in self._axes]
+            window = [axis for axis, _ in self._axes]
             convolve_directly(
                 k,
                 self._axes,
-                Sums(results.buffer, offset, width),
+                TileOutputs(results.buffer, offset, width),
                 weights.shape[0],
                 lambda point, c: k.load(
                     weights.buffer, weights.locate(e.index(point), c, channel)[0], width
                 ),
                 lambda c, at: load_or_zero(
-                    k, self.view(0), (n, c, *sources(slides, corner, at)), 1
+                    k, self.view(0), (n, c, *sources(window, corner, at)), 1
                 ),
             )
             for number, output in enumerate(held):
                 k.set(output, k.load(results.buffer, offset(number), width))
         steps = itertools.product(*(range(t.outputs) for _, t in self._axes))
         places = [list(map(operator.add, corner, step)) for step in steps]
-        ends = [slide.steps for slide, _ in self._axes]
+        ends = [axis.steps for axis, _ in self._axes]
         nearest = (map(e.minimum, at, [end - 1 for end in ends]) for at in places)
         stores = [self._epilogue.begin(k, (n, channel, *at), width) for at in nearest]
         for at, store, output in zip(places, stores, held, strict=True):

@@ -12,7 +12,7 @@ from packager.kernel.access import guard, reduce
 from packager.kernel.expr import Expr
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Tensor, compute, require
-from packager.topi.window import Geometry, WindowAxis, slides, sources
+from packager.topi.window import Geometry, WindowAxis, sources, window_axes
 
 OVERLAP_ADD = "OverlapAdd"
 _TRAITS = Trait.IMAGE | Trait.WEIGHTS | Trait.HALF_WEIGHTS
@@ -47,7 +47,7 @@ def convolution_window(
     filters, _, *taps = w.shape
     require(filters % group == 0, f"{filters} filters do not divide into {group} groups")
     _require_kernel_and_bias(w, kernel_shape, b, filters)
-    return slides(x.shape[2:], taps, **geometry)
+    return window_axes(x.shape[2:], taps, **geometry)
 
 
 def is_phase_tap(phase_taps: Sequence[int], channel: Expr, tap: Sequence[e.Index]) -> Expr:
@@ -90,7 +90,7 @@ def conv(
         total = reduce("sum", (*taps, depth), term)
         return total if b is None else total + b[f]
 
-    return compute((x.shape[0], filters, *(slide.steps for slide in window)), x.dtype, element)
+    return compute((x.shape[0], filters, *(axis.steps for axis in window)), x.dtype, element)
 
 
 def transposed_window(
@@ -103,8 +103,8 @@ def transposed_window(
 ) -> list[WindowAxis]:
     """The window of the convolution that a ConvTranspose is the transpose of."""
     rank, auto_pad = len(extents), geometry.get("auto_pad", "NOTSET")
-    # `slides` checks the attributes and fills in their defaults.
-    given = slides([0] * rank, taps, **geometry)
+    # `window_axes` checks the attributes and fills in their defaults.
+    given = window_axes([0] * rank, taps, **geometry)
     extra = output_padding or (0,) * rank
     require(len(extra) == rank, f"its output_padding does not fit {rank} spatial axes")
     require(
@@ -112,31 +112,31 @@ def transposed_window(
         f"its output_shape does not fit {rank} spatial axes",
     )
     window = []
-    for axis, (slide, steps) in enumerate(zip(given, extents, strict=True)):
-        full = (steps - 1) * slide.stride + slide.span + extra[axis]
-        before, extent = slide.before, full - slide.before - slide.after
+    for d, (axis, steps) in enumerate(zip(given, extents, strict=True)):
+        full = (steps - 1) * axis.stride + axis.span + extra[d]
+        before, extent = axis.before, full - axis.before - axis.after
         if output_shape or auto_pad.startswith("SAME"):
-            extent = output_shape[axis - rank] if output_shape else steps * slide.stride
+            extent = output_shape[d - rank] if output_shape else steps * axis.stride
             excess = max(full - extent, 0)
             before = excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2
         after = full - extent - before
-        window.append(replace(slide, extent=extent, before=before, after=after, steps=steps))
+        window.append(replace(axis, extent=extent, before=before, after=after, steps=steps))
     return window
 
 
-def _landings(slide: WindowAxis) -> int:
+def _landings(axis: WindowAxis) -> int:
     """How many pairs of a step and a tap can land on one position."""
-    return math.ceil(slide.taps * math.gcd(slide.stride, slide.dilation) / slide.stride)
+    return math.ceil(axis.taps * math.gcd(axis.stride, axis.dilation) / axis.stride)
 
 
-def _landing(slide: WindowAxis, position: Expr, number: Expr) -> tuple[Expr, Expr, Expr]:
-    """Solve `slide.source(step, tap) == position`: whether that solution exists, step, tap."""
-    common = math.gcd(slide.stride, slide.dilation)
-    period, padded = slide.stride // common, position + slide.before
-    first = padded // common * pow(slide.dilation // common, -1, period) % period
+def _landing(axis: WindowAxis, position: Expr, number: Expr) -> tuple[Expr, Expr, Expr]:
+    """Solve `axis.source(step, tap) == position`: whether that solution exists, step, tap."""
+    common = math.gcd(axis.stride, axis.dilation)
+    period, padded = axis.stride // common, position + axis.before
+    first = padded // common * pow(axis.dilation // common, -1, period) % period
     tap = first + number * period
-    step = (padded - first * slide.dilation) // slide.stride - number * (slide.dilation // common)
-    return e.equal(padded % common, 0) & (tap < slide.taps) & e.within(step, slide.steps), step, tap
+    step = (padded - first * axis.dilation) // axis.stride - number * (axis.dilation // common)
+    return e.equal(padded % common, 0) & (tap < axis.taps) & e.within(step, axis.steps), step, tap
 
 
 def _overlap_sum(
@@ -187,16 +187,16 @@ def conv_transpose(
         total = _overlap_sum(window, position, product)
         return total if b is None else total + b[f]
 
-    return compute((x.shape[0], filters, *(slide.extent for slide in window)), x.dtype, element)
+    return compute((x.shape[0], filters, *(axis.extent for axis in window)), x.dtype, element)
 
 
 @operator(OVERLAP_ADD, kind=Kind.STENCIL)
 def overlap_add(x: Tensor, b: Tensor | None = None, *, window: Sequence[WindowAxis]) -> Tensor:
-    """Not ONNX's: the part of a ConvTranspose that is no matrix product.
+    """Not ONNX's: the part of a ConvTranspose that is not a matmul.
 
     The channels of `x` hold all filters for the first tap, then all for the next.
     """
-    kernel = [slide.taps for slide in window]
+    kernel = [axis.taps for axis in window]
     filters = x.shape[1] // math.prod(kernel)
 
     def element(n: Expr, f: Expr, *position: Expr) -> Expr:
@@ -206,7 +206,7 @@ def overlap_add(x: Tensor, b: Tensor | None = None, *, window: Sequence[WindowAx
         total = _overlap_sum(window, position, entry)
         return total if b is None else total + b[f]
 
-    return compute((x.shape[0], filters, *(slide.extent for slide in window)), x.dtype, element)
+    return compute((x.shape[0], filters, *(axis.extent for axis in window)), x.dtype, element)
 
 
 @operator("Col2Im", kind=Kind.STENCIL)
@@ -217,8 +217,8 @@ def col2im(
     block_shape: Sequence[int],
     **geometry: Unpack[Geometry],
 ) -> Tensor:
-    window = slides(image_shape, block_shape, **geometry)
-    blocks, size = [slide.steps for slide in window], math.prod(block_shape)
+    window = window_axes(image_shape, block_shape, **geometry)
+    blocks, size = [axis.steps for axis in window], math.prod(block_shape)
     require(
         x.rank == 3 and x.shape[1] % size == 0 and x.shape[2] == math.prod(blocks),
         f"the input {x.type} does not hold {math.prod(blocks)} blocks of {list(block_shape)}",

@@ -1,4 +1,4 @@
-"""Convolution whose taps the data moves."""
+"""Deformable convolution."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from packager.topi.operators.convolution import convolution_window
 from packager.topi.operators.sampling import Sampler
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Tensor, compute, require
-from packager.topi.window import Geometry, WindowAxis, slides, sources
+from packager.topi.window import Geometry, WindowAxis, sources, window_axes
 
 DEFORMED_PATCHES = "DeformedPatches"
 
@@ -23,8 +23,8 @@ def _deformed(
     x: Tensor, offset: Tensor, mask: Tensor | None, window: Sequence[WindowAxis], offset_group: int
 ) -> Tensor:
     """What each tap sees, as [batch, channel, *tap, *step]."""
-    rank, taps = len(window), [slide.taps for slide in window]
-    steps = [slide.steps for slide in window]
+    rank, taps = len(window), [axis.taps for axis in window]
+    steps = [axis.steps for axis in window]
     require(
         offset_group > 0 and x.shape[1] % offset_group == 0,
         f"{x.shape[1]} channels do not divide into {offset_group} offset groups",
@@ -88,6 +88,6 @@ def deformed_patches(
     offset_group: int = 1,
     **geometry: Unpack[Geometry],
 ) -> Tensor:
-    """Not ONNX's: the part of a DeformConv that is no matrix product."""
-    window = slides(x.shape[2:], kernel_shape, **geometry)
+    """Not ONNX's: the part of a DeformConv that is not a matmul."""
+    window = window_axes(x.shape[2:], kernel_shape, **geometry)
     return _deformed(x, offset, mask, window, offset_group)

@@ -21,7 +21,7 @@ _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 @dataclass(frozen=True)
 class Equation:
-    """With its ellipses spelled out. An axis of one element broadcasts."""
+    """With its ellipses expanded. An axis of one element broadcasts."""
 
     inputs: tuple[Labels, ...]
     output: Labels

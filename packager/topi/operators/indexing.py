@@ -1,4 +1,4 @@
-"""Operators that read at positions which the data gives."""
+"""Gathers: operators that read at data-dependent indices."""
 
 from __future__ import annotations
 

@@ -141,7 +141,7 @@ def local_response_normalization(
 
 
 def _statistics_axes(x: Tensor, spatial: int, parameters: Sequence[Tensor]) -> range:
-    """The axes of `x` that a BatchNormalization's parameters lie along."""
+    """The axes of `x` that a BatchNormalization's parameters vary along."""
     axes = range(1, min(2, x.rank) if spatial else x.rank)
     shape = tuple(x.shape[axis] for axis in axes) or (1,)
     require(all(t.shape == shape for t in parameters), f"its statistics do not fit {x.type}")

@@ -14,7 +14,7 @@ from packager.kernel.expr import Expr, Index
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Tensor, compute, require, table
 
-_Block: TypeAlias = Callable[[Index], Expr]  # its bytes, by their offsets
+_BlockBytes: TypeAlias = Callable[[Index], Expr]  # its bytes, by their offsets
 
 _ELEMENTS = 32
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -27,17 +27,17 @@ def _real(value: Expr) -> Expr:
     return e.cast(value, DType.FLOAT32)
 
 
-def _half(block: _Block, start: int) -> Expr:
+def _half(block: _BlockBytes, start: int) -> Expr:
     low, high = (e.cast(block(start + n), DType.UINT16) for n in range(2))
     return _real(e.bitcast(low | high << 8, DType.FLOAT16))
 
 
-def _four_bits(block: _Block, start: int, j: Expr) -> Expr:
+def _four_bits(block: _BlockBytes, start: int, j: Expr) -> Expr:
     """The low halves of 16 bytes come first, then their high halves."""
     return block(start + j % 16) >> e.cast(j // 16 * 4, DType.UINT8) & 15
 
 
-def _five_bits(block: _Block, start: int, j: Expr) -> Expr:
+def _five_bits(block: _BlockBytes, start: int, j: Expr) -> Expr:
     top = block(start + j // 8) >> e.cast(j % 8, DType.UINT8) & 1
     return _four_bits(block, start + 4, j) | top << 4
 
@@ -51,7 +51,7 @@ def _look_up(entries: Sequence[float], code: Expr) -> Expr:
 
 
 # The bytes of a block, and its element j.
-_FORMATS: Mapping[str, tuple[int, Callable[[_Block, Expr], Expr]]] = {
+_FORMATS: Mapping[str, tuple[int, Callable[[_BlockBytes, Expr], Expr]]] = {
     "gguf:q4_0": (18, lambda b, j: _half(b, 0) * (_real(_four_bits(b, 2, j)) - 8)),
     "gguf:q4_1": (20, lambda b, j: _half(b, 0) * _real(_four_bits(b, 4, j)) + _half(b, 2)),
     "gguf:q5_0": (22, lambda b, j: _half(b, 0) * (_real(_five_bits(b, 2, j)) - 16)),

@@ -14,14 +14,14 @@ from packager.kernel.maths.power import power
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Position, Tensor, compute, require
 from packager.topi.wide_sums import from_sum
-from packager.topi.window import Geometry, WindowAxis, slides, sources
+from packager.topi.window import Geometry, WindowAxis, sources, window_axes
 
 
 def _window(
     x: Tensor, kernel_shape: Sequence[int], ceil_mode: int, geometry: Geometry
 ) -> tuple[WindowAxis, ...]:
     require(x.rank > 2, f"the input {x.type} has no spatial axis")
-    return slides(x.shape[2:], kernel_shape, ceil_mode=ceil_mode, **geometry)
+    return window_axes(x.shape[2:], kernel_shape, ceil_mode=ceil_mode, **geometry)
 
 
 def _pooled(
@@ -38,11 +38,11 @@ def _pooled(
         value = term((*i[:2], *at))
         return guard(e.all_of(map(e.within, at, x.shape[2:])), value, identity(kind, value.dtype))
 
-    return reduce(kind, [slide.taps for slide in window], tap_term)
+    return reduce(kind, [axis.taps for axis in window], tap_term)
 
 
 def _pooled_shape(x: Tensor, window: Sequence[WindowAxis]) -> tuple[int, ...]:
-    return (*x.shape[:2], *(slide.steps for slide in window))
+    return (*x.shape[:2], *(axis.steps for axis in window))
 
 
 def _from_window_sums(
@@ -58,7 +58,7 @@ def _from_window_sums(
 
         return compute(_pooled_shape(x, window), x.dtype.arithmetic, element)
 
-    taps = math.prod(slide.taps for slide in window)
+    taps = math.prod(axis.taps for axis in window)
     return from_sum(x, taps, sums, finish, may_underflow=may_underflow, dtype=x.dtype)
 
 
@@ -67,10 +67,10 @@ def averaged_count(
 ) -> Expr:
     """An average's divisor. What `ceil_mode` adds beyond the padding never counts."""
     count = e.index(1)
-    for slide, step in zip(window, steps, strict=True):
-        low = -slide.before if count_include_pad else 0
-        high = slide.extent + (slide.after if count_include_pad else 0)
-        first, stop = slide.taps_between(step, low, high)
+    for axis, step in zip(window, steps, strict=True):
+        low = -axis.before if count_include_pad else 0
+        high = axis.extent + (axis.after if count_include_pad else 0)
+        first, stop = axis.taps_between(step, low, high)
         count = count * (stop - first)
     return count
 
@@ -112,7 +112,7 @@ def average_pool(
     **geometry: Unpack[Geometry],
 ) -> Tensor:
     window = _window(x, kernel_shape, ceil_mode, geometry)
-    is_dilated = any(slide.dilation > 1 for slide in window)
+    is_dilated = any(axis.dilation > 1 for axis in window)
     overhangs = (s.source(s.steps - 1, s.taps - 1) >= s.extent + s.after for s in window)
     require(
         not (count_include_pad and x.size and is_dilated and any(overhangs)),

@@ -1,4 +1,4 @@
-"""Linear quantisation, and the products of quantised tensors."""
+"""Linear quantisation, and quantised matmul and convolution."""
 
 from __future__ import annotations
 

@@ -66,8 +66,8 @@ def _activations(
     return functions
 
 
-class _Settings(TypedDict, total=False):
-    """The keywords that go to `_Layer` as they are."""
+class _LayerAttributes(TypedDict, total=False):
+    """The keywords that go to `_RecurrentLayer` as they are."""
 
     check: Required[Check]
     hidden_size: int
@@ -77,7 +77,7 @@ class _Settings(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _RecurrentLayer:
     """What the three operators share."""
 
     x: Tensor
@@ -103,14 +103,14 @@ class _Layer:
         require_one_of("layout", self.layout, (0, 1))
         require(x.rank == r.rank == 3, f"its X and R are {x.type} and {r.type}, not of rank 3")
         require(self.clip is None or self.clip >= 0, "its clip must not be negative")
-        ways, size = len(_BACKWARDS[self.direction]), self.hidden_size or r.shape[2]
+        directions, size = len(_BACKWARDS[self.direction]), self.hidden_size or r.shape[2]
         steps, batch, rows = x.shape[self.layout], x.shape[1 - self.layout], self.gates * size
-        state = self.ordered([ways], batch, size)
+        state = self.ordered([directions], batch, size)
         for name, tensor, shape in (
-            ("X", None if self.w else x, (*x.shape[:2], ways * rows)),
-            ("W", self.w, (ways, rows, x.shape[2])),
-            ("R", r, (ways, rows, size)),
-            ("B", self.b, (ways, 2 * rows)),
+            ("X", None if self.w else x, (*x.shape[:2], directions * rows)),
+            ("W", self.w, (directions, rows, x.shape[2])),
+            ("R", r, (directions, rows, size)),
+            ("B", self.b, (directions, 2 * rows)),
             *(("initial state", tensor, state) for tensor in self.initial),
         ):
             _require_type(name, tensor, TensorType(x.dtype, shape))
@@ -118,25 +118,27 @@ class _Layer:
             self.sequence_lens is None or self.sequence_lens.shape == (batch,),
             "it needs one length for each sequence",
         )
-        shapes = [self.ordered([steps, ways], batch, size), *[state] * len(self.initial)]
+        shapes = [self.ordered([steps, directions], batch, size), *[state] * len(self.initial)]
         return tuple(TensorType(x.dtype, shape) for shape in shapes)
 
     def routine(
-        self, cell: Callable[[_Step], None], activations: Sequence[_Activation], each: int
+        self, cell: Callable[[_TimeStep], None], activations: Sequence[_Activation], each: int
     ) -> Routine:
         """`cell` advances the states by one step, with `each` activations of its own."""
         types = self.types()
-        ways = self.r.shape[0]
-        require(len(activations) >= ways * each, f"it needs {ways * each} activations")
+        directions = self.r.shape[0]
+        require(len(activations) >= directions * each, f"it needs {directions * each} activations")
 
         def write(k: Kernel, outputs: Sequence[View]) -> None:
-            task, sequence = k.parallel(ways, self.x.shape[1 - self.layout])
+            task, sequence = k.parallel(directions, self.x.shape[1 - self.layout])
             size, dtype = self.r.shape[2], self.x.dtype.arithmetic
             states = [k.scratch([size], dtype) for _ in self.initial]
-            for way in range(ways):
-                with k.when(e.equal(task, way)):
-                    own = activations[way * each : (way + 1) * each]
-                    _Run(k, self, way, sequence, states, own).write(cell, outputs)
+            for direction_index in range(directions):
+                with k.when(e.equal(task, direction_index)):
+                    own = activations[direction_index * each : (direction_index + 1) * each]
+                    _SequencePass(k, self, direction_index, sequence, states, own).write(
+                        cell, outputs
+                    )
 
         return Routine(types, write)
 
@@ -147,28 +149,28 @@ def _require_type(name: str, tensor: Tensor | None, wanted: TensorType) -> None:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _SequencePass:
     """One sequence in one direction."""
 
     k: Kernel
-    layer: _Layer
-    way: int
+    layer: _RecurrentLayer
+    direction_index: int
     sequence: Expr
     states: Sequence[View]
     activations: Sequence[_Activation]
 
-    def write(self, cell: Callable[[_Step], None], outputs: Sequence[View]) -> None:
+    def write(self, cell: Callable[[_TimeStep], None], outputs: Sequence[View]) -> None:
         k, layer, states = self.k, self.layer, self.states
         steps, length = layer.x.shape[layer.layout], self._length()
         hidden = from_view(states[0])
         for state, initial in zip(states, layer.initial, strict=True):
             self._start(state, initial)
         with k.loop(length) as step:
-            time = length - 1 - step if _BACKWARDS[layer.direction][self.way] else step
-            cell(_Step(self, time))
-            self._give(outputs[0], [time], hidden.__getitem__)
+            time = length - 1 - step if _BACKWARDS[layer.direction][self.direction_index] else step
+            cell(_TimeStep(self, time))
+            self._store(outputs[0], [time], hidden.__getitem__)
         with k.loop(steps, length) as time:
-            self._give(outputs[0], [time], lambda _: e.index(0))
+            self._store(outputs[0], [time], lambda _: e.index(0))
         for output, state in zip(outputs[1:], states, strict=False):
             self._finish(output, from_view(state), length)
 
@@ -181,22 +183,22 @@ class _Run:
         return read(self.k, e.clamp(guard(is_valid, length, 0), 0, steps))
 
     def _at(self, time: Sequence[Expr], unit: Expr) -> Position:
-        return self.layer.ordered([*time, self.way], self.sequence, unit)
+        return self.layer.ordered([*time, self.direction_index], self.sequence, unit)
 
     def _start(self, state: View, initial: Tensor | None) -> None:
         fill(self.k, state, lambda unit: initial[self._at((), unit)] if initial else e.index(0))
 
     def _finish(self, output: View, state: Tensor, length: Expr) -> None:
         """An empty sequence ends in zeros, as in onnxruntime."""
-        self._give(output, (), lambda unit: e.select(length > 0, state[unit], 0))
+        self._store(output, (), lambda unit: e.select(length > 0, state[unit], 0))
 
-    def _give(self, output: View, time: Sequence[Expr], element: Callable[[Expr], Expr]) -> None:
+    def _store(self, output: View, time: Sequence[Expr], element: Callable[[Expr], Expr]) -> None:
         assign(self.k, output, output.shape[-1:], lambda i: Write(self._at(time, i), element(i)))
 
 
 @dataclass(frozen=True)
-class _Step:
-    run: _Run
+class _TimeStep:
+    run: _SequencePass
     time: Expr
 
     @property
@@ -227,16 +229,16 @@ class _Step:
             return x[run.layer.ordered([self.time], run.sequence, i)]
 
         if w is None:
-            return self._biased(given(run.way * rows + row), row)
+            return self._biased(given(run.direction_index * rows + row), row)
         return self._biased(
-            reduce("sum", w.shape[2:], lambda i: given(i) * w[run.way, row, i]), row
+            reduce("sum", w.shape[2:], lambda i: given(i) * w[run.direction_index, row, i]), row
         )
 
     def from_state(self, state: Tensor, gate: e.Index, unit: Expr) -> Expr:
         """A state times R, with its bias."""
-        r, way = self.run.layer.r, self.run.way
+        r, direction_index = self.run.layer.r, self.run.direction_index
         row = gate * r.shape[2] + unit
-        total = reduce("sum", r.shape[2:], lambda i: state[i] * r[way, row, i])
+        total = reduce("sum", r.shape[2:], lambda i: state[i] * r[direction_index, row, i])
         return self._biased(total, r.shape[1] + row)
 
     def sums(self, gates: int) -> Tensor:
@@ -246,7 +248,7 @@ class _Step:
 
     def _biased(self, total: Expr, position: Expr) -> Expr:
         b = self.run.layer.b
-        return total if b is None else total + b[self.run.way, position]
+        return total if b is None else total + b[self.run.direction_index, position]
 
 
 @operator("RNN", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
@@ -261,13 +263,13 @@ def rnn(
     activations: Sequence[str] = ("Tanh",) * 2,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
-    **settings: Unpack[_Settings],
+    **settings: Unpack[_LayerAttributes],
 ) -> Routine:
-    def cell(step: _Step) -> None:
+    def cell(step: _TimeStep) -> None:
         sums = step.sums(1)
         step.update(0, lambda unit: step.activate(0, sums[0, unit]))
 
-    layer = _Layer(x, w, r, b, sequence_lens, [initial_h], 1, **settings)
+    layer = _RecurrentLayer(x, w, r, b, sequence_lens, [initial_h], 1, **settings)
     return layer.routine(cell, _activations(activations, activation_alpha, activation_beta), 1)
 
 
@@ -284,9 +286,9 @@ def gru(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     linear_before_reset: int = 0,
-    **settings: Unpack[_Settings],
+    **settings: Unpack[_LayerAttributes],
 ) -> Routine:
-    def cell(step: _Step) -> None:
+    def cell(step: _TimeStep) -> None:
         (hidden,), sums = step.states, step.sums(2)
         gates = step.vector(lambda *i: step.activate(0, sums[i]), 2)  # update and reset
         source = hidden if linear_before_reset else step.vector(lambda i: gates[1, i] * hidden[i])
@@ -301,7 +303,7 @@ def gru(
             0, lambda i: (1 - gates[0, i]) * step.activate(1, proposed[i]) + gates[0, i] * hidden[i]
         )
 
-    layer = _Layer(x, w, r, b, sequence_lens, [initial_h], 3, **settings)
+    layer = _RecurrentLayer(x, w, r, b, sequence_lens, [initial_h], 3, **settings)
     return layer.routine(cell, _activations(activations, activation_alpha, activation_beta), 2)
 
 
@@ -320,27 +322,30 @@ def lstm(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     input_forget: int = 0,
-    **settings: Unpack[_Settings],
+    **settings: Unpack[_LayerAttributes],
 ) -> Routine:
-    def cell(step: _Step) -> None:
-        memory, sums = step.states[1], step.sums(4)
+    def cell(step: _TimeStep) -> None:
+        cell_state, sums = step.states[1], step.sums(4)
 
         def gate(number: int, unit: Expr) -> Expr:
             """Input, output or forget."""
             total = sums[number, unit]
             if peepholes is not None:
-                total += peepholes[step.run.way, number * memory.size + unit] * memory[unit]
+                total += (
+                    peepholes[step.run.direction_index, number * cell_state.size + unit]
+                    * cell_state[unit]
+                )
             return step.activate(0, total)
 
         def remembered(unit: Expr) -> Expr:
             kept = 1 - gate(0, unit) if input_forget else gate(2, unit)
-            return kept * memory[unit] + gate(0, unit) * step.activate(1, sums[3, unit])
+            return kept * cell_state[unit] + gate(0, unit) * step.activate(1, sums[3, unit])
 
         step.update(1, remembered)
-        # The memory itself is not clipped, as in onnxruntime.
-        step.update(0, lambda unit: gate(1, unit) * step.run.activations[2](memory[unit]))
+        # The cell state itself is not clipped, as in onnxruntime.
+        step.update(0, lambda unit: gate(1, unit) * step.run.activations[2](cell_state[unit]))
 
-    layer = _Layer(x, w, r, b, sequence_lens, [initial_h, initial_c], 4, **settings)
+    layer = _RecurrentLayer(x, w, r, b, sequence_lens, [initial_h, initial_c], 4, **settings)
     routine = layer.routine(cell, _activations(activations, activation_alpha, activation_beta), 3)
     _require_type("P", peepholes, TensorType(x.dtype, (r.shape[0], 3 * r.shape[2])))
     return routine

@@ -36,8 +36,8 @@ from packager.topi.tensor import (
     table,
 )
 
-_MOST_UNROLLED_TAPS = 4
-_MOST_BLENDED_AXES = 3  # in one kernel, whose reads multiply with each axis
+_MAX_UNROLLED_TAPS = 4
+_MAX_BLENDED_AXES = 3  # in one kernel, whose reads multiply with each axis
 _CHUNK = 1 << 16  # positions that numpy works on at once
 _HALF = Fraction(1, 2)
 _WHOLE = (Fraction(0), Fraction(1))
@@ -212,10 +212,10 @@ def stretches(
 
 def passes_of(changes: Sequence[Stretch], mode: str) -> list[Sequence[Stretch]]:
     """The axes of each kernel. Those that shrink go first, so no result outgrows both ends."""
-    if mode == "nearest" or len(changes) <= _MOST_BLENDED_AXES:
+    if mode == "nearest" or len(changes) <= _MAX_BLENDED_AXES:
         return [changes]
     ordered = sorted(changes, key=lambda stretch: Fraction(stretch.new, stretch.old or 1))
-    return [ordered[n : n + _MOST_BLENDED_AXES] for n in range(0, len(ordered), _MOST_BLENDED_AXES)]
+    return [ordered[n : n + _MAX_BLENDED_AXES] for n in range(0, len(ordered), _MAX_BLENDED_AXES)]
 
 
 def _triangle(distance: Expr) -> Expr:
@@ -318,7 +318,7 @@ def _resampled(
         def term(tap: Expr) -> tuple[Expr, Expr]:
             return e.cast(picked(tap), dtype), weight(tap, i[axis])
 
-        if not 0 < taps.count <= _MOST_UNROLLED_TAPS:
+        if not 0 < taps.count <= _MAX_UNROLLED_TAPS:
             return reduce("sum", [taps.count], lambda tap: e.binary("mul", *term(tap)))
         total = e.binary("mul", *term(first))
         for tap in range(1, taps.count):

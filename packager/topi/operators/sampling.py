@@ -1,4 +1,4 @@
-"""Operators that interpolate at coordinates which the data gives.
+"""Operators that interpolate at data-dependent coordinates.
 
 Every position is clamped once it is an integer, so no coordinate can reach outside the input.
 """
@@ -17,7 +17,7 @@ from packager.kernel.expr import Expr
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Position, Tensor, compute, require, require_one_of
 
-_MOST_UNROLLED_TAPS = 16
+_MAX_UNROLLED_TAPS = 16
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
 _CUBIC_A = -0.75
 
@@ -52,7 +52,7 @@ class Sampler:
         return clamped_index(at, 0, extent - 1), is_inside, weight
 
     def _weight(self, fraction: Expr, step: Expr) -> Expr:
-        """Of the pixel that lies `step` after the one below the coordinate."""
+        """Of the pixel that is `step` after the one below the coordinate."""
         if self.taps == 2:
             return e.select(step > 0, fraction, 1 - fraction)
         distance = abs(e.cast(step, fraction.dtype) - fraction)
@@ -80,7 +80,7 @@ class Sampler:
             weight: Expr = functools.reduce(Expr.__mul__, weights)
             return e.cast(value, weight.dtype) * weight
 
-        if self.taps ** len(at) > _MOST_UNROLLED_TAPS:
+        if self.taps ** len(at) > _MAX_UNROLLED_TAPS:
             return reduce("sum", [self.taps] * len(at), term)
         corners = itertools.product(map(e.index, range(self.taps)), repeat=len(at))
         return functools.reduce(Expr.__add__, itertools.starmap(term, corners))

@@ -1,4 +1,4 @@
-"""Operators that write at positions which the data gives.
+"""Scatters: operators that write at data-dependent indices.
 
 Each task owns a part of the output and applies its updates in order, so the last of several
 writes to one element wins, whatever the number of threads.
@@ -34,7 +34,7 @@ from packager.topi.tensor import (
     placed,
     require,
 )
-from packager.topi.window import slides
+from packager.topi.window import window_axes
 
 _Combine: TypeAlias = Callable[[Expr, Expr], Expr]
 # For a position among the updates: whether its index is valid, and the position in the output.
@@ -189,11 +189,11 @@ def max_unpool(
 ) -> Routine:
     require_integers(indices)
     require(indices.shape == x.shape, f"the indices {indices.type} do not fit the input {x.type}")
-    # `slides` checks the attributes and fills in their defaults.
-    window = slides([0] * (x.rank - 2), kernel_shape, strides=strides, pads=pads)
+    # `window_axes` checks the attributes and fills in their defaults.
+    window = window_axes([0] * (x.rank - 2), kernel_shape, strides=strides, pads=pads)
     extents = [
-        (steps - 1) * slide.stride + slide.taps - slide.before - slide.after
-        for steps, slide in zip(x.shape[2:], window, strict=True)
+        (steps - 1) * axis.stride + axis.taps - axis.before - axis.after
+        for steps, axis in zip(x.shape[2:], window, strict=True)
     ]
     zeros = compute(output_shape or (*x.shape[:2], *extents), x.dtype, lambda *_: e.index(0))
     require(zeros.rank == x.rank, f"its output_shape does not fit the input {x.type}")

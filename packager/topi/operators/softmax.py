@@ -24,7 +24,7 @@ def softmax_axes(rank: int, opset: int, axis: int | None) -> list[int]:
     return [normalize_axis(-1 if axis is None else axis, rank)]
 
 
-def _less_peak(x: Tensor, axes: Sequence[int]) -> Tensor:
+def _minus_max(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = reduced("max", x, axes, x.__getitem__)
     return compute(x.shape, x.dtype.arithmetic, lambda *i: x[i] - peak[i])
 
@@ -33,16 +33,16 @@ def _less_peak(x: Tensor, axes: Sequence[int]) -> Tensor:
 def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
     """A subnormal term is lost in the sum, which is at least 1, but counts in its own result."""
     axes = softmax_axes(x.rank, opset, axis)
-    lowered = _less_peak(x, axes)
+    lowered = _minus_max(x, axes)
     total = reduced("sum", x, axes, lambda i: mathlib.flushed_exp(lowered[i]))
     return compute(x.shape, x.dtype, lambda *i: mathlib.exp(lowered[i]) * (1 / total[i]))
 
 
 @operator("LogSoftmax", kind=Kind.REDUCTION, traits=Trait.SOFTMAX)
 def log_softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
-    """The peak's term of 1 stays out of the sum, or a near certainty would round to log(1)."""
+    """The maximum's term of 1 stays out of the sum, or a near certainty would round to log(1)."""
     axes = softmax_axes(x.rank, opset, axis)
-    lowered = _less_peak(x, axes)
+    lowered = _minus_max(x, axes)
 
     def is_peak(i: Position) -> Expr:
         return e.equal(lowered[i], 0)

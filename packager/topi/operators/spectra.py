@@ -31,8 +31,8 @@ from packager.topi.tensor import (
     table,
 )
 
-_RUN = 16  # lines that are transformed side by side, as the lanes of vectors
-_MOST_SIDE_BY_SIDE = 1 << 16  # samples
+_RUN = 16  # lines that are transformed together, as the lanes of vectors
+_MAX_VECTORISED_SAMPLES = 1 << 16  # samples
 _FINE_ROOTS = 1 << 11
 
 
@@ -75,7 +75,7 @@ def _roots(length: int, inverse: bool) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Transform:
+class _Fft:
     """Stockham's FFT for any length, in double precision.
 
     A stage's cost grows with its radix, so a length that is a large prime takes quadratic time.
@@ -100,7 +100,7 @@ class _Transform:
         lines = math.prod(self._lines)
         work = 8 * lines * self.length * sum(_radices(self.length))
         roots = _roots(self.length, self.inverse)
-        run = _RUN if self.length * _RUN <= _MOST_SIDE_BY_SIDE else 1
+        run = _RUN if self.length * _RUN <= _MAX_VECTORISED_SAMPLES else 1
         for box in tasks(k, [lines], work, run=run):
             self._write_lines(k, outputs[0], box, roots)
 
@@ -186,7 +186,7 @@ def dft(
     shape = [*x.shape[:-1], 1 if is_to_real else 2]
     shape[along] = length // 2 + 1 if onesided and not inverse else length
     result = TensorType(x.dtype, tuple(shape))
-    return _Transform(result, along, length, sample, bool(inverse)).routine()
+    return _Fft(result, along, length, sample, bool(inverse)).routine()
 
 
 @operator("STFT", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
@@ -218,7 +218,7 @@ def stft(
         return value if window is None else value * e.cast(window[step], DType.FLOAT64)
 
     shape = (batch, (samples - length) // hop + 1, length // 2 + 1 if onesided else length, 2)
-    return _Transform(TensorType(x.dtype, shape), 2, length, sample).routine()
+    return _Fft(TensorType(x.dtype, shape), 2, length, sample).routine()
 
 
 @operator("MelWeightMatrix", kind=Kind.STENCIL)

@@ -1,4 +1,4 @@
-"""Deep products of equal values, whose roundings all go the same way."""
+"""Deep GEMMs of equal values, whose roundings all go the same way."""
 
 import numpy as np
 from support import Net
@@ -34,7 +34,7 @@ def whole_image(net):
 
 
 def dilated(net):
-    """Each tap is a short product of its own."""
+    """Each tap is a short GEMM of its own."""
     return _equal_values(net, "Conv", (1, 7, 201, 201), (2, 7, 100, 100), 70_000, dilations=[2, 2])
 
 

@@ -1,12 +1,12 @@
-"""A deep product is summed in blocks, by every level, template and schedule."""
+"""A deep GEMM is summed in blocks, by every level, template and schedule."""
 
 import random
 from functools import partial
 
-import deep_products
+import deep_gemms
 import numpy as np
 import pytest
-from deep_products import check_deep
+from deep_gemms import check_deep
 from support import LEVELS, RUNNABLE_TARGETS, Net, run, slow_unless
 from template_cases import forcing
 
@@ -20,11 +20,11 @@ from template_cases import forcing
     ],
 )
 def test_equal_values_add_up(target, level):
-    check_deep(partial(run, target=target, opt_level=level), *deep_products.ALL)
+    check_deep(partial(run, target=target, opt_level=level), *deep_gemms.ALL)
 
 
 def wide_matmul(net):
-    return deep_products.matmul(net, rows=17, columns=64)
+    return deep_gemms.matmul(net, rows=17, columns=64)
 
 
 @pytest.mark.parametrize("seed", [slow_unless(seed == 0, seed) for seed in range(6)])
@@ -33,8 +33,8 @@ def wide_matmul(net):
     [
         ("dense", wide_matmul),
         ("dense_blocked", wide_matmul),
-        ("pointwise", deep_products.pointwise),
-        ("direct", deep_products.whole_image),
+        ("pointwise", deep_gemms.pointwise),
+        ("direct", deep_gemms.whole_image),
     ],
 )
 def test_with_any_schedule(algorithm, case, seed):
@@ -65,7 +65,7 @@ def test_an_infinity_outlasts_later_blocks(level):
 
 
 def test_a_long_running_total(device):
-    net, x = Net(), np.full((2, deep_products.DEPTH), 0.7, np.float32)
+    net, x = Net(), np.full((2, deep_gemms.DEPTH), 0.7, np.float32)
     y = net.op("CumSum", net.input("x", x), net.const(1, np.int64))
     result = run(net.model(y), net.feeds, **device)
     np.testing.assert_allclose(result.outputs[y], x.astype(np.float64).cumsum(1), rtol=1e-6)
