@@ -24,7 +24,7 @@ from support import LEVELS, Net, assert_close, check, run
 
 import packager
 from benchmarks import build_memory
-from packager.emit import forms
+from packager.emit import output_formats
 from packager.ir import limits
 from packager.ir.limits import Limit
 from packager.plan import address_space, code
@@ -171,7 +171,7 @@ def test_the_docs_state_every_limit():
         if isinstance(limit, Limit):
             assert stated[limit.name] == str(limit)
     assert f"{limits.MOST_GROWTH} bytes and {limits.WORK_PER_BYTE} operations" in page
-    assert f"At most {forms._MOST_EMBEDDED_BYTES / 1e9} GB" in page
+    assert f"At most {output_formats._MOST_EMBEDDED_BYTES / 1e9} GB" in page
     assert f"{address_space._LARGEST_TOTAL / 2**30} GiB together" in page
     assert f"At most {code._MOST_ARGUMENTS} inputs" in page
     times, beside = build_memory.TIMES_THE_WEIGHTS, build_memory.BESIDE_THEM // 10**6
