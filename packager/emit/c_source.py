@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from packager.plan.plan import Plan, Port, Variant
-from packager.runtime.manifest import LIBRARY_MARK, c_bytes
+from packager.runtime.manifest import LIBRARY_MARK
 from packager.support.resources import MARK, RUNTIME_C, fill_template
 from packager.target import Gpu
 
@@ -190,7 +190,7 @@ def _braces(items: Iterable[object]) -> str:
 
 
 def _string(text: str) -> str:
-    return _literal(c_bytes(text))
+    return _literal(text.encode(errors="backslashreplace").replace(b"\0", b"\\0"))
 
 
 def _literal(content: bytes) -> str:

@@ -63,8 +63,9 @@ def _variant(variant: Variant) -> dict[str, object]:
 
 def _work(variant: Variant) -> dict[str, object]:
     nodes, flow = [_node(step) for step in variant.steps], variant.dataflow
-    if flow is None:
-        return {"nodes": nodes}
+    if flow is None:  # a plan with no graph behind it, such as bench's probe
+        no_flow: dict[str, object] = {"reads": [], "writes": [], "after": []}
+        return {"nodes": [node | no_flow for node in nodes], "buffers": [], "tensors": []}
     return {
         "nodes": [node | vars(step) for node, step in zip(nodes, flow.steps, strict=True)],
         "buffers": [vars(buffer) for buffer in flow.buffers],

@@ -8,8 +8,7 @@ import sys
 import unicodedata
 
 from packager.errors import PackagerError
-
-_MAX_LENGTH = 200  # leaves room in a file name of 255 bytes
+from packager.runtime.manifest import MAX_NAME_LENGTH, is_bundle_name
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
@@ -59,10 +58,10 @@ _CLASHES = {
 def default_name(stem: str) -> str:
     """Return a valid name that is as close as can be to a file's stem."""
     letters = (c for c in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(c))
-    name = re.sub(r"[^A-Za-z0-9_]", "_", "".join(letters)).lstrip("_")[:_MAX_LENGTH]
+    name = re.sub(r"[^A-Za-z0-9_]", "_", "".join(letters)).lstrip("_")[:MAX_NAME_LENGTH]
     if not name:
         return "model"
-    return f"model_{name}"[:_MAX_LENGTH] if _fault(name) else name
+    return f"model_{name}"[:MAX_NAME_LENGTH] if _fault(name) else name
 
 
 def check_name(name: str) -> None:
@@ -76,10 +75,10 @@ def check_name(name: str) -> None:
 
 
 def _fault(name: str) -> str | None:
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+    if len(name) > MAX_NAME_LENGTH:
+        return f"is longer than {MAX_NAME_LENGTH} characters"
+    if not is_bundle_name(name):
         return "is not a C identifier that starts with a letter"
-    if len(name) > _MAX_LENGTH:
-        return f"is longer than {_MAX_LENGTH} characters"
     if f"{name.lower()}_".startswith("packager_"):
         return "would clash with the packager_ names in the header"
     return _CLASHES.get(name)

@@ -16,6 +16,7 @@ from packager.runtime.manifest import (
     LIBRARY_MARK,
     PARAMS_FILE,
     header_file,
+    is_bundle_name,
     library_file,
 )
 from packager.runtime.params import HEADER, MAGIC
@@ -151,7 +152,7 @@ def _bundle_name(directory: Path) -> str | None:
         # Damaged. As we write it, the first name is the bundle's.
         found = re.search(rb'"name":\s*"(\w+)"', content)
         name = found and found[1].decode()
-    return name if isinstance(name, str) and re.fullmatch(r"\w{1,200}", name, re.ASCII) else None
+    return name if is_bundle_name(name) else None
 
 
 def _is_our_graph(path: Path) -> bool:

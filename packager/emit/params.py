@@ -1,4 +1,4 @@
-"""params.bin. docs/formats.md gives the layout, and runtime_c/params.c reads it."""
+"""Writes params.bin."""
 
 from __future__ import annotations
 

@@ -10,13 +10,14 @@ import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from packager.errors import DeploymentError, escape
 
 FORMAT_VERSION = 1
 GRAPH_FILE = "graph.json"
 PARAMS_FILE = "params.bin"
+MAX_NAME_LENGTH = 200  # leaves room in a file name of 255 bytes
 STAGING_PREFIX = ".packager-staging-"
 LIBRARY_MARK = "packager-bundle-id:"  # the library holds this, followed by its id
 COPY_AGAIN = "\n  copy the whole bundle again, or build it again"
@@ -41,6 +42,11 @@ DTYPE_NUMBERS = {
 }
 
 
+def is_bundle_name(name: object) -> TypeGuard[str]:
+    """A C identifier that starts with a letter. A build also refuses those that would clash."""
+    return _matches(f"[A-Za-z][A-Za-z0-9_]{{0,{MAX_NAME_LENGTH - 1}}}")(name)
+
+
 def library_file(name: str) -> str:
     return f"lib{name}.so"
 
@@ -54,18 +60,13 @@ def staging_folders(directory: Path) -> list[Path]:
     return [path for path in directory.glob(f"{STAGING_PREFIX}*") if path.is_dir()]
 
 
-def c_bytes(text: str) -> bytes:
-    """Return text as the library holds it."""
-    return text.encode(errors="backslashreplace").replace(b"\0", b"\\0")
-
-
 def read_manifest(directory: str | os.PathLike[str]) -> dict[str, Any]:
     """Return a bundle's graph.json, with every key of the format present and of its type."""
     path = Path(directory) / GRAPH_FILE
     shown = escape(path)
     try:
-        # Versions up to 0.2 wrote NaN and Infinity without quotes.
-        manifest = json.loads(_read_graph_file(path), parse_float=_number, parse_constant=str)
+        # int() refuses a bare NaN or Infinity, which Python's json takes and JSON does not.
+        manifest = json.loads(_read_graph_file(path), parse_float=_number, parse_constant=int)
     except (ValueError, RecursionError) as error:
         place = f" (at line {error.lineno})" if isinstance(error, json.JSONDecodeError) else ""
         raise DeploymentError(f"{shown} is truncated or is not JSON{place}{COPY_AGAIN}") from None
@@ -79,7 +80,7 @@ def read_manifest(directory: str | os.PathLike[str]) -> dict[str, Any]:
     for key, is_valid in _MANIFEST.items():
         if not is_valid(manifest.get(key)):
             raise DeploymentError(f'{shown} is damaged: "{key}" is missing or invalid{COPY_AGAIN}')
-    if not _has_sound_signatures(manifest):
+    if manifest["signatures_crc32"] != signatures_crc32(manifest):
         raise DeploymentError(
             f"the inputs, outputs or targets in {shown} are not those of the library\n"
             "  editing that file does not change the model: build it again"
@@ -132,13 +133,13 @@ def targets_of(manifest: Mapping[str, Any]) -> list[str]:
 
 def params_path(directory: Path, manifest: Mapping[str, Any]) -> Path | None:
     """None if the library holds the weights."""
-    return None if manifest.get("embedded_params") else directory / PARAMS_FILE
+    return None if manifest["embedded_params"] else directory / PARAMS_FILE
 
 
 def open_flags(manifest: Mapping[str, Any], check_params: bool) -> int:
-    """For packager_options. A library refuses a flag that is newer than itself."""
+    """For packager_options. A library of 0.3 checks only if asked, and refuses the other flag."""
     if check_params:
-        return _CHECK_PARAMS if "embedded_params" in manifest else 0  # version 0.1 has neither
+        return _CHECK_PARAMS
     return _SKIP_PARAMS_CHECK if manifest.get("checks_params") else 0
 
 
@@ -201,21 +202,6 @@ def _ports(variant: Mapping[str, Any]) -> list[list[list[Any]]]:
     return [[[port[key] for key in _PORT] for port in variant[r]] for r in ("inputs", "outputs")]
 
 
-def _has_sound_signatures(manifest: Mapping[str, Any]) -> bool:
-    if (recorded := manifest.get("signatures_crc32")) is not None:
-        return bool(recorded == signatures_crc32(manifest))
-    # Versions up to 0.2 have no checksum. The loader compares these with the library.
-    first, *others = (
-        list(map(_ports, shapes_of(manifest, level))) for level in range(len(targets_of(manifest)))
-    )
-    labels = [[[port[:2] for port in role] for role in ports] for ports in first]
-    return (
-        first[0] == _ports(manifest)
-        and all(each == first for each in others)
-        and all(each == labels[0] for each in labels)
-    )
-
-
 _Check = Callable[[object], bool]
 
 
@@ -231,7 +217,7 @@ def _is_shape(value: Any) -> bool:
     )
 
 
-def _is_truth(value: object) -> bool:
+def _is_bool(value: object) -> bool:
     return isinstance(value, bool)
 
 
@@ -273,9 +259,9 @@ _NODE = {
     "output_shape": _list_of(_is_count),
     "flops": _is_count,
     "tasks": _is_count,
-    **dict.fromkeys(("weight_bytes", "tensor_bytes"), _optional(_is_count)),
+    **dict.fromkeys(("weight_bytes", "tensor_bytes"), _is_count),
     "launches": _optional(_list_of(_record({"blocks": _is_count, "threads": _is_count}))),
-    **dict.fromkeys(("reads", "writes", "after"), _optional(_list_of(_is_count))),
+    **dict.fromkeys(("reads", "writes", "after"), _list_of(_is_count)),
 }
 _BUFFER = {"name": _is_text, "region": _is_text, "offset": _is_count, "bytes": _is_count}
 _TENSOR = {
@@ -286,16 +272,16 @@ _TENSOR = {
 _VARIANT = {
     "target": _is_text,
     "dim": _optional(_mapping_to(_is_count)),
-    "constants": _optional(_record({})),
+    "constants": _record({}),
     "inputs": _list_of(_record(_PORT)),
     "outputs": _list_of(_record(_PORT)),
     "nodes": _list_of(_record(_NODE)),
-    "buffers": _optional(_list_of(_record(_BUFFER))),
-    "tensors": _optional(_list_of(_record(_TENSOR))),
+    "buffers": _list_of(_record(_BUFFER)),
+    "tensors": _list_of(_record(_TENSOR)),
 }
 _MANIFEST = {
     "packager_version": _is_text,
-    "name": _matches("[A-Za-z][A-Za-z0-9_]{0,199}"),
+    "name": is_bundle_name,
     "bundle_id": _matches("[0-9a-f]{32}"),
     "architecture": _is_text,
     "libc": _is_text,
@@ -307,8 +293,9 @@ _MANIFEST = {
     "scratch_bytes": _is_count,
     "params_bytes": _is_count,
     "files": _optional(_mapping_to(_optional(_is_text), key=_matches("[A-Za-z0-9_.+-]{1,255}"))),
-    **dict.fromkeys(("embedded_params", "checks_params"), _optional(_is_truth)),
+    "embedded_params": _is_bool,
+    "checks_params": _optional(_is_bool),
+    "signatures_crc32": _is_count,
     **_VARIANT,
-    "constants": _record({}),
     "variants": _optional(_list_of(_record(_VARIANT))),
 }

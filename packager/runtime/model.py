@@ -21,15 +21,12 @@ from packager.runtime.device_array import (
 from packager.runtime.dlpack import SupportsDLPack, view_of
 from packager.runtime.host_array import OutputIndex, input_array, output_buffer
 from packager.runtime.manifest import (
-    PARAMS_FILE,
     metadata_of,
-    open_flags,
     read_manifest,
     shapes_of,
     wait_for_build,
 )
 from packager.runtime.native import NativeModel, Options
-from packager.runtime.params import check_weights
 from packager.runtime.signature import (
     Signature,
     TensorInfo,
@@ -114,8 +111,6 @@ class Model:
                 f"{'device' if options.device else 'stream'} is set, but {escape(path)} runs on "
                 "the CPU\n  leave it out, or build with --target cuda"
             )
-        if options.check_params and not open_flags(manifest, check_params=True):
-            check_weights(path / PARAMS_FILE, manifest["bundle_id"])
         self._native: NativeModel | None = self._open(path, manifest, options)
 
     def _open(self, directory: Path, manifest: Mapping[str, Any], options: Options) -> NativeModel:

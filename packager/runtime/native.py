@@ -22,7 +22,6 @@ from packager.runtime.manifest import (
     DTYPE_NUMBERS,
     GRAPH_FILE,
     LIBRARY_MARK,
-    c_bytes,
     library_file,
     open_flags,
     params_path,
@@ -34,9 +33,6 @@ _DECLARATIONS = """
 typedef struct {
     void *data; int32_t dtype; int32_t ndim; const int64_t *shape; int32_t device;
 } packager_tensor;
-typedef struct {
-    const char *name; int32_t dtype; int32_t ndim; const int64_t *shape; size_t bytes;
-} packager_tensor_info;
 typedef struct {
     int32_t threads; int32_t device; void *stream; uint64_t flags; uint64_t reserved[8];
 } packager_options;
@@ -53,8 +49,6 @@ typedef int (*wait_function)(void *, void *);
 typedef const char *(*name_function)(void *);
 typedef int32_t (*count_function)(void *);
 typedef const char *(*text_function)(void);
-typedef const packager_tensor_info *(*ports_function)(size_t *);
-typedef int (*match_function)(packager_tensor *, size_t, packager_tensor_info **);
 
 void *dlopen(const char *, int);
 void *dlsym(void *, const char *);
@@ -110,7 +104,6 @@ class NativeModel:
                 [_blank_tensor(port) for port in (*shape["inputs"], *shape["outputs"])]
                 for shape in shapes
             ]
-            self._check_signatures(shapes)
 
             handle = ffi.new("void **")
             stream = ffi.cast("void *", options.stream)
@@ -191,27 +184,6 @@ class NativeModel:
         if not address:
             raise DeploymentError(f"{escape(self._path)} does not define {symbol}{COPY_AGAIN}")
         return ffi.cast(f"{kind}_function", address)
-
-    def _check_signatures(self, shapes: Sequence[Mapping[str, Any]]) -> None:
-        ffi = self._ffi
-        for role in ("inputs", "outputs"):
-            count = ffi.new("size_t *")
-            ports = self._function(role, "ports")(count)
-            self._check_ports(role, shapes[0], ports, count[0])
-        for shape, blanks in zip(shapes[1:], self._blank_tensors[1:], strict=True):
-            inputs, found = ffi.new(self._tensor_array, blanks), ffi.new("packager_tensor_info **")
-            status = self._function("outputs_for", "match")(inputs, self._n_inputs, found)
-            self._check_ports("outputs", shape, found[0], 0 if status else self._n_outputs)
-
-    def _check_ports(self, role: str, shape: Mapping[str, Any], first: Any, count: int) -> None:
-        ffi, ports = self._ffi, [first[index] for index in range(count)]
-        built = [(ffi.string(p.name), p.dtype, [p.shape[i] for i in range(p.ndim)]) for p in ports]
-        listed = [(c_bytes(p["name"]), DTYPE_NUMBERS[p["dtype"]], p["shape"]) for p in shape[role]]
-        if built != listed:
-            raise DeploymentError(
-                f"the {role} in {escape(self._path.with_name(GRAPH_FILE))} are not those of the "
-                "library\n  editing that file does not change the model: build it again"
-            )
 
 
 def _blank_tensor(port: Mapping[str, Any]) -> tuple[Any, ...]:

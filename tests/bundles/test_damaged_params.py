@@ -20,8 +20,6 @@ import packager
 from packager.remote.model import RemoteModel
 from packager.remote.site import RemoteSite
 
-RELEASED = DATA / "bundle_0.1.0"
-
 
 def changed(content, at, new):
     return content[:at] + new + content[at + len(new) :]
@@ -77,12 +75,6 @@ def test_on_a_gpu(driver, tmp_path):
     assert_refused(lookup_model(), tmp_path, "cuda")
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs the bundle natively")
-def test_with_a_library_of_version_0_1_which_has_no_check(tmp_path):
-    onnx.save(small_model(), tmp_path / "small.onnx")
-    assert_refused_in_python(shutil.copytree(RELEASED, tmp_path / "out"), tmp_path / "small.onnx")
-
-
 def flip(path, at):
     with path.open("r+b") as file:
         file.seek(at)
@@ -92,13 +84,12 @@ def flip(path, at):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs the bundles natively")
-@pytest.mark.parametrize("release", ["bundle_0.1.0", "release_0.2.0", "release_0.3.0", "today"])
+@pytest.mark.parametrize("release", ["release_0.3.0", "today"])
 def test_both_loaders_check_or_skip_whatever_the_librarys_default(tmp_path, release):
     if release == "today":
         packager.build(small_model(), tmp_path)
     else:
-        (graph,) = (DATA / release).rglob("graph.json")
-        shutil.copytree(graph.parent, tmp_path, dirs_exist_ok=True)
+        shutil.copytree(DATA / release / "bundle", tmp_path, dirs_exist_ok=True)
     flip(tmp_path / "params.bin", 4096)
     for load in (packager.load, partial(RemoteModel, where=RemoteSite(("env",), None))):
         with pytest.raises(packager.PackagerError, match="checksum"):

@@ -18,7 +18,6 @@ from packager.remote.site import place_of
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 bundles")
 
 LOOKUP = parse("g (float[4] x, int64[4] i) => (float[4] y) { y = Gather(x, i) }")
-RELEASED = ("bundle_0.1.0", "release_0.2.0/bundle", "release_0.3.0/bundle")
 ODD, ODD_SHOWN = "a\nb\n  c\t\x1b\x7f\x85\u2028é", r"a\nb\n  c\t\x1b\x7f\x85\u2028é"
 
 
@@ -32,7 +31,7 @@ def lookup(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["today", *RELEASED])
+@pytest.fixture(params=["today", "release_0.3.0/bundle"])
 def bundle(request, lookup, tmp_path):
     source = lookup if request.param == "today" else DATA / request.param
     return shutil.copytree(source, tmp_path / "bundle")

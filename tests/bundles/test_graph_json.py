@@ -76,9 +76,6 @@ FORMS = {
     "one line": lambda text: json.dumps(json.loads(text), separators=",:").encode(),
     "points": _numbers_as(r"\1.0"),
     "exponents": _numbers_as(r"\1e+0"),
-    "version 0.2": lambda text: re.sub(
-        r'"(-?Infinity|NaN)"|,\s*"signatures_crc32": \d+', r"\1", text
-    ).encode(),
 }
 
 
@@ -110,15 +107,25 @@ def test_a_merge_conflict_is_placed(bundle):
     assert "is not JSON (at line 2)" in cli("inspect", bundle).err
 
 
+def test_a_bare_nan_is_not_json(bundle):
+    text = (bundle / "graph.json").read_text()
+    (bundle / "graph.json").write_text(text.replace('"NaN"', "NaN"))
+    assert "is not JSON" in cli("inspect", bundle).err
+
+
 def damaged_graphs(rng, count, bundle):
     content = (bundle / "graph.json").read_bytes()
     graph = json.loads(content)
-    released = {key: value for key, value in graph.items() if key != "signatures_crc32"}
+    # Half of the time, spare what signatures_crc32 covers, so more damage gets past the reader.
+    covered = ("target", "dim", "inputs", "outputs", "variants")
+    unchecked = {key: value for key, value in graph.items() if key not in covered}
     for _ in range(count):
         if rng.random() < 0.15:
             damaged = damaged_bytes(rng, content)
         else:
-            damaged = json.dumps(damaged_json(rng, rng.choice((graph, released)))).encode()
+            part = rng.choice((graph, unchecked))
+            spared = {key: value for key, value in graph.items() if key not in part}
+            damaged = json.dumps(damaged_json(rng, part) | spared).encode()
         (bundle / "graph.json").write_bytes(damaged)
         yield damaged
 

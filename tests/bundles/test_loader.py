@@ -315,6 +315,8 @@ def edit_graph(bundle, **changes):
         ({"name": "../net"}, '"name" is missing or invalid'),
         ({"name": "other"}, "libother.so is missing"),
         ({"bundle_id": None}, '"bundle_id"'),
+        ({"signatures_crc32": None}, '"signatures_crc32"'),
+        ({"buffers": None}, '"buffers"'),
         ({"nodes": [{}]}, '"nodes"'),
         ({"inputs": [{"name": "x", "dtype": "object", "shape": []}]}, '"inputs"'),
         ({"inputs": []}, "are not those of the library"),

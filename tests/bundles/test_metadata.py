@@ -72,7 +72,7 @@ def test_c(bundle, tmp_path):
 
 def test_c_plus_plus_after_an_earlier_release_s_header(bundle, tmp_path):
     source = f"""#include <iostream>
-        #include "{DATA}/release_0.2.0/bundle/rel.hpp"
+        #include "{DATA}/release_0.3.0/bundle/third.hpp"
         #include "net.hpp"
         int main() {{
             for (auto [key, value] : packager::models::net::metadata())

@@ -1,6 +1,5 @@
 """Two models of one NAME and the same shapes in an app, and the apps that only look like one."""
 
-import platform
 import shutil
 import subprocess
 
@@ -9,7 +8,6 @@ import pytest
 from command_line import cli
 from emulation import qemu
 from handmade import C_FILES, zig_cc
-from paths import DATA
 from small_model import SHAPE, small_model
 from toolchains import STRICT, cmake, gnu, output_of
 
@@ -217,21 +215,6 @@ def test_a_retrained_model_is_swapped_in_without_a_new_build(both, part, run, tm
     for name in ("libmodel.so", "params.bin"):
         shutil.copy(both / "b" / name, installed)
     assert output_of(tmp_path / "app") == "4\n4\n"
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs the stored bundle natively")
-def test_a_released_header_or_library_goes_with_todays(part, run, tmp_path):
-    """Not position-independent, which is where a missing weak symbol can seem to be there."""
-    old, new, installed = DATA / "bundle_0.1.0", tmp_path / "new", tmp_path / "installed"
-    packager.build(small_model(4), new, name="net")
-    source = PART.read_text().replace("model_", "net_").replace("model.h", "net.h")
-    (tmp_path / "net.c").write_text(source)
-    for built_with, swapped_in, printed in ((old, new, "3\n4\n"), (new, old, "4\n3\n")):
-        shutil.copytree(built_with, installed, dirs_exist_ok=True)
-        flags = "-fno-pic", "-no-pie", "-DPART=b", f"-I{installed}", f"-Wl,-rpath,{installed}"
-        before = run(ONLY_B, tmp_path / "net.c", *flags, installed / "libnet.so")
-        shutil.copytree(swapped_in, installed, dirs_exist_ok=True)
-        assert before + output_of(tmp_path / "app") == printed
 
 
 def test_libraries_that_are_opened_by_path_stay_apart(both, part, run):

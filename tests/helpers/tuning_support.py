@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import cache
 
 from support import Net
 
@@ -13,6 +14,13 @@ from packager.tune.tasks import find_tasks
 
 COMMAND = [sys.executable, "-m", "packager"]
 PADDED = {"pads": [1, 1, 1, 1]}
+# Lines of TVM's logs.
+ANSOR = '{"i": [["[\\"3f\\"]", "llvm"], [[], [["SP", 2, 0]]]], "r": [[0.1], 0], "v": "v0.6"}\n'
+META_SCHEDULE = (
+    '[0,[[[["GetBlock",[],["conv","main"],["b0"]]],[[3,[2,4]]]],[1e+10],{"kind":"llvm"},'
+    '[["TENSOR","float32",[1,16]]]]]\n'
+)
+META_WORKLOAD = '["10293847561029384756","ugEAAAAAAAB7CiAgInJvb3QiOiAxLCAK"]\n'
 
 
 def one_conv(channels=16, kernel=3, size=8, seed=0):
@@ -74,3 +82,26 @@ def tuned_nodes(graph):
 
 def as_node(record):
     return record.candidate.algorithm, dict(record.candidate.knobs)
+
+
+CONV, CONV_FEEDS = one_conv()
+
+
+@cache
+def conv_task():
+    return tasks_of(CONV)[0]
+
+
+def winning_record():
+    return timed(conv_task(), other_points(conv_task())[0], 0.5)
+
+
+def good_lines():
+    """The winner's line, after that of a slower candidate."""
+    return to_line(timed(conv_task(), other_points(conv_task())[1], 0.9)) + to_line(
+        winning_record()
+    )
+
+
+def edited_line(**changes):
+    return json.dumps(json.loads(to_line(winning_record())) | changes) + "\n"
