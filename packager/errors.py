@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # What the compiler imports beyond the loader's numpy and cffi.
-_COMPILER_PACKAGES = ("llvmlite", "ml_dtypes", "onnx", "xxhash")
+_COMPILER_PACKAGES = ("llvmlite", "ml_dtypes", "onnx", "psutil", "xxhash")
 
 
 class PackagerError(Exception):

@@ -51,7 +51,7 @@ def cache_entry(key: str, last_resort: Path) -> Path:
 
 def _kept_entry(key: str) -> Path | None:
     for find_root in (_user_root, _temporary_root):
-        with suppress(OSError, RuntimeError):  # Path.home raises the latter
+        with suppress(OSError, RuntimeError):  # the latter if the user has no home
             entry = find_root() / key
             if not entry.is_dir():
                 entry.mkdir(parents=True, exist_ok=True)
@@ -63,8 +63,9 @@ def _kept_entry(key: str) -> Path | None:
 
 
 def _user_root() -> Path:
-    chosen = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (chosen if chosen.is_absolute() else Path.home() / ".cache") / "aot-packager"
+    import platformdirs  # only now: most unchanged builds never look in the cache
+
+    return platformdirs.user_cache_path("aot-packager")
 
 
 def _temporary_root() -> Path:

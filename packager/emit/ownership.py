@@ -8,7 +8,6 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from packager.emit.ascii_text import as_ascii
 from packager.emit.output_formats import archive_file, companion_files, distribution_name
 from packager.errors import PackagerError
 from packager.runtime.manifest import (
@@ -20,11 +19,12 @@ from packager.runtime.manifest import (
     library_file,
 )
 from packager.runtime.params import HEADER, MAGIC
+from packager.runtime.text import decode_utf8
 from packager.support.resources import MARK
 
 _READ_LIMIT = 64 << 20  # every mark comes well before this
 _MARK_LIMIT = 1024  # of a text or a wheel
-_BANNERS = tuple(f"{comment} {MARK}".encode() for comment in ("/*", "#"))
+_BANNERS = tuple(f"{comment} {MARK}" for comment in ("/*", "#"))
 
 
 def check_replaceable(directory: Path, name: str, packages: Collection[str] = ()) -> None:
@@ -52,7 +52,7 @@ def check_replaceable(directory: Path, name: str, packages: Collection[str] = ()
     }
     for file in packages:
         marked[directory / file] = _is_our_package(directory / file)
-        damaged[directory / file] = marked[graph] and f'"{file}"'.encode() in _read_text(graph)
+        damaged[directory / file] = marked[graph] and f'"{file}"' in _read_text(graph)
     for path, is_marked in marked.items():
         exists = path.exists() or path.is_symlink()
         if exists and not (path.is_file() and (is_marked or damaged[path])):
@@ -150,14 +150,14 @@ def _bundle_name(directory: Path) -> str | None:
         name = json.loads(content)["name"]
     except (ValueError, LookupError, TypeError, RecursionError):
         # Damaged. As we write it, the first name is the bundle's.
-        found = re.search(rb'"name":\s*"(\w+)"', content)
-        name = found and found[1].decode()
+        found = re.search(r'"name":\s*"(\w+)"', content)
+        name = found and found[1]
     return name if is_bundle_name(name) else None
 
 
 def _is_our_graph(path: Path) -> bool:
     content = _read_text(path)
-    return b'"packager_version"' in content and b'"format_version"' in content
+    return '"packager_version"' in content and '"format_version"' in content
 
 
 def _is_our_library(path: Path) -> bool:
@@ -175,7 +175,7 @@ def _is_our_text(path: Path) -> bool:
 
 
 def _is_cut_or_zeroed(text: Path) -> bool:
-    rest = _read(text).rstrip(b"\0")
+    rest = _read_text(text).rstrip("\0")
     return any(banner.startswith(rest) for banner in _BANNERS)
 
 
@@ -188,8 +188,8 @@ def _holds_json_data(path: Path) -> bool:
     return bool(data) and not (isinstance(data, dict) and {"bundle_id", "nodes"} <= data.keys())
 
 
-def _read_text(path: Path, limit: int = _READ_LIMIT) -> bytes:
-    return as_ascii(_read(path, limit))
+def _read_text(path: Path, limit: int = _READ_LIMIT) -> str:
+    return decode_utf8(_read(path, limit))
 
 
 def _read(path: Path, limit: int = _READ_LIMIT) -> bytes:

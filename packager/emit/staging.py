@@ -69,7 +69,11 @@ def publish(staging: Path, name: str) -> None:
 
 @contextmanager
 def _locked(directory: Path) -> Iterator[None]:
-    """Make the folder, and keep other builds out of it. A failure removes what this made."""
+    """Make the folder, and keep other builds out of it. A failure removes what this made.
+
+    Not a filelock: loaders, released ones too, wait for an flock on the folder itself, and a lock
+    file would be left in the bundle.
+    """
     made = [path for path in (directory, *directory.parents) if not path.exists()]
     try:
         directory.mkdir(parents=True, exist_ok=True)

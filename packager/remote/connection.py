@@ -13,12 +13,13 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
+
 from packager.emit.cache import cached
 from packager.emit.link import link_program, toolchain_digest
 from packager.errors import DeploymentError, escape
 from packager.remote.abi import Abi
 from packager.remote.site import RemoteSite
-from packager.support.children import terminate_family
 
 _NO_RUNNER, _NO_FOLDER, _NO_ROOM, _SSH_FAILED = 90, 91, 92, 255  # see start.sh
 _SIGNALLED = 128  # a shell adds the signal's number to this
@@ -57,7 +58,7 @@ class Connection:
             self._start(program)
         except BaseException:
             if self._process.poll() is None:  # until the driver runs, nothing watches its input
-                terminate_family(self._process.pid)
+                _terminate_tree(self._process.pid)
             self.close()
             raise
 
@@ -179,6 +180,15 @@ class Connection:
         return DeploymentError, (
             f"a program for {self.abi} does not start {place} ({_ending(status)})\n  {fix}"
         )
+
+
+def _terminate_tree(pid: int) -> None:
+    """Not by process group: ssh must stay in ours, to ask for a password."""
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                process.terminate()
 
 
 def _ending(status: int) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from packager.errors import DeploymentError, escape
+from packager.runtime.text import decode_utf8, is_utf8_text
 
 FORMAT_VERSION = 1
 GRAPH_FILE = "graph.json"
@@ -64,12 +65,18 @@ def read_manifest(directory: str | os.PathLike[str]) -> dict[str, Any]:
     """Return a bundle's graph.json, with every key of the format present and of its type."""
     path = Path(directory) / GRAPH_FILE
     shown = escape(path)
+    text = decode_utf8(_read_graph_file(path))
     try:
         # int() refuses a bare NaN or Infinity, which Python's json takes and JSON does not.
-        manifest = json.loads(_read_graph_file(path), parse_float=_number, parse_constant=int)
+        manifest = json.loads(text, parse_float=_number, parse_constant=int)
     except (ValueError, RecursionError) as error:
-        place = f" (at line {error.lineno})" if isinstance(error, json.JSONDecodeError) else ""
-        raise DeploymentError(f"{shown} is truncated or is not JSON{place}{COPY_AGAIN}") from None
+        if not is_utf8_text(text):
+            raise DeploymentError(
+                f"{shown} is damaged, or is not UTF-8 text\n"
+                "  if it was saved as UTF-16, save it as UTF-8; otherwise copy the bundle again"
+            ) from None
+        line = f" (at line {error.lineno})" if isinstance(error, json.JSONDecodeError) else ""
+        raise DeploymentError(f"{shown} is truncated or is not JSON{line}{COPY_AGAIN}") from None
     if not isinstance(manifest, dict) or not _is_count(manifest.get("format_version")):
         raise DeploymentError(f"{shown} does not describe a Packager bundle{COPY_AGAIN}")
     if manifest["format_version"] != FORMAT_VERSION:

@@ -75,20 +75,6 @@ class Children:
             process.wait()
 
 
-def terminate_family(pid: int) -> None:
-    """For a child that is in our own group, as it must be to ask for a password."""
-    parents = {}
-    for entry in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):
-            after_name = (entry / "stat").read_bytes().rpartition(b")")[2]
-            parents[int(entry.name)] = int(after_name.split()[1])
-    family = [pid]
-    for member in family:
-        family += [child for child, parent in parents.items() if parent == member]
-        with suppress(OSError):
-            os.kill(member, signal.SIGTERM)
-
-
 def describe_ending(status: int) -> str:
     """For a `returncode`, in words that follow the name of the process."""
     if status >= 0:

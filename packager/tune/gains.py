@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import statistics
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from packager.tune.evidence import WINS_BELOW, Evidence
 from packager.tune.measure.runner import Race
@@ -104,17 +109,13 @@ def gain_cells(gain: Gain) -> list[str]:
 
 def gains_text(tasks: Sequence[Task], race: Race | None) -> str:
     gains = {task: gain_of(task.evidence()) for task in tasks}
-    rows = [["#", "task", "calls", *GAIN_COLUMNS]]
+    table = Table("#", "task", "calls", *GAIN_COLUMNS, box=None, pad_edge=False)
+    for column in table.columns:
+        column.justify = "left" if column.header in ("task", "schedule") else "right"
     for number, (task, gain) in enumerate(gains.items(), 1):
-        rows.append([str(number), task.label, str(len(task.steps)), *gain_cells(gain)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            f"{cell:{side}{width}}"
-            for cell, side, width in zip(row, "><>>>>>><", widths, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
+        cells = str(number), task.label, str(len(task.steps)), *gain_cells(gain)
+        table.add_row(*map(Text, cells))  # not markup
+    lines = _plain_lines(table)
     before = sum(len(task.steps) * (gain.default_seconds or 0) for task, gain in gains.items())
     after = sum(len(task.steps) * (gain.best_seconds or 0) for task, gain in gains.items())
     if after:
@@ -122,6 +123,13 @@ def gains_text(tasks: Sequence[Task], race: Race | None) -> str:
     if race:
         lines.append(f"whole model: {_comparison(*race.whole)}")
     return "\n".join(lines)
+
+
+def _plain_lines(table: Table) -> list[str]:
+    """With no colour and no wrapping, whatever the terminal is."""
+    console = Console(width=sys.maxsize, force_terminal=False)
+    lines = console.render_lines(table, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
 
 
 def _comparison(untuned: float, tuned: float) -> str:

@@ -1,19 +1,20 @@
-"""Reads and appends to tuning logs, however they were saved, cut short or joined."""
+"""Reads and appends to tuning logs, which may have been truncated or concatenated."""
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
 import os
 import re
+import string
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from packager.emit.ascii_text import as_ascii
 from packager.errors import PackagerError
+from packager.runtime.text import decode_utf8, is_utf8_text
 from packager.support.files import sync
 from packager.tune.records import FORMAT_KEY, FORMAT_VERSION, Record, from_fields, to_line
 
@@ -24,12 +25,8 @@ _TVM_KEYS = ({"i", "r", "v"}, {"input", "config", "result"})
 _META_SCHEDULE = re.compile(
     r'\[\s*([0-9]+\s*,\s*\[\s*\[\s*\[|"(0x)?[0-9a-f]+"\s*,\s*"[0-9A-Za-z+/\\]{16})'
 )
-_WIDE_ENCODINGS = {  # UTF-32's little-endian mark starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+# A power cut can leave zeros in a file, and `cat` a byte-order mark in the middle of one.
+_PADDING = string.whitespace + "\0\ufeff"
 _PEEK_BYTES = 1 << 16
 _STREAM_LIMIT_MB = 128  # about 200,000 records
 
@@ -41,6 +38,7 @@ class Log:
     damaged_lines: list[int] = field(default_factory=list)
     newer_records: int = 0  # in a later version of the format
     tvm_records: int = 0
+    is_utf8: bool = True
 
 
 def read_log(path: Path) -> Log:
@@ -53,15 +51,22 @@ def read_log(path: Path) -> Log:
         ) from None
     log, has_torn_record = Log(path), False
     for number, line in enumerate(lines, 1):
-        for text, fields in _entries(line.strip()):
+        for text, fields in _entries(line):
             if not _add(log, text, fields):
                 log.damaged_lines.append(number)
                 has_torn_record |= FORMAT_KEY in fields or _starts_a_record(text, len(lines))
     is_log = log.records or log.newer_records or log.tvm_records or has_torn_record
-    if log.damaged_lines and not is_log:
+    log.is_utf8 = all(map(is_utf8_text, lines))
+    if not is_log and not log.is_utf8:
+        raise PackagerError(
+            f"{path} is not a tuning log: it is not UTF-8 text\n"
+            "  name a file that `packager tune` wrote, uncompressed; "
+            "if it was saved as UTF-16, save it as UTF-8"
+        )
+    if not is_log and log.damaged_lines:
         raise PackagerError(
             f"{path} is not a tuning log: none of its lines is a record\n"
-            "  name a file that `packager tune` wrote, uncompressed, with one JSON object a line"
+            "  name a file that `packager tune` wrote, with one JSON object a line"
         )
     return log
 
@@ -92,7 +97,8 @@ def _read(path: Path) -> bytes:
 
 
 def _lines(data: bytes) -> list[str]:
-    return [line.decode(errors="replace") for line in as_ascii(data).splitlines()]
+    # Not str.splitlines, which also splits at characters that a JSON string may hold.
+    return [line.strip(_PADDING) for line in io.StringIO(decode_utf8(data), newline=None)]
 
 
 def _entries(line: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -102,7 +108,8 @@ def _entries(line: str) -> Iterator[tuple[str, dict[str, Any]]]:
     if fields := _parse(line):
         yield line, fields
     else:
-        yield from ((part, _parse(part)) for part in _BEFORE_OPENING.split(line) if part)
+        parts = (part.strip(_PADDING) for part in _BEFORE_OPENING.split(line))
+        yield from ((part, _parse(part)) for part in parts if part)
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -150,7 +157,6 @@ class LogWriter:
             self._file = path.open("a+b", buffering=0)
             for each in created:  # a new name is on disk only once its folder is
                 sync(each.parent)
-            self._encoding = self._find_encoding()
             self._end_torn_line()
         except OSError as error:
             raise self._cannot_write(error) from None
@@ -162,7 +168,7 @@ class LogWriter:
         self._file.close()
 
     def append(self, record: Record) -> None:
-        data, written = to_line(record).encode(self._encoding), 0
+        data, written = to_line(record).encode(), 0
         try:
             while written < len(data):  # a full disk takes a part before it fails
                 written += self._file.write(data[written:])
@@ -173,17 +179,10 @@ class LogWriter:
                     self._file.truncate(self._file.tell() - written)
             raise self._cannot_write(error) from None
 
-    def _find_encoding(self) -> str:
-        start = os.pread(self._file.fileno(), 4, 0)
-        names = (name for mark, name in _WIDE_ENCODINGS.items() if start.startswith(mark))
-        return next(names, "utf-8")
-
     def _end_torn_line(self) -> None:
-        newline = "\n".encode(self._encoding)
         size = os.fstat(self._file.fileno()).st_size
-        last = os.pread(self._file.fileno(), len(newline), max(0, size - len(newline)))
-        if size and last != newline:
-            self._file.write(bytes(-size % len(newline)) + newline)
+        if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+            self._file.write(b"\n")
 
     def _cannot_write(self, error: OSError) -> PackagerError:
         return PackagerError(

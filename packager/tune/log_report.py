@@ -73,6 +73,8 @@ def _explain(log: Log, groups: Mapping[Reason, Sequence[Record]], threads: int |
     if log.damaged_lines:
         count = _count(len(log.damaged_lines), "torn or damaged line")
         lines.append(f"{count} (at line {_examples(map(str, log.damaged_lines))})")
+        if not log.is_utf8:
+            lines.append("part of the log is not UTF-8: convert each log before you join them")
     return lines
 
 

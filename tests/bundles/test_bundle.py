@@ -68,6 +68,7 @@ def test_graph_json_says_what_was_built(tmp_path):
         "tasks": 8,
         "weight_bytes": 0,
         "tensor_bytes": 0,
+        **{key: [] for key in ("reads", "writes", "after")},
     }
     assert graph == {
         "packager_version": VERSION,
@@ -87,6 +88,8 @@ def test_graph_json_says_what_was_built(tmp_path):
         "outputs": [{"name": "y", "dtype": "float32", "shape": [8]}],
         "constants": {},
         "nodes": [node, node],
+        "buffers": [],
+        "tensors": [],
     }
     assert sorted(contents(tmp_path)) == FILES
     assert all(bundle_id.encode() in content for content in contents(tmp_path).values())

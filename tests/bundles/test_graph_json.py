@@ -72,7 +72,6 @@ def _numbers_as(template):
 FORMS = {
     "git on Windows": lambda text: text.replace("\n", "\r\n").encode(),
     "Notepad": lambda text: _indented(text).replace("\n", "\r\n").encode("utf-8-sig"),
-    "PowerShell": lambda text: _indented(text).encode("utf-16"),
     "one line": lambda text: json.dumps(json.loads(text), separators=",:").encode(),
     "points": _numbers_as(r"\1.0"),
     "exponents": _numbers_as(r"\1e+0"),
@@ -87,18 +86,32 @@ def test_a_reformatted_one_runs_and_a_build_restores_it(built, bundle, form):
     assert_right(packager.load(bundle).run(feed(2)), 2)
     assert cli("inspect", bundle).out == cli("inspect", built / "out").out
     assert "matches" in cli("verify", built / "net.onnx", bundle).out
-    if form in ("Notepad", "PowerShell"):
+    if form == "Notepad":
         (bundle / "net.h").write_bytes((bundle / "net.h").read_text().encode("utf-8-sig"))
         assert packager.build(built / "net.onnx", bundle, **FLAGS)
         assert contents(bundle) == contents(built / "out")
 
 
-@pytest.mark.parametrize("place", [(), ("--runner", "env")])
-def test_names_that_were_swapped_are_refused_wherever_it_runs(bundle, place):
+def test_one_that_is_not_utf_8_is_refused_and_a_build_restores_it(built, bundle):
+    text = (bundle / "graph.json").read_text()
+    for encoding in ("utf-32", "utf-16-le", "utf-16"):
+        (bundle / "graph.json").write_bytes(text.encode(encoding))
+        with pytest.raises(packager.DeploymentError, match=r"not UTF-8 text\n.*save it as UTF-8"):
+            packager.load(bundle)
+    assert (
+        'holds the bundle "net"'
+        in cli("build", built / "other.onnx", "-o", bundle, "--dim=n=1").err
+    )
+    assert packager.build(built / "net.onnx", bundle, **FLAGS)
+    assert contents(bundle) == contents(built / "out")
+
+
+@pytest.mark.parametrize("site", [(), ("--runner", "env")])
+def test_names_that_were_swapped_are_refused_wherever_it_runs(bundle, site):
     text = (bundle / "graph.json").read_text()
     swapped = re.sub('"[xz]"', lambda name: '"z"' if name[0] == '"x"' else '"x"', text)
     (bundle / "graph.json").write_text(swapped)
-    assert "are not those of the library" in cli("run", bundle, *place).err
+    assert "are not those of the library" in cli("run", bundle, *site).err
 
 
 def test_a_merge_conflict_is_placed(bundle):
@@ -159,8 +172,8 @@ def test_fuzzed_each_command_is_right_or_refuses(built, bundle, tmp_path, no_tim
         if succeeded(ending := cli("inspect", bundle, "--json")):
             strict_json(ending.out)
         succeeded(cli("inspect", bundle, "--html", tmp_path / "page.html", "--threads", 1))
-        place = ("--runner", "env") if number % 50 == 49 else ()
-        if succeeded(cli("run", bundle, "--inputs", inputs, "--outputs", outputs, *place)):
+        site = ("--runner", "env") if number % 50 == 49 else ()
+        if succeeded(cli("run", bundle, "--inputs", inputs, "--outputs", outputs, *site)):
             assert_right(dict(np.load(outputs)), 2)
             successes += 1
         succeeded(cli("bench", bundle, "--threads", 1, *["--profile"] * (number % 40 == 39)))

@@ -113,6 +113,9 @@ def test_an_unchanged_build_touches_nothing_and_loads_no_compiler(moved):
     (moved / "m.onnx").touch()
     script = """
         import sys
+        import packager
+        assert not packager.build("m.onnx", "out", dim={"n": 2}, tuning_log="a.log")
+        assert not {"numpy", "psutil", "rich"} & set(sys.modules)
         from packager.cli import main
         for more in ("", "--json"):
             assert main(f"build m.onnx -o out --dim n=2 --tuning-log a.log {more}".split()) == 0

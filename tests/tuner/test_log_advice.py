@@ -1,6 +1,5 @@
 """A log is advice: whatever it holds, the build is right, and says what it did with it."""
 
-import codecs
 import json
 import random
 import subprocess
@@ -162,10 +161,10 @@ UNTIDY = {
     "blank lines and comments": lambda: ("# by Zoë\n\n  \n" + good_lines() + "\n  # end").encode(),
     "CRLF": lambda: good_lines().replace("\n", "\r\n").encode(),
     "byte-order mark": lambda: to_line(winning_record()).encode("utf-8-sig"),
-    "UTF-16": lambda: good_lines().replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16, big-endian": lambda: codecs.BOM_UTF16_BE + good_lines().encode("utf-16-be"),
     "joined after a torn line": lambda: (good_lines()[:70] + to_line(winning_record())).encode(),
-    "joined in two encodings": lambda: b"# a\n" + to_line(winning_record()).encode("utf-16"),
+    "joined, each with a byte-order mark": lambda: b"".join(
+        line.encode("utf-8-sig") for line in good_lines().splitlines(keepends=True)
+    ),
     "joined with a TVM log": lambda: (ANSOR + good_lines()).encode(),
     "joined with MetaSchedule's": lambda: (META_SCHEDULE.strip() + good_lines()).encode(),
     "rewritten by a JSON tool": lambda: json.dumps(
@@ -306,6 +305,13 @@ def test_the_command_reports_what_was_tuned_and_passed_over(model_file, tmp_path
     ending = cli(*build, "--strict-log")
     assert ending.status == 1
     assert "b.log is stale" in ending.err
+
+
+def test_utf_16_that_a_shell_appended_to_a_log_is_reported(model_file, tmp_path):
+    (log := tmp_path / "a.log").write_bytes(good_lines().encode() + good_lines().encode("utf-16"))
+    ending = cli("build", model_file, "-o", tmp_path / "out", "--tuning-log", log)
+    assert "tuned 1 of 1" in ending.out
+    assert "2 torn or damaged lines (at line 3, 4)\n  part of the log is not UTF-8" in ending.err
 
 
 def test_what_is_no_log_is_an_error(model_file, tmp_path):

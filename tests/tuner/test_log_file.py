@@ -23,7 +23,7 @@ from packager.tune.records import to_line
 RELEASED = DATA / "release_0.3.0/net.log"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_log_cut_anywhere_can_be_appended_to(encoding, tmp_path):
     whole, log = good_lines().encode(encoding), tmp_path / "a.log"
     first = len(good_lines().splitlines()[0].encode(encoding))
@@ -34,6 +34,33 @@ def test_a_log_cut_anywhere_can_be_appended_to(encoding, tmp_path):
         records = read_log(log).records
         assert (len(records), records[-1]) == (1 + (size >= first), winning_record())
         assert log.read_text(encoding if size else "utf-8").endswith(to_line(winning_record()))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_log_that_is_not_utf_8_is_refused_and_left_alone(encoding, tmp_path):
+    onnx.save(CONV, model := tmp_path / "model.onnx")
+    log, refused = tmp_path / "a.log", "not UTF-8 text\n.*save it as UTF-8"
+    for text in (good_lines(), "# only a comment", good_lines().replace("\n", "\r\n")):
+        log.write_bytes(text.encode(encoding))
+        with pytest.raises(packager.PackagerError, match=refused):
+            LogWriter(log)
+        assert log.read_bytes() == text.encode(encoding)
+    for command in (["build", model, "-o", tmp_path / "out", "--tuning-log"], ["inspect"]):
+        assert "is not UTF-8 text" in refusal(*command, log)
+
+
+@pytest.mark.parametrize(
+    ("damage", "lines"),
+    [(b"\xff\xfe{\n", [2]), (b"# Zo\xeb\n", []), (b"\0" * 99, []), (b"{\x0c\xc2\x85}\n", [2])],
+    ids=["bad bytes", "a Latin-1 comment", "zeros from a power cut", "other line breaks"],
+)
+def test_a_damaged_line_spoils_no_other(damage, lines, tmp_path):
+    line = to_line(winning_record()).encode()
+    (path := tmp_path / "a.log").write_bytes(line + damage + line)
+    with LogWriter(path) as writer:
+        writer.append(winning_record())
+    log = read_log(path)
+    assert (log.records, log.damaged_lines) == ([winning_record()] * 3, lines)
 
 
 @pytest.mark.parametrize("content", [META_SCHEDULE, META_WORKLOAD])

@@ -17,6 +17,7 @@ from tuning_support import (
     write_log,
 )
 
+from packager.tune.gains import gains_text
 from packager.tune.log_file import read_log
 from packager.tune.measure.runner import Outcome
 from packager.tune.records import Status, TrialStage
@@ -40,6 +41,18 @@ def log(task, tmp_path):
         timed(task, best, 0.8, TrialStage.MODEL),
     ]
     return write_log(tmp_path / "history", records)
+
+
+def test_the_table_of_gains_is_plain_text_on_any_terminal(log, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "dumb", "COLUMNS": "20"}.items():
+        monkeypatch.setenv(name, value)
+    [task] = tasks_of(CONV, target="x86-64-v2", records=read_log(log).records)
+    task.label = "[bold]a[/bold] :smile: " + "long " * 50 + "name"
+    header, row, *_ = gains_text([task], None).splitlines()
+    columns = "calls  trials  failed  default ms  tuned ms   gain  schedule"
+    assert header == f"#  {'task':{len(task.label)}}  {columns}"
+    cells = "      1       4       1       1.000     0.800  1.25x  winograd_f2 "
+    assert row.startswith(f"1  {task.label}{cells}")
 
 
 def test_inspect_summarises_a_log_as_json(task, log):
