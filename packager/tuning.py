@@ -83,9 +83,9 @@ def autotune(
     check_bindings(input_shapes, dim, const)
     check_progress(progress)
     budget = Budget(trials or (None if time_budget else _DEFAULT_TRIALS), time_budget, start)
-    place = place_of(runner, ssh)
+    site = place_of(runner, ssh)
     variants = resolve_variants(target, libc, host=target_host, precision=precision)
-    if place and scheduler is not None:
+    if site and scheduler is not None:
         raise PackagerError("--scheduler cannot be combined with --runner or --ssh\n  give one")
     machine = resolve_target(target, host=target_host, precision=precision)
     make_model = cost_model_named(cost_model)
@@ -108,8 +108,8 @@ def autotune(
         emit(shapes, Settings("model", machine, opt_level, choose, progress=step), folder)
 
     bench: Runner
-    if place:
-        bench = remote = RemoteRunner(place, variants)
+    if site:
+        bench = remote = RemoteRunner(site, variants)
         machine = remote.target
     elif scheduler is None:
         bench = local_runner(machine)

@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <sys/mman.h>
 
-/* From here on, memory outgrows the first-level TLB and is worth rounding up to a huge page. */
+/* From here on, memory outgrows the L1 TLB and is worth rounding up to a huge page. */
 #define WORTH_A_HUGE_PAGE (HUGE_PAGE / 4)
 
 bool packager_map(packager_mapping *mapping, size_t bytes, int fd) {

@@ -24,7 +24,7 @@
 
 #include "system.h"
 
-#define APART 128 /* x86 fetches cache lines in pairs */
+#define CACHE_LINE_PAIR 128 /* x86 fetches cache lines in pairs */
 #define WORKER_STACK_BYTES (1 << 20)
 
 /* How long to spin before sleeping. */
@@ -44,10 +44,10 @@ typedef _Atomic uint64_t task_range;
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "a range must change in one step on 32-bit CPUs too");
 
 typedef struct {
-    alignas(APART) task_range dealt; /* filled only by the caller */
+    alignas(CACHE_LINE_PAIR) task_range dealt; /* filled only by the caller */
     task_range stolen;               /* filled only by this thread */
 
-    alignas(APART) packager_pool *pool;
+    alignas(CACHE_LINE_PAIR) packager_pool *pool;
     void *scratch;
     uint64_t last_step;
     int32_t last_task;
@@ -59,16 +59,16 @@ struct packager_pool {
     int32_t threads;
     int32_t started; /* workers[1] to workers[started] have a thread; workers[0] is the caller */
 
-    alignas(APART) struct {
+    alignas(CACHE_LINE_PAIR) struct {
         packager_kernel *kernel;
         void *const *arguments;
         uint64_t step; /* counts on across runs */
     } job;
 
-    alignas(APART) _Atomic uint32_t unfinished; /* tasks; the caller sleeps on it */
+    alignas(CACHE_LINE_PAIR) _Atomic uint32_t unfinished; /* tasks; the caller sleeps on it */
     _Atomic uint64_t failure;                   /* the task in the high half, its result below */
 
-    alignas(APART) _Atomic uint32_t state; /* workers sleep on it */
+    alignas(CACHE_LINE_PAIR) _Atomic uint32_t state; /* workers sleep on it */
     _Atomic bool in_run;
 
     worker workers[];
@@ -269,7 +269,7 @@ static int start_workers(packager_pool *pool) {
 int packager_pool_create(int32_t threads, char *scratch, size_t scratch_stride,
                          packager_pool **created) {
     size_t bytes = sizeof(packager_pool) + (size_t)threads * sizeof(worker);
-    packager_pool *pool = aligned_alloc(APART, bytes);
+    packager_pool *pool = aligned_alloc(CACHE_LINE_PAIR, bytes);
     if (!pool) return ENOMEM;
     memset(pool, 0, bytes);
     pool->threads = threads;

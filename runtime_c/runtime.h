@@ -83,7 +83,7 @@ void packager_close(packager_model *model);
 
 int32_t packager_threads(const packager_model *model);
 
-/* How many fallbacks lie between the program that was opened and those that run. */
+/* The index of the CPU level that runs, counting from the best. */
 int32_t packager_variant(const packager_model *model);
 
 #define PACKAGER_ERROR_BYTES 2048

@@ -25,7 +25,7 @@ from packager.emit.output_formats import (
 )
 from packager.emit.ownership import check_replaceable, foreign_companions, refuse_other_bundle
 from packager.emit.params import Payload, summarize_payload, write_params
-from packager.emit.provenance import sealed_graph_json
+from packager.emit.provenance import graph_json_with_digests
 from packager.emit.staging import publish, staging_folder
 from packager.emit.wheel import write_wheel
 from packager.errors import PackagerError, is_disk_full
@@ -57,7 +57,7 @@ def write_bundle(
     render_graph = partial(render_graph_json, plan, payload.size, bundle_id, formats)
 
     with _explained(directory), staging_folder(directory) as staging:
-        if not may_replace_other:  # another build may have had its turn meanwhile
+        if not may_replace_other:  # another build may have held the lock first
             refuse_other_bundle(directory, plan.name)
         with (staging / PARAMS_FILE).open("wb") as file:
             write_params(file, plan.params, payload, bundle_id)
@@ -69,7 +69,9 @@ def write_bundle(
             (staging / name).write_bytes(companions[name].encode())
         if formats.wheel:
             write_wheel(staging, plan, formats, bundle_id, render_graph(origin))
-        graph = sealed_graph_json(lambda seal: render_graph({**origin, **seal}), staging, foreign)
+        graph = graph_json_with_digests(
+            lambda digests: render_graph({**origin, **digests}), staging, foreign
+        )
         (staging / GRAPH_FILE).write_bytes(graph)
         publish(staging, plan.name)
 
@@ -104,7 +106,7 @@ def _bundle_id(plan: Plan, payload: Payload, formats: OutputFormats) -> str:
 
 
 def _kept_files(directory: Path, companions: Mapping[str, str]) -> list[str]:
-    """The companions whose place a user's file has taken. The bundle works without them."""
+    """The companions whose name a user's file already has. The bundle works without them."""
     foreign = list(foreign_companions(directory, companions))
     for name in foreign:
         logger.warning(

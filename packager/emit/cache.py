@@ -13,43 +13,43 @@ from contextlib import suppress
 from pathlib import Path
 
 _UNUSED_SECONDS = 30 * 24 * 3600
-_SEAL_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` gave for this key before, if that is still whole."""
-    if (content := recall(key, "content")) is None:
+    """The cached result of `make` for this key, unless it is missing or corrupt."""
+    if (content := read_cached(key, "content")) is None:
         content = make()
-        keep(key, "content", content)
+        write_cached(key, "content", content)
     return content
 
 
-def recall(key: str, name: str) -> bytes | None:
+def read_cached(key: str, name: str) -> bytes | None:
     with suppress(OSError):
-        if entry := _kept_entry(key):
-            sealed = (entry / name).read_bytes()
-            seal, content = sealed[:_SEAL_BYTES], sealed[_SEAL_BYTES:]
-            return content if seal == hashlib.sha256(content).digest() else None
+        if entry := _persistent_entry(key):
+            stored = (entry / name).read_bytes()
+            checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+            return content if checksum == hashlib.sha256(content).digest() else None
     return None
 
 
-def keep(key: str, name: str, content: bytes) -> None:
-    """If there is room. The seal shows up any half-written file, so builds need not take turns."""
+def write_cached(key: str, name: str, content: bytes) -> None:
+    """Best effort. The checksum catches a half-written file, so builds need no lock."""
     with suppress(OSError):
-        if entry := _kept_entry(key):
+        if entry := _persistent_entry(key):
             (entry / name).write_bytes(hashlib.sha256(content).digest() + content)
 
 
 def cache_entry(key: str, last_resort: Path) -> Path:
     """Return a writable folder for `key`, under `last_resort` if none can be kept."""
-    if entry := _kept_entry(key):
+    if entry := _persistent_entry(key):
         return entry
     entry = last_resort / key
     entry.mkdir()
     return entry
 
 
-def _kept_entry(key: str) -> Path | None:
+def _persistent_entry(key: str) -> Path | None:
     for find_root in (_user_root, _temporary_root):
         with suppress(OSError, RuntimeError):  # the latter if the user has no home
             entry = find_root() / key

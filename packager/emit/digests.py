@@ -10,10 +10,10 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
-from packager.emit.cache import keep, recall
+from packager.emit.cache import read_cached, write_cached
 
 _LARGE_BYTES = 32 << 20
-_PIECE_BYTES = 256 << 10  # stays in L2 between the read and the hashes
+_CHUNK_BYTES = 256 << 10  # stays in L2 between the read and the hashes
 
 
 def file_digest(path: Path) -> str | None:
@@ -29,11 +29,11 @@ def read_digest(path: Path) -> str:
     if path.stat().st_size < _LARGE_BYTES:
         _read(path, sha256.update)
         return sha256.hexdigest()
-    if known := recall(_cache_key(path), "sha256"):
+    if known := read_cached(_cache_key(path), "sha256"):
         return known.decode()
     # Both hashes from one read, so that they are of the same bytes even if the file is changing.
     key = _cache_key(path, sha256.update)
-    keep(key, "sha256", sha256.hexdigest().encode())
+    write_cached(key, "sha256", sha256.hexdigest().encode())
     return sha256.hexdigest()
 
 
@@ -46,8 +46,8 @@ def _cache_key(path: Path, *others: Callable[[memoryview], None]) -> str:
 
 
 def _read(path: Path, *consumers: Callable[[memoryview], None]) -> None:
-    piece = memoryview(bytearray(_PIECE_BYTES))
+    chunk = memoryview(bytearray(_CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
-        while size := file.readinto(piece):
+        while size := file.readinto(chunk):
             for consume in consumers:
-                consume(piece[:size])
+                consume(chunk[:size])

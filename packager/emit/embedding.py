@@ -28,17 +28,17 @@ def copy_with_params(library: BinaryIO, params: Path, copy: BinaryIO) -> None:
     """Copy a library that was linked with blank params, and fill them in."""
     with params.open("rb") as content:
         mark, size = content.read(PAGE), os.fstat(content.fileno()).st_size
-        start = PAGE * next(n for n, page in enumerate(_pieces(library, PAGE)) if page == mark)
+        start = PAGE * next(n for n, page in enumerate(_chunks(library, PAGE)) if page == mark)
         library.seek(0)
-        for number, piece in enumerate(map(bytearray, _pieces(library, HUGE_PAGE))):
-            offset = number * HUGE_PAGE - start  # of the piece, in the params
-            first, stop = max(offset, PAGE), min(offset + len(piece), size)
+        for number, chunk in enumerate(map(bytearray, _chunks(library, HUGE_PAGE))):
+            offset = number * HUGE_PAGE - start  # of the chunk, in the params
+            first, stop = max(offset, PAGE), min(offset + len(chunk), size)
             if first < stop:
-                assert piece.count(0, first - offset, stop - offset) == stop - first, "no blank"
-                piece[first - offset : stop - offset] = content.read(stop - first)
-            copy.write(piece)
+                assert chunk.count(0, first - offset, stop - offset) == stop - first, "no blank"
+                chunk[first - offset : stop - offset] = content.read(stop - first)
+            copy.write(chunk)
         assert content.tell() == size, "the blank is too short"
 
 
-def _pieces(file: BinaryIO, size: int) -> Iterator[bytes]:
+def _chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
     return iter(partial(file.read, size), b"")

@@ -30,8 +30,8 @@ _BANNERS = tuple(f"{comment} {MARK}" for comment in ("/*", "#"))
 def check_replaceable(directory: Path, name: str, packages: Collection[str] = ()) -> None:
     """Refuse if a bundle called `name` would overwrite a file that is not ours.
 
-    A file is ours if it bears our mark. One whose mark is lost to damage is ours if another
-    file of its bundle vouches for it, unless it reads as someone's own work.
+    A file is ours if it has our marker. A damaged one without it is ours if another file of its
+    bundle has one, unless it looks like the user's own file.
     `packages` are the names of the archive and the wheel, if the bundle has them.
     """
     graph, params = directory / GRAPH_FILE, directory / PARAMS_FILE
@@ -48,7 +48,7 @@ def check_replaceable(directory: Path, name: str, packages: Collection[str] = ()
         graph: held_a_bundle and not marked[graph] and not _holds_json_data(graph),
         params: held_a_bundle,
         library: held_this_name,
-        header: held_this_name and _is_cut_or_zeroed(header),
+        header: held_this_name and _is_truncated_or_zeroed(header),
     }
     for file in packages:
         marked[directory / file] = _is_our_package(directory / file)
@@ -97,7 +97,7 @@ def foreign_companions(directory: Path, files: Collection[str]) -> list[str]:
     """Those that are someone's own, such as a C++ wrapper written around the C header."""
 
     def is_ours(path: Path) -> bool:
-        is_damaged = _is_our_graph(directory / GRAPH_FILE) and _is_cut_or_zeroed(path)
+        is_damaged = _is_our_graph(directory / GRAPH_FILE) and _is_truncated_or_zeroed(path)
         return path.is_file() and (_is_our_text(path) or is_damaged)
 
     return [f for f in files if os.path.lexists(directory / f) and not is_ours(directory / f)]
@@ -131,7 +131,7 @@ def orphans_of(staging: Path) -> list[Path]:
 
 
 def _files_of(name: str, directory: Path) -> list[Path]:
-    """Those that are there, are called after the bundle, and bear our mark."""
+    """Those that are there, are called after the bundle, and have our marker."""
     texts = (header_file(name), *companion_files(name, static=True))
     packages = (directory / archive_file(name), *_wheels(name, directory))
     return [
@@ -174,7 +174,7 @@ def _is_our_text(path: Path) -> bool:
     return _read_text(path, _MARK_LIMIT).startswith(_BANNERS)
 
 
-def _is_cut_or_zeroed(text: Path) -> bool:
+def _is_truncated_or_zeroed(text: Path) -> bool:
     rest = _read_text(text).rstrip("\0")
     return any(banner.startswith(rest) for banner in _BANNERS)
 

@@ -25,10 +25,10 @@ class Payload:
 
 def summarize_payload(params: Sequence[Param]) -> Payload:
     size, crc32, digest = 0, 0, hashlib.sha256()
-    for piece in _pieces(params):
-        size += len(piece)
-        crc32 = zlib.crc32(piece, crc32)
-        digest.update(piece)
+    for chunk in _chunks(params):
+        size += len(chunk)
+        crc32 = zlib.crc32(chunk, crc32)
+        digest.update(chunk)
     return Payload(size, crc32, digest.digest())
 
 
@@ -39,8 +39,8 @@ def write_params(file: BinaryIO, params: Sequence[Param], payload: Payload, bund
     # Linux caches a file in pages no larger than the aligned writes that made it, and the
     # runtime maps those very pages. So write one whole huge page at a time.
     page = bytearray(header.ljust(PAYLOAD_OFFSET, b"\0"))
-    for piece in _pieces(params):
-        rest = piece
+    for chunk in _chunks(params):
+        rest = chunk
         while len(rest) >= (room := HUGE_PAGE - len(page)):
             page += rest[:room]
             file.write(page)
@@ -50,7 +50,7 @@ def write_params(file: BinaryIO, params: Sequence[Param], payload: Payload, bund
     file.write(page)
 
 
-def _pieces(params: Sequence[Param]) -> Iterator[memoryview]:
+def _chunks(params: Sequence[Param]) -> Iterator[memoryview]:
     """Yield the payload in order, as views of the arrays and the zeros between them."""
     end = 0
     for param in params:

@@ -86,10 +86,10 @@ class Provenance:
         }
 
 
-def sealed_graph_json(
+def graph_json_with_digests(
     render: Callable[[Mapping[str, object]], str], folder: Path, foreign: Iterable[str]
 ) -> bytes:
-    """With what `is_up_to_date` checks: a digest of each file in `folder`, and one of itself.
+    """Adds what `is_up_to_date` checks: a digest of each file in `folder`, and one of itself.
 
     `render` adds fields to graph.json. The `foreign` files are someone else's, and get no digest.
     """

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Flags:
-    """Each keyword of `packager.build` that bears on the bundle, but for the paths."""
+    """Each keyword of `packager.build` that affects the bundle, except the paths."""
 
     target: str
     target_host: str | None

@@ -1,4 +1,4 @@
-"""Puts a bundle's files into the output folder together, once all are whole."""
+"""Puts a bundle's files into the output folder together, once all are complete."""
 
 from __future__ import annotations
 

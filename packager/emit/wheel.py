@@ -107,9 +107,9 @@ def _add(wheel: zipfile.ZipFile, name: str, content: str | Path) -> str:
         entry.file_size = source.seek(0, io.SEEK_END)  # from which zipfile decides on ZIP64
         source.seek(0)
         with wheel.open(entry, "w") as copy:
-            while piece := source.read(HUGE_PAGE):
-                digest.update(piece)
-                copy.write(piece)
+            while chunk := source.read(HUGE_PAGE):
+                digest.update(chunk)
+                copy.write(chunk)
     encoded = base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
     return f"{name},sha256={encoded},{entry.file_size}\n"
 

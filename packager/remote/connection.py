@@ -24,7 +24,7 @@ from packager.remote.site import RemoteSite
 _NO_RUNNER, _NO_FOLDER, _NO_ROOM, _SSH_FAILED = 90, 91, 92, 255  # see start.sh
 _SIGNALLED = 128  # a shell adds the signal's number to this
 _ENDING_SECONDS = 30
-_MOST_LINES, _LONGEST_LINE = 10_000, 1 << 16  # of what login scripts print
+_MAX_LINES, _LONGEST_LINE = 10_000, 1 << 16  # of what login scripts print
 MAKE_ROOM = "\n  make room there, or set TMPDIR there to a folder that has some"
 
 
@@ -35,21 +35,21 @@ class CrashError(DeploymentError):
 class Connection:
     """Bytes to and from a running driver."""
 
-    def __init__(self, place: RemoteSite, abi: Abi) -> None:
-        self.place, self.abi = place, abi
-        self.machine = self.folder = ""  # `uname -m` there, and where our files are
+    def __init__(self, site: RemoteSite, abi: Abi) -> None:
+        self.site, self.abi = site, abi
+        self.machine = self.folder = ""  # the site's `uname -m` and temporary folder
         self._has_started = False
         self._failure: DeploymentError | None = None
         program = _driver_program(abi.link_triple)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             self._process = subprocess.Popen(
-                place.shell(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors
+                site.shell(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors
             )
         except OSError as error:
             self._errors.close()
             raise DeploymentError(
-                f"cannot start {place.shell()[0]}: {error.strerror}\n"
+                f"cannot start {site.shell()[0]}: {error.strerror}\n"
                 "  install it; ssh is in Debian's openssh-client"
             ) from None
         assert self._process.stdin and self._process.stdout
@@ -87,7 +87,7 @@ class Connection:
         settings = f"name=packager-{secrets.token_hex(8)} bytes={len(program)}"
         # The shell reads all that is in braces before it runs any, and so leaves the rest to dd.
         self.send(
-            os.fsencode(f"{{\n{settings}\nset -- {shlex.join(self.place.runner)}\n{script}}}\n")
+            os.fsencode(f"{{\n{settings}\nset -- {shlex.join(self.site.runner)}\n{script}}}\n")
         )
         system, _, self.machine = self._await("packager-machine").partition(" ")
         self._check_machine(system)
@@ -97,22 +97,22 @@ class Connection:
         self._has_started = True
 
     def _check_machine(self, system: str) -> None:
-        place, abi = self.place, self.abi
+        site, abi = self.site, self.abi
         if system and system != "Linux":
             raise DeploymentError(
-                f"{place.machine} runs {system}, and bundles need Linux\n"
+                f"{site.machine} runs {system}, and bundles need Linux\n"
                 "  give --ssh a machine that runs Linux"
             )
-        if self.machine and not place.runner and not abi.runs_on(self.machine):
+        if self.machine and not site.runner and not abi.runs_on(self.machine):
             raise DeploymentError(
-                f"the code is for {abi.architecture}, but {place.machine} is {self.machine}\n"
+                f"the code is for {abi.architecture}, but {site.machine} is {self.machine}\n"
                 "  use a --target that suits it; `packager targets` lists them"
             )
 
     def _await(self, word: str) -> str:
         """The rest of the line that starts with `word`."""
         self._flush()
-        for _ in range(_MOST_LINES):
+        for _ in range(_MAX_LINES):
             if not (line := self._replies.readline(_LONGEST_LINE)):
                 break
             first, _, rest = os.fsdecode(line).removesuffix("\n").partition(" ")
@@ -151,20 +151,20 @@ class Connection:
         return self._failure
 
     def _explain(self, status: int) -> tuple[type[DeploymentError], str]:
-        place, machine = self.place, self.place.machine
+        site, machine = self.site, self.site.machine
         try_ssh = f"\n  check that `ssh {shlex.quote(machine)} sh -c true` works"
-        if place.ssh and not self.machine:
+        if site.ssh and not self.machine:
             return DeploymentError, f"cannot get a shell on {machine}{try_ssh}"
-        if place.ssh and (status == _SSH_FAILED or status < 0):
+        if site.ssh and (status == _SSH_FAILED or status < 0):
             return DeploymentError, f"lost the connection to {machine}{try_ssh}"
         if self._has_started:
             fix = "if it has the memory and the CPU that the model needs, please report this"
             if status == _SIGNALLED + signal.SIGKILL:
                 fix = "it may have run out of memory: free some, or use a smaller model"
-            return CrashError, f"the model crashed {place} ({_ending(status)})\n  {fix}"
+            return CrashError, f"the model crashed {site} ({_ending(status)})\n  {fix}"
         if status == _NO_RUNNER:
             return DeploymentError, (
-                f"{machine} has no program {shlex.quote(place.runner[0])}\n"
+                f"{machine} has no program {shlex.quote(site.runner[0])}\n"
                 "  install it, or give its path in --runner; qemu is in Debian's qemu-user-static"
             )
         if status == _NO_FOLDER:
@@ -175,10 +175,10 @@ class Connection:
         if status == _NO_ROOM:
             return DeploymentError, f"cannot write to {escape(self.folder)} on {machine}{MAKE_ROOM}"
         fix = "use the --target and --libc of that system; a 32-bit one needs armv7"
-        if place.runner:
+        if site.runner:
             fix = f'the runner must run such programs, as "{self.abi.usual_runner}" does for glibc'
         return DeploymentError, (
-            f"a program for {self.abi} does not start {place} ({_ending(status)})\n  {fix}"
+            f"a program for {self.abi} does not start {site} ({_ending(status)})\n  {fix}"
         )
 
 

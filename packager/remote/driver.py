@@ -26,7 +26,7 @@ _Request = IntEnum(
     "PUT GET REMOVE MAP UNMAP WRITE FILL READ LOAD UNLOAD SYMBOL CALL CALL_DOUBLE REPEAT",
     start=0,
 )
-_WORDS, _MOST_ARGUMENTS = 10, 7
+_WORDS, _MAX_ARGUMENTS = 10, 7
 _CHUNK = 1 << 20
 
 
@@ -36,7 +36,7 @@ class _RefusedError(Exception):
 
 @dataclass(frozen=True)
 class GuardedMemory:
-    """Memory there, with an unreadable page on each side."""
+    """Remote memory, with a guard page on each side."""
 
     mapping: int
     mapping_bytes: int
@@ -45,9 +45,9 @@ class GuardedMemory:
 
 
 class Driver:
-    def __init__(self, place: RemoteSite, abi: Abi) -> None:
-        self.place, self.abi = place, abi
-        self._connection = Connection(place, abi)
+    def __init__(self, site: RemoteSite, abi: Abi) -> None:
+        self.site, self.abi = site, abi
+        self._connection = Connection(site, abi)
         self._program = PurePosixPath(os.fsdecode(self._reply())).name
         self._file_numbers = itertools.count()
 
@@ -71,7 +71,7 @@ class Driver:
         return name
 
     def put(self, file: IO[bytes], name: str) -> str:
-        """Copy a file there, and return its path from the driver's folder."""
+        """Upload a file, and return its path from the driver's folder."""
         path, size = f"./{next(self._file_numbers)}-{name}", file.seek(0, os.SEEK_END)
         file.seek(0)
         self._request(_Request.PUT, size, text=path)
@@ -84,7 +84,7 @@ class Driver:
             parent = escape(Path(self._connection.folder).parent)
             raise DeploymentError(
                 f"cannot copy {name} ({size:,} bytes) to {parent} "
-                f"on {self.place.machine}: {error}{MAKE_ROOM}"
+                f"on {self.site.machine}: {error}{MAKE_ROOM}"
             ) from None
         return path
 
@@ -97,12 +97,12 @@ class Driver:
             return GuardedMemory(*struct.unpack("<4Q", self._reply()))
         except _RefusedError as error:
             raise DeploymentError(
-                f"cannot allocate {size:,} bytes {self.place}: {error}\n"
+                f"cannot allocate {size:,} bytes {self.site}: {error}\n"
                 "  free some memory there, or build for smaller inputs"
             ) from None
 
-    def unmap(self, block: GuardedMemory) -> None:
-        self._request(_Request.UNMAP, block.mapping, block.mapping_bytes)
+    def unmap(self, memory: GuardedMemory) -> None:
+        self._request(_Request.UNMAP, memory.mapping, memory.mapping_bytes)
 
     def write(self, address: int, data: bytes | np.ndarray) -> None:
         content = data if isinstance(data, bytes) else data.tobytes()
@@ -121,7 +121,7 @@ class Driver:
         return self._reply().decode(errors="replace")
 
     def words(self, *values: int) -> bytes:
-        """As an array of pointers there."""
+        """As an array of the target's pointers."""
         return struct.pack(f"<{len(values)}{self.abi.word_format}", *values)
 
     def load(self, library: bytes, name: str) -> int:
@@ -149,19 +149,17 @@ class Driver:
     def repeat(
         self, function: int, arguments: Sequence[int], seconds: float, at_least: int
     ) -> np.ndarray | None:
-        """Time calls there, until both the time and the count are reached. None if one fails.
+        """Time calls remotely, until both the time and the count are reached. None if one fails.
 
         Each row has a call's seconds, then the doubles that it wrote, if its sixth and seventh
         arguments are an array of them and its length.
         """
-        padded = [*arguments, *[0] * (_MOST_ARGUMENTS - len(arguments))]
+        padded = [*arguments, *[0] * (_MAX_ARGUMENTS - len(arguments))]
         self._request(_Request.REPEAT, function, *padded, round(seconds * 1e9), at_least)
         try:
             table = self._reply()
         except _RefusedError as error:
-            raise DeploymentError(
-                f"cannot time {self.place}: {error}\n  free some memory"
-            ) from None
+            raise DeploymentError(f"cannot time {self.site}: {error}\n  free some memory") from None
         return np.frombuffer(table, "<f8").reshape(-1, 1 + padded[-1]) if table else None
 
     def _found(self, failure: str) -> int:
@@ -169,7 +167,7 @@ class Driver:
             return int.from_bytes(self._reply(), "little")
         except _RefusedError as error:
             raise DeploymentError(
-                f"{failure} {self.place}: {error}\n"
+                f"{failure} {self.site}: {error}\n"
                 "  build it again, with the --target and --libc of that system"
             ) from None
 
@@ -182,7 +180,7 @@ class Driver:
         has_failed, size = struct.unpack("<2Q", self._connection.receive(16))
         if has_failed > 1:
             raise DeploymentError(
-                f"the replies {self.place} are garbled\n"
+                f"the replies {self.site} are garbled\n"
                 "  the runner must pass on standard input and output, and add nothing"
             )
         data = self._connection.receive(size)

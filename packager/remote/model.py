@@ -33,7 +33,7 @@ _OPTIONS_FORMAT = "<i12xQ64x"  # packager_options on every target: the threads a
 
 
 class RemoteModel(Model):
-    """Given a place, it starts a driver of its own there. It serves one thread at a time."""
+    """Given a site, it starts a driver of its own there. It serves one thread at a time."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class RemoteModel(Model):
         return RemoteModel(path, threads, self._driver)
 
     def time_runs(self, seconds: float, at_least: int) -> list[float]:
-        """Repeat the last run, timed there, until both the time and the count are reached."""
+        """Repeat the last run, timed remotely, until both the time and the count are reached."""
         return list(self._handle.repeat(seconds, at_least, by_step=False)[:, 0].tolist())
 
     def time_steps(self, seconds: float, at_least: int) -> list[list[float]]:
@@ -148,7 +148,7 @@ class _Handle:
         seconds: list[float] | None,
         steps: range | None,
     ) -> str | None:
-        """When the steps are timed, nobody wants the outputs, so they stay there."""
+        """When the steps are timed, nobody wants the outputs, so they are not downloaded."""
         if signature not in self._calls:
             self._calls[signature] = self._describe(signature)
         self._last = call = self._calls[signature]
@@ -171,13 +171,13 @@ class _Handle:
         return None
 
     def read_arena(self, offset: int, size: int) -> bytes:
-        block = self._driver.map(size)
+        memory = self._driver.map(size)
         try:
-            if self._call("internal_read_arena", self._model, offset, size, block.start):
+            if self._call("internal_read_arena", self._model, offset, size, memory.start):
                 raise DeploymentError(self._error())
-            return self._driver.read(block.start, size)
+            return self._driver.read(memory.start, size)
         finally:
-            self._driver.unmap(block)
+            self._driver.unmap(memory)
 
     def repeat(self, seconds: float, at_least: int, *, by_step: bool) -> np.ndarray:
         function = self._function("internal_profile" if by_step else "run")
@@ -207,10 +207,10 @@ class _Handle:
         return _Call(addresses, arguments, (self._allocate(8 * steps), steps))
 
     def _allocate(self, size: int) -> int:
-        """Right before an unreadable page, so that going beyond the end is a plain crash."""
-        block = self._driver.map(size)
-        self._cleanup.callback(self._driver.unmap, block)
-        return block.start + block.bytes - size
+        """Right before a guard page, so that an overrun is a plain crash."""
+        memory = self._driver.map(size)
+        self._cleanup.callback(self._driver.unmap, memory)
+        return memory.start + memory.bytes - size
 
     def _hold(self, content: bytes) -> int:
         address = self._allocate(len(content))

@@ -23,7 +23,7 @@ STAGING_PREFIX = ".packager-staging-"
 LIBRARY_MARK = "packager-bundle-id:"  # the library holds this, followed by its id
 COPY_AGAIN = "\n  copy the whole bundle again, or build it again"
 _CHECK_PARAMS, _SKIP_PARAMS_CHECK = 1, 2  # as in the C header
-_MOST_AXES, _MOST_ELEMENTS = 64, 2**56  # beyond these, numpy cannot even try to make an array
+_MAX_AXES, _MAX_ELEMENTS = 64, 2**56  # beyond these, numpy cannot even try to make an array
 
 # The C API's numbers, which are ONNX's.
 DTYPE_NUMBERS = {
@@ -219,8 +219,8 @@ def _is_count(value: object) -> bool:
 def _is_shape(value: Any) -> bool:
     return (
         _list_of(_is_count)(value)
-        and len(value) <= _MOST_AXES
-        and math.prod(filter(None, value)) < _MOST_ELEMENTS
+        and len(value) <= _MAX_AXES
+        and math.prod(filter(None, value)) < _MAX_ELEMENTS
     )
 
 
@@ -228,7 +228,7 @@ def _is_bool(value: object) -> bool:
     return isinstance(value, bool)
 
 
-def _is_text(value: object) -> bool:
+def _is_string(value: object) -> bool:
     return isinstance(value, str)
 
 
@@ -240,7 +240,7 @@ def _list_of(is_valid: _Check) -> _Check:
     return lambda value: isinstance(value, list) and all(map(is_valid, value))
 
 
-def _mapping_to(is_valid: _Check, key: _Check = _is_text) -> _Check:
+def _mapping_to(is_valid: _Check, key: _Check = _is_string) -> _Check:
     return lambda value: (
         isinstance(value, dict) and all(key(k) and is_valid(item) for k, item in value.items())
     )
@@ -256,13 +256,13 @@ def _record(fields: Mapping[str, _Check]) -> _Check:
     )
 
 
-_PORT = {"name": _is_text, "dtype": _matches("|".join(DTYPE_NUMBERS)), "shape": _is_shape}
+_PORT = {"name": _is_string, "dtype": _matches("|".join(DTYPE_NUMBERS)), "shape": _is_shape}
 _NODE = {
-    "name": _is_text,
-    "ops": _list_of(_is_text),
-    "algorithm": _is_text,
+    "name": _is_string,
+    "ops": _list_of(_is_string),
+    "algorithm": _is_string,
     "schedule": _record({}),
-    "schedule_source": _is_text,
+    "schedule_source": _is_string,
     "output_shape": _list_of(_is_count),
     "flops": _is_count,
     "tasks": _is_count,
@@ -270,14 +270,14 @@ _NODE = {
     "launches": _optional(_list_of(_record({"blocks": _is_count, "threads": _is_count}))),
     **dict.fromkeys(("reads", "writes", "after"), _list_of(_is_count)),
 }
-_BUFFER = {"name": _is_text, "region": _is_text, "offset": _is_count, "bytes": _is_count}
+_BUFFER = {"name": _is_string, "region": _is_string, "offset": _is_count, "bytes": _is_count}
 _TENSOR = {
     **_PORT,
     **dict.fromkeys(("buffer", "offset", "node"), _is_count),
-    "strides": _list_of(lambda stride: type(stride) is int and abs(stride) < _MOST_ELEMENTS),
+    "strides": _list_of(lambda stride: type(stride) is int and abs(stride) < _MAX_ELEMENTS),
 }
 _VARIANT = {
-    "target": _is_text,
+    "target": _is_string,
     "dim": _optional(_mapping_to(_is_count)),
     "constants": _record({}),
     "inputs": _list_of(_record(_PORT)),
@@ -287,19 +287,19 @@ _VARIANT = {
     "tensors": _list_of(_record(_TENSOR)),
 }
 _MANIFEST = {
-    "packager_version": _is_text,
+    "packager_version": _is_string,
     "name": is_bundle_name,
     "bundle_id": _matches("[0-9a-f]{32}"),
-    "architecture": _is_text,
-    "libc": _is_text,
-    "gpu": _optional(_record({"architecture": _is_text, "cuda": _is_text})),
-    "precision": _optional(_is_text),
-    "metadata": _optional(_mapping_to(_is_text)),
+    "architecture": _is_string,
+    "libc": _is_string,
+    "gpu": _optional(_record({"architecture": _is_string, "cuda": _is_string})),
+    "precision": _optional(_is_string),
+    "metadata": _optional(_mapping_to(_is_string)),
     "opt_level": _is_count,
     "arena_bytes": _is_count,
     "scratch_bytes": _is_count,
     "params_bytes": _is_count,
-    "files": _optional(_mapping_to(_optional(_is_text), key=_matches("[A-Za-z0-9_.+-]{1,255}"))),
+    "files": _optional(_mapping_to(_optional(_is_string), key=_matches("[A-Za-z0-9_.+-]{1,255}"))),
     "embedded_params": _is_bool,
     "checks_params": _optional(_is_bool),
     "signatures_crc32": _is_count,

@@ -64,7 +64,7 @@ def load(
 
 
 class Model:
-    """An open bundle, from `load`. Threads may share it: their runs take turns."""
+    """An open bundle, from `load`. Threads may share it: their runs are serialised."""
 
     def __init__(
         self,
@@ -196,7 +196,7 @@ class Model:
     def _bind(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None
     ) -> tuple[int, list[np.ndarray | DeviceArray], dict[str, Any]]:
-        """Return which signature fits, its checked inputs then outputs, and the result to be."""
+        """Return which signature fits, its checked inputs then outputs, and the result dict."""
         self._open_native()
         if type(inputs) is not dict or inputs.keys() != self._input_names:
             check_names("input", inputs, self._inputs, need_all=True)

@@ -1,4 +1,4 @@
-"""What a model takes and gives."""
+"""A model's inputs and outputs, and the checks of their names and shapes."""
 
 from __future__ import annotations
 

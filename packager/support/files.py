@@ -1,4 +1,4 @@
-"""Writes the files that a command is asked for: whole, durably, and never over its own inputs."""
+"""Writes output files atomically and durably, and never over a command's own inputs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 from packager.errors import PackagerError
 from packager.runtime.manifest import GRAPH_FILE, PARAMS_FILE, library_file, read_manifest
 
-_MOST_LINKS = 40  # that Linux follows
+_MAX_LINKS = 40  # that Linux follows
 
 
 class Use(NamedTuple):
@@ -79,7 +79,7 @@ def inherit_access(new: Path, old: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, flag: str) -> Iterator[IO[bytes]]:
-    """Write the file that `flag` names: whole, or not at all."""
+    """Write the file that `flag` names, atomically."""
     try:
         descriptor = _descriptor_behind(path)
         is_special = path.exists() and not path.is_file()  # a pipe or a device must stay one
@@ -98,7 +98,7 @@ def replacing(path: Path, flag: str) -> Iterator[IO[bytes]]:
 def _descriptor_behind(path: Path) -> int | None:
     """For /dev/stdout and the like. Opening that again would truncate a file that `>>` named."""
     own = os.path.realpath("/dev/fd")
-    for _ in range(_MOST_LINKS):
+    for _ in range(_MAX_LINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) == own:
             return int(path.name)
         if not path.is_symlink():

@@ -29,16 +29,16 @@ HALF = Accuracy(2e-2, headroom=16, least_scale=2**-3, unlikely_octaves=12)
 # A model's own 16-bit floats: the reference rounds too, and 1e-3 is about one ulp.
 HALF_MODEL = Accuracy(1e-3, headroom=256, least_scale=1, unlikely_octaves=12)
 
-_LEAST_MASK = 2.0**13  # BERT's is -10,000
+_MIN_MASK = 2.0**13  # BERT's is -10,000
 _SATURATED = 8  # Sigmoid, Tanh and GELU err by absolute amounts, even where they give almost zero
 _SPILL = 2.0**-11  # at a tolerance of 1e-3, a few ulps of a large value that cancelled
 _BINS_AN_OCTAVE = 8
-_MOST_OUTLIER_BINS = 8
+_MAX_OUTLIER_BINS = 8
 _GAP_OCTAVES = 4
 _MASK_GAP_OCTAVES, _MASK_UNLIKELY_OCTAVES = 8, 24
-_LEAST_SAMPLE = 8  # magnitudes, for their median to count
+_MIN_SAMPLE = 8  # magnitudes, for their median to count
 _CHANCE_OCTAVES = 2  # by which the median of so few may stray
-_LEAST_SPREAD = 0.01  # octaves between the quartiles of a slice that is not one value repeated
+_MIN_SPREAD = 0.01  # octaves between the quartiles of a slice that is not one value repeated
 
 
 def error_scales(expected: np.ndarray, accuracy: Accuracy) -> np.ndarray:
@@ -55,12 +55,12 @@ def error_scales(expected: np.ndarray, accuracy: Accuracy) -> np.ndarray:
     with np.errstate(over="ignore"):
         typical = np.exp2(_typical_octaves(octaves), dtype=np.float64)
         scales = np.minimum(accuracy.headroom * np.maximum(magnitudes, typical), largest)
-    if np.count_nonzero(~np.isnan(octaves)) >= _LEAST_SAMPLE:
+    if np.count_nonzero(~np.isnan(octaves)) >= _MIN_SAMPLE:
         scales = np.minimum(scales, magnitudes.max(initial=0, where=~is_outlier))
         scales[is_outlier] = magnitudes[is_outlier]
-    if (is_mask := is_outlier & (magnitudes >= _LEAST_MASK)).any():
+    if (is_mask := is_outlier & (magnitudes >= _MIN_MASK)).any():
         scales[is_mask] = error_scales(magnitudes[is_mask], accuracy)
-    unmasked = magnitudes.max(initial=0, where=magnitudes < _LEAST_MASK)
+    unmasked = magnitudes.max(initial=0, where=magnitudes < _MIN_MASK)
     if not unmasked:  # nothing but a mask to judge the zeros by
         scales[magnitudes == 0] = 1
     least = max(accuracy.least_scale * min(unmasked, _SATURATED), _SPILL * unmasked)
@@ -78,9 +78,9 @@ def _outliers_from(octaves: np.ndarray, accuracy: Accuracy) -> float:
     starts, below = bins / _BINS_AN_OCTAVE, np.cumsum(counts)[:-1]
     gaps = np.diff(starts)
     is_edge = (gaps >= _GAP_OCTAVES) & (gaps * below >= accuracy.unlikely_octaves)
-    is_edge[:-_MOST_OUTLIER_BINS] = False
+    is_edge[:-_MAX_OUTLIER_BINS] = False
     is_wide = (gaps >= _MASK_GAP_OCTAVES) & (gaps * below >= _MASK_UNLIKELY_OCTAVES)
-    is_edge |= is_wide & (starts[1:] >= math.log2(_LEAST_MASK))
+    is_edge |= is_wide & (starts[1:] >= math.log2(_MIN_MASK))
     return float(starts[1:][is_edge].min(initial=np.inf))
 
 
@@ -99,15 +99,15 @@ def _typical_octaves(octaves: np.ndarray) -> np.ndarray:
 def _slice_effects(slices: np.ndarray) -> np.ndarray:
     """How far each row's median is from zero, where that is more than chance."""
     count, size = slices.shape
-    pooled = 1 if size >= _LEAST_SAMPLE else math.ceil(2 * _LEAST_SAMPLE / size)
+    pooled = 1 if size >= _MIN_SAMPLE else math.ceil(2 * _MIN_SAMPLE / size)
     padded = np.pad(slices, ((0, -count % pooled), (0, 0)), constant_values=np.nan)
     rows = np.sort(padded.reshape(-1, pooled * size))  # which puts NaN last
     known = np.count_nonzero(~np.isnan(rows), axis=1)
     lower, median, upper = (rows[np.arange(len(rows)), known * n // 4] for n in (1, 2, 3))
     # A broadcast value may be near zero by chance, however often it is repeated.
-    is_lower = (median < -_CHANCE_OCTAVES) & (upper - lower > _LEAST_SPREAD)
+    is_lower = (median < -_CHANCE_OCTAVES) & (upper - lower > _MIN_SPREAD)
     is_higher = median > _CHANCE_OCTAVES
-    effects = np.where(is_higher | (is_lower & (known >= _LEAST_SAMPLE)), median, 0)
+    effects = np.where(is_higher | (is_lower & (known >= _MIN_SAMPLE)), median, 0)
     if pooled > 1:  # the scale may change within a pool, so it takes its neighbours' if larger
         edged = np.pad(effects, 1, mode="edge")
         effects = np.max([edged[:-2], effects, edged[2:]], axis=0)

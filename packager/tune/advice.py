@@ -15,7 +15,7 @@ from packager.target import Target
 from packager.topi.selection import Choice, Chooser, default_choice
 from packager.topi.shared_algorithms import shared_choices
 from packager.topi.workload import Workload
-from packager.tune.evidence import Evidence, Reason, misfit
+from packager.tune.evidence import Evidence, SkipReason, skip_reason
 from packager.tune.keys import workload_key
 from packager.tune.log_file import read_log
 from packager.tune.log_report import LogReport
@@ -31,14 +31,14 @@ class Advice:
             flag = "--strict-log" if is_strict else "--tuned-for-threads"
             raise PackagerError(f"{flag} needs a tuning log\n  name one with --tuning-log")
         self._threads, self._report = threads, LogReport(self._logs, is_strict)
-        self._fitting: dict[tuple[Workload, Target], tuple[list[Record], ScheduleSpace]] = {}
+        self._applicable: dict[tuple[Workload, Target], tuple[list[Record], ScheduleSpace]] = {}
 
     def chooser(self, workloads: Iterable[Workload], target: Target, default: Chooser) -> Chooser:
-        """Follows the logs where they apply, and logs what was passed over."""
+        """Follows the logs where they apply, and logs what was skipped."""
         if not self._logs:
             return default
         tuned = self._tuned(workloads, [target], default)
-        self._report.give(self._threads)
+        self._report.emit(self._threads)
         return lambda workload, target: tuned.get((workload, target)) or default(workload, target)
 
     def shared_chooser(
@@ -50,7 +50,7 @@ class Advice:
         """
         group_of = {workload: group for group in groups for workload in group}
         tuned = self._tuned(group_of, targets, default_choice)
-        self._report.give(self._threads)
+        self._report.emit(self._threads)
 
         @cache
         def choices(group: tuple[Workload, ...]) -> dict[tuple[Workload, Target], Choice]:
@@ -85,16 +85,18 @@ class Advice:
             if record.ratio and record.candidate in space.points
         )
         self._threads = self._threads or max(sorted(counts), key=counts.__getitem__, default=None)
-        self._fitting = {task: (self._sift(*both), both[1]) for task, both in tasks.items()}
+        self._applicable = {
+            task: (self._applicable_records(*both), both[1]) for task, both in tasks.items()
+        }
         choices = {
-            task: self._choose(fitting, space, default(*task))
-            for task, (fitting, space) in self._fitting.items()
+            task: self._choose(applicable, space, default(*task))
+            for task, (applicable, space) in self._applicable.items()
         }
         return {task: choice for task, choice in choices.items() if choice.source == "tuned"}
 
     def _runner_up(self, default: Choice, target: Target) -> Choice:
         """The best that the records know of the default's algorithm."""
-        records, space = self._fitting[default.workload, target]
+        records, space = self._applicable[default.workload, target]
         own = [record for record in records if record.candidate.algorithm == default.algorithm]
         return self._choose(own, space, default)
 
@@ -104,35 +106,39 @@ class Advice:
         by_key = defaultdict(list)
         for record in (record for log in self._logs for record in log.records):
             if record.target not in targets:
-                self._report.pass_over(record, Reason.TARGET)
+                self._report.skip(record, SkipReason.TARGET)
             elif record.workload not in keys:
-                self._report.pass_over(record, Reason.WORKLOAD)
+                self._report.skip(record, SkipReason.WORKLOAD)
             else:
                 by_key[record.workload, record.target].append(record)
         return by_key
 
-    def _sift(self, records: Sequence[Record], space: ScheduleSpace) -> list[Record]:
-        fitting = []
+    def _applicable_records(self, records: Sequence[Record], space: ScheduleSpace) -> list[Record]:
+        applicable = []
         for record in records:
             if self._threads not in (None, record.threads):
-                self._report.pass_over(record, Reason.THREADS)
-            elif reason := misfit(record.candidate, space):
-                self._report.pass_over(record, reason)
+                self._report.skip(record, SkipReason.THREADS)
+            elif reason := skip_reason(record.candidate, space):
+                self._report.skip(record, reason)
             else:
-                fitting.append(record)
-        return fitting
+                applicable.append(record)
+        return applicable
 
-    def _choose(self, fitting: Sequence[Record], space: ScheduleSpace, default: Choice) -> Choice:
-        if not fitting:
+    def _choose(
+        self, applicable: Sequence[Record], space: ScheduleSpace, default: Choice
+    ) -> Choice:
+        if not applicable:
             return default
-        evidence = Evidence(fitting, candidate_of(default))
+        evidence = Evidence(applicable, candidate_of(default))
         winner = evidence.winner()
-        for record in fitting:
+        for record in applicable:
             if winner and evidence.ratio(record):
                 self._report.use(record)
             else:
-                is_apart = record.ratio and not evidence.ratio(record)
-                self._report.pass_over(record, Reason.BASELINE if is_apart else Reason.FAILED)
+                is_incomparable = record.ratio and not evidence.ratio(record)
+                self._report.skip(
+                    record, SkipReason.BASELINE if is_incomparable else SkipReason.FAILED
+                )
         if winner is None:
             return default
         return replace(space.choices[space.points[winner.candidate]], source="tuned")

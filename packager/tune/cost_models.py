@@ -18,8 +18,8 @@ from packager.tune.records import Record
 from packager.tune.tasks import Task
 
 _WORST = math.log(2.5)  # how slow a bad candidate is matters little; a failure counts as this
-_MOST_ROWS = 4000  # the newest, which keeps training far quicker than a round of trials
-_FEWEST_ROWS = 4
+_MAX_ROWS = 4000  # the newest, which keeps training far quicker than a round of trials
+_MIN_ROWS = 4
 _AXES = 4
 _TREES = 60
 _PARAMETERS = {
@@ -85,15 +85,15 @@ class _BoostedModel:
                 features = self._features(task.blank_record(point))
                 self._unmeasured[task, point] = np.array(features, np.float32)
         rows = np.stack([self._unmeasured[task, point] for point in points])
-        if len(self._rows) < _FEWEST_ROWS:
+        if len(self._rows) < _MIN_ROWS:
             return _prior(rows)
         if self._trained_rows < len(self._rows):
             self._train()
         return np.asarray(self._booster.inplace_predict(rows, base_margin=_prior(rows)))
 
     def _train(self) -> None:
-        rows = np.array(self._rows[-_MOST_ROWS:], np.float32)
-        labels = np.array(self._labels[-_MOST_ROWS:])
+        rows = np.array(self._rows[-_MAX_ROWS:], np.float32)
+        labels = np.array(self._labels[-_MAX_ROWS:])
         weights = np.exp(-2 * np.maximum(labels, 0))  # it is the fast ones that must be told apart
         data = self._xgboost.DMatrix(
             rows, labels, weight=weights, base_margin=_prior(rows), nthread=1

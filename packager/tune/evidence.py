@@ -17,8 +17,8 @@ from packager.tune.space import ScheduleSpace
 WINS_BELOW = {TrialStage.SEARCH: 0.97, TrialStage.CONFIRM: 0.99, TrialStage.MODEL: 0.99}
 
 
-class Reason(Enum):
-    """Why a record is passed over."""
+class SkipReason(Enum):
+    """Why a record is skipped."""
 
     TARGET = "for another target"
     WORKLOAD = "for kernels that this build does not have"
@@ -35,7 +35,13 @@ class Reason(Enum):
     @property
     def is_stale(self) -> bool:
         """Whether another release wrote the record."""
-        return self in (Reason.TEMPLATE, Reason.VERSION, Reason.KNOBS, Reason.SPACE, Reason.FORMAT)
+        return self in (
+            SkipReason.TEMPLATE,
+            SkipReason.VERSION,
+            SkipReason.KNOBS,
+            SkipReason.SPACE,
+            SkipReason.FORMAT,
+        )
 
 
 @dataclass(frozen=True)
@@ -45,19 +51,19 @@ class Winner:
     stage: TrialStage  # of the records that say so
 
 
-def misfit(candidate: Candidate, space: ScheduleSpace) -> Reason | None:
+def skip_reason(candidate: Candidate, space: ScheduleSpace) -> SkipReason | None:
     """Why a candidate is not in today's space."""
     if candidate in space.points:
         return None
     if candidate.algorithm not in ALL_TEMPLATES:
-        return Reason.TEMPLATE
+        return SkipReason.TEMPLATE
     if candidate.template_version != ALL_TEMPLATES[candidate.algorithm].version:
-        return Reason.VERSION
+        return SkipReason.VERSION
     if candidate.algorithm not in space.knob_names:
-        return Reason.NOT_ALLOWED
+        return SkipReason.NOT_ALLOWED
     if [name for name, _ in candidate.knobs] != space.knob_names[candidate.algorithm]:
-        return Reason.KNOBS
-    return Reason.SPACE
+        return SkipReason.KNOBS
+    return SkipReason.SPACE
 
 
 class Evidence:

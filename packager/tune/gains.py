@@ -71,7 +71,7 @@ def _why_default(evidence: Evidence) -> str:
     candidate, speedup = trial
     if 1 / speedup >= WINS_BELOW[TrialStage.SEARCH]:
         return f"the best trial, {speedup:.2f}x, is within the noise"
-    return f"the best trial, {speedup:.2f}x, {_fate(evidence, candidate)}"
+    return f"the best trial, {speedup:.2f}x, {_why_not_taken(evidence, candidate)}"
 
 
 def best_trial(evidence: Evidence) -> tuple[Candidate, float] | None:
@@ -85,7 +85,7 @@ def best_trial(evidence: Evidence) -> tuple[Candidate, float] | None:
     return max(trials, key=lambda trial: trial[1], default=None)
 
 
-def _fate(evidence: Evidence, candidate: Candidate) -> str:
+def _why_not_taken(evidence: Evidence, candidate: Candidate) -> str:
     """Why a build does not take a schedule that won a trial."""
     for record in evidence.records:
         if record.candidate == candidate and not record.ratio:

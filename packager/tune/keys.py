@@ -14,7 +14,7 @@ from packager.topi.workload import Argument, Stage, Workload
 _SHAPE = re.compile(r"\[((?:\d{1,18}(?:,\d{1,18})*)?)\]@")
 _OPERATOR = re.compile(r"\b(\w+)\(%")
 # Exporters differ in whether they spell these out.
-_NEUTRAL = {
+_DEFAULTS = {
     **dict.fromkeys(("strides", "dilations", "group"), 1),
     **dict.fromkeys(("pads", "ceil_mode", "storage_order", "transa", "transb"), 0),
     "auto_pad": "NOTSET",
@@ -66,17 +66,17 @@ def _stage(stage: Stage) -> str:
     attributes = [
         f"{name}={_value(value)}"
         for name, value in stage.attrs
-        if not _goes_without_saying(stage.op, name, value)
+        if not _is_redundant(stage.op, name, value)
     ]
     return f"{stage.op}({','.join(operands + attributes)}):{','.join(map(_type, stage.outputs))}"
 
 
-def _goes_without_saying(op: str, name: str, value: object) -> bool:
+def _is_redundant(op: str, name: str, value: object) -> bool:
     # The weights give the first, and the second costs nothing but in a guarded tile.
     if value is None or (op == "Conv" and name in ("kernel_shape", "phase_taps")):
         return True
     items = value if isinstance(value, tuple) else (value,)
-    return name in _NEUTRAL and all(item == _NEUTRAL[name] for item in items)
+    return name in _DEFAULTS and all(item == _DEFAULTS[name] for item in items)
 
 
 def _type(tensor: TensorType) -> str:

@@ -1,4 +1,4 @@
-"""Tells the user which records of the tuning logs a build passed over, and why."""
+"""Tells the user which records of the tuning logs a build skipped, and why."""
 
 from __future__ import annotations
 
@@ -7,33 +7,33 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from packager.errors import PackagerError
 from packager.support.notices import logger
-from packager.tune.evidence import Reason
+from packager.tune.evidence import SkipReason
 from packager.tune.log_file import Log
 from packager.tune.records import Record
 
 _RETUNE = "tune again with: packager tune MODEL.onnx -o NEW.log"
-_MOST_EXAMPLES = 4
+_MAX_EXAMPLES = 4
 
 
 class LogReport:
-    """Each record must have been used or passed over before the report is given."""
+    """Each record must have been used or skipped before the report is emitted."""
 
     def __init__(self, logs: Sequence[Log], is_strict: bool) -> None:
         self._logs, self._is_strict = logs, is_strict
         self._used: set[Record] = set()
-        self._passed_over: dict[Record, Reason] = {}
+        self._skipped: dict[Record, SkipReason] = {}
 
     def use(self, record: Record) -> None:
         self._used.add(record)
 
-    def pass_over(self, record: Record, reason: Reason) -> None:
-        self._passed_over[record] = reason
+    def skip(self, record: Record, reason: SkipReason) -> None:
+        self._skipped[record] = reason
 
-    def give(self, threads: int | None) -> None:
+    def emit(self, threads: int | None) -> None:
         """Warns, or raises under --strict-log. `threads` is the count that the build followed."""
         if from_tvm := ", ".join(str(log.path) for log in self._logs if log.tvm_records):
             logger.warning(
-                "passed over the TVM records in %s: their schedules describe other kernels\n  %s",
+                "skipped the TVM records in %s: their schedules describe other kernels\n  %s",
                 from_tvm,
                 _RETUNE,
             )
@@ -41,9 +41,9 @@ class LogReport:
         for log in self._logs:
             groups = self._groups(log)
             if lines := _explain(log, groups, threads):
-                logger.warning("in %s, passed over:\n  %s", log.path, "\n  ".join(lines))
+                logger.warning("in %s, skipped:\n  %s", log.path, "\n  ".join(lines))
             stale = [reason.value for reason in groups if reason.is_stale]
-            if stale := stale + [Reason.FORMAT.value] * bool(log.newer_records):
+            if stale := stale + [SkipReason.FORMAT.value] * bool(log.newer_records):
                 faults.append(f"{log.path} is stale: it has records {', '.join(stale)}")
             elif self._used.isdisjoint(log.records):
                 faults.append(f"{log.path} is unused: it has no record that this build can use")
@@ -52,24 +52,26 @@ class LogReport:
         if self._is_strict and faults:
             raise PackagerError(f"{'; '.join(faults)}\n  leave out --strict-log, or {_RETUNE}")
 
-    def _groups(self, log: Log) -> dict[Reason, list[Record]]:
+    def _groups(self, log: Log) -> dict[SkipReason, list[Record]]:
         groups = defaultdict(list)
         for record in log.records:
             if record not in self._used:
-                groups[self._passed_over[record]].append(record)
-        return {reason: groups[reason] for reason in Reason if reason in groups}
+                groups[self._skipped[record]].append(record)
+        return {reason: groups[reason] for reason in SkipReason if reason in groups}
 
 
-def _explain(log: Log, groups: Mapping[Reason, Sequence[Record]], threads: int | None) -> list[str]:
+def _explain(
+    log: Log, groups: Mapping[SkipReason, Sequence[Record]], threads: int | None
+) -> list[str]:
     lines = []
     for reason, records in groups.items():
         details = _examples(_detail(record, reason) for record in records)
-        if reason is Reason.THREADS:
+        if reason is SkipReason.THREADS:
             details += f"; --tuned-for-threads is {threads}"
         remark = f" ({details})" if details else ""
         lines.append(f"{_count(len(records), 'record')} {reason.value}{remark}")
     if log.newer_records:
-        lines.append(f"{_count(log.newer_records, 'record')} {Reason.FORMAT.value}")
+        lines.append(f"{_count(log.newer_records, 'record')} {SkipReason.FORMAT.value}")
     if log.damaged_lines:
         count = _count(len(log.damaged_lines), "torn or damaged line")
         lines.append(f"{count} (at line {_examples(map(str, log.damaged_lines))})")
@@ -82,15 +84,15 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _detail(record: Record, reason: Reason) -> str:
+def _detail(record: Record, reason: SkipReason) -> str:
     match reason:
-        case Reason.TARGET:
+        case SkipReason.TARGET:
             return record.target
-        case Reason.THREADS:
+        case SkipReason.THREADS:
             return str(record.threads)
-        case Reason.FAILED:
+        case SkipReason.FAILED:
             return "" if record.ratio else record.status
-        case Reason.WORKLOAD | Reason.BASELINE:
+        case SkipReason.WORKLOAD | SkipReason.BASELINE:
             return ""
     return record.candidate.algorithm
 
@@ -98,4 +100,4 @@ def _detail(record: Record, reason: Reason) -> str:
 def _examples(texts: Iterable[str]) -> str:
     """Text from a log is cut short, and cannot hold a control character."""
     distinct = [ascii(text[:40])[1:-1] for text in dict.fromkeys(texts) if text]
-    return ", ".join(distinct[:_MOST_EXAMPLES] + ["..."] * (len(distinct) > _MOST_EXAMPLES))
+    return ", ".join(distinct[:_MAX_EXAMPLES] + ["..."] * (len(distinct) > _MAX_EXAMPLES))

@@ -56,7 +56,7 @@ class Record:
     target: str
     threads: int
     timing: Timing
-    baseline: Timing  # of the default schedule, which ran in turns with the candidate
+    baseline: Timing  # of the default schedule, which ran alternately with the candidate
     stage: TrialStage = TrialStage.SEARCH
     status: str = Status.OK  # a later release may know more kinds of failure
     error: str = ""

@@ -20,13 +20,13 @@ _NOVELTY = 0.1  # off a prediction, for each value of a knob that is new to the 
 _EXPLORED = 1 / 8  # the share of trials that ignores the cost model
 _REAL_GAIN = 0.99  # a smaller step is as likely noise
 _DESCEND_AFTER = 16  # trials without a gain
-_USUAL_GAIN = 0.15  # what is hoped for from an untouched task
-_HOPE_HALVES_AFTER = 24  # trials, counting those since the last gain twice
-_CYCLES_A_SECOND = 3e9  # until something is measured
+_USUAL_GAIN = 0.15  # expected of an untouched task
+_GAIN_HALF_LIFE = 24  # trials, counting those since the last gain twice
+_CYCLES_PER_SECOND = 3e9  # until something is measured
 
 
 class _TaskState:
-    """How far the search of one task has come."""
+    """The progress of one task's search."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -77,7 +77,7 @@ class Search:
     @property
     def trials_left(self) -> int:
         """If no task found a gain any more."""
-        return sum(map(self._room, self._states.values()))
+        return sum(map(self._remaining, self._states.values()))
 
     def best_ratio(self, task: Task) -> float:
         """The least time so far, over the default's."""
@@ -90,13 +90,13 @@ class Search:
         self._model.learn(record)
 
     def propose(self, most: int, *, is_ending: bool = False) -> tuple[Task, list[int]] | None:
-        """New schedules of the task with the most time left to win. None if all tasks are over."""
-        states = [state for state in self._states.values() if self._room(state)]
+        """New schedules of the task with the largest expected gain. None if all tasks are over."""
+        states = [state for state in self._states.values() if self._remaining(state)]
         if not states:
             return None
-        speed = self._cycles_a_second()
-        state = max(states, key=lambda state: _seconds_to_win(state, speed))
-        task, count = state.task, min(most, self._room(state))
+        speed = self._cycles_per_second()
+        state = max(states, key=lambda state: _expected_gain(state, speed))
+        task, count = state.task, min(most, self._remaining(state))
         points: list[int] = []
 
         def take(offered: Iterable[int], limit: int) -> None:
@@ -112,25 +112,25 @@ class Search:
         if len(points) < count:
             population = self._evolve(state)
             guided = count - self._rng.binomial(count - len(points), _EXPLORED)
-            take(_varied(state, population), guided)
+            take(_diversified(state, population), guided)
             take(self._rng.permutation(list(population)).tolist(), count)
         take(self._rng.permutation(len(task.space)).tolist(), count)  # when little is left
         return task, points
 
-    def _room(self, state: _TaskState) -> int:
-        room = 0 if state.is_abandoned else len(state.task.space) - len(state.claimed)
+    def _remaining(self, state: _TaskState) -> int:
+        remaining = 0 if state.is_abandoned else len(state.task.space) - len(state.claimed)
         if self._early_stopping is None:
-            return room
+            return remaining
         running = len(state.claimed) - len(state.ratios)
-        return max(0, min(room, self._early_stopping - state.stalled - running))
+        return max(0, min(remaining, self._early_stopping - state.stalled - running))
 
-    def _cycles_a_second(self) -> float:
+    def _cycles_per_second(self) -> float:
         speeds = [
             task.space.estimates[task.default] / state.default_seconds
             for task, state in self._states.items()
             if state.default_seconds
         ]
-        return float(statistics.median(speeds or [_CYCLES_A_SECOND]))
+        return float(statistics.median(speeds or [_CYCLES_PER_SECOND]))
 
     def _evolve(self, state: _TaskState) -> dict[int, float]:
         """Every schedule that the evolution met, with its score."""
@@ -162,7 +162,7 @@ class Search:
         return sorted(scores, key=scores.__getitem__)
 
 
-def _varied(state: _TaskState, scores: Mapping[int, float]) -> Iterator[int]:
+def _diversified(state: _TaskState, scores: Mapping[int, float]) -> Iterator[int]:
     """Best first, but a knob's value that no trial has had yet counts in a schedule's favour.
 
     Or a wrong estimate would have a whole batch repeat one mistake.
@@ -180,11 +180,11 @@ def _varied(state: _TaskState, scores: Mapping[int, float]) -> Iterator[int]:
         yield best
 
 
-def _seconds_to_win(state: _TaskState, cycles_a_second: float) -> float:
+def _expected_gain(state: _TaskState, cycles_per_second: float) -> float:
     """The task's time in the model, times the share that more trials may yet take off it."""
     task = state.task
-    seconds = state.default_seconds or task.space.estimates[task.default] / cycles_a_second
-    hope = (_USUAL_GAIN + (1 - state.best) / 2) / (
-        1 + (len(state.claimed) + state.stalled) / _HOPE_HALVES_AFTER
+    seconds = state.default_seconds or task.space.estimates[task.default] / cycles_per_second
+    share = (_USUAL_GAIN + (1 - state.best) / 2) / (
+        1 + (len(state.claimed) + state.stalled) / _GAIN_HALF_LIFE
     )
-    return float(len(task.steps) * seconds * state.best * hope)
+    return float(len(task.steps) * seconds * state.best * share)

@@ -18,7 +18,7 @@ from packager.topi.workload import Workload
 from packager.tune.evidence import WINS_BELOW
 from packager.tune.keys import workload_key
 from packager.tune.log_file import LogWriter
-from packager.tune.measure.budget import Budget, Deadline, OutOfTimeError, Timetable
+from packager.tune.measure.budget import Budget, Deadline, OutOfTimeError, TimeAllocator
 from packager.tune.measure.runner import Outcome, Race, RunError, Runner
 from packager.tune.records import Candidate, Record, Status, TrialStage
 from packager.tune.search import Search
@@ -62,7 +62,7 @@ class Session:
         self._tasks, self._runner, self._log, self._progress = tasks, runner, log, progress
         self._budget = budget
         is_gpu = tasks[0].problem.target.gpu is not None
-        self._timetable = Timetable(budget, len(tasks), runner.machines, is_gpu)
+        self._time = TimeAllocator(budget, len(tasks), runner.machines, is_gpu)
 
     def run(self, search: Search, build: Build) -> Race | None:
         """Returns the race of the whole model, if there was one."""
@@ -78,7 +78,7 @@ class Session:
             except OutOfTimeError:
                 if self._untried_winners():
                     undone = "the winners were tried in the whole model"
-        if any(map(_rests_on_search, self._tasks)):
+        if any(map(_is_unconfirmed, self._tasks)):
             undone = "all winners were measured again"
         elif not any(task.records for task in self._tasks):
             undone = "the first trial"
@@ -92,7 +92,7 @@ class Session:
         """Until the trials or the time for them are spent. Returns whether there was any."""
         most = self._budget.trials or search.trials + search.trials_left
         size = min(BATCH, max(_SMALLEST_BATCH, most // len(self._tasks)))
-        pace, earlier = self._timetable.trials, search.trials
+        pace, earlier = self._time.trials, search.trials
         while True:
             start, seconds = time.monotonic(), self._search_seconds()
             is_late = pace.seconds > _ENDING * (pace.seconds + seconds)
@@ -112,13 +112,13 @@ class Session:
                 self._show(task, record, best, left * each, search.trials, int(left))
             pace.seconds += time.monotonic() - start
             if self._budget.seconds and any(_finalists(task) for task, _ in batches):
-                self._timetable.time_a_build(bundles.untuned)
+                self._time.time_a_build(bundles.untuned)
 
     def _next_round(
         self, search: Search, size: int, seconds: float, is_ending: bool
     ) -> list[tuple[Task, list[int]]]:
         """A batch for each machine."""
-        left = min(self._trials_left(search), seconds / self._timetable.trial_seconds + 0.5)
+        left = min(self._trials_left(search), seconds / self._time.trial_seconds + 0.5)
         batches: list[tuple[Task, list[int]]] = []
         while left >= 1 and len(batches) < self._runner.machines:
             if not (batch := search.propose(int(min(size, left)), is_ending=is_ending)):
@@ -136,11 +136,11 @@ class Session:
             return math.inf
         finalists = sum(len(_finalists(task)) for task in self._tasks)
         model = self._model_seconds() if finalists or self._untried_winners() else 0
-        checks = self._timetable.for_checks(finalists + _FINALISTS, model)  # the last batch's too
-        return self._timetable.end.left - checks
+        checks = self._time.for_checks(finalists + _FINALISTS, model)  # the last batch's too
+        return self._time.end.left - checks
 
     def _model_seconds(self) -> float:
-        return self._timetable.for_model(self._run_seconds())
+        return self._time.for_model(self._run_seconds())
 
     def _run_seconds(self) -> float:
         return sum(map(_seconds_in_model, self._tasks))
@@ -155,7 +155,7 @@ class Session:
         last = time.monotonic()
         with closing(self._measure(batches, TrialStage.CONFIRM)) as records:
             for done, _ in enumerate(records, 1):
-                self._timetable.repeats.add(time.monotonic() - last)
+                self._time.repeats.add(time.monotonic() - last)
                 last = time.monotonic()
                 self._progress("measuring the winners again", done, total)
                 if not self._has_time_to_confirm():
@@ -164,7 +164,7 @@ class Session:
     def _has_time_to_confirm(self) -> bool:
         if not self._budget.seconds:
             return True
-        return self._timetable.end.left > (self._model_seconds() if self._untried_winners() else 0)
+        return self._time.end.left > (self._model_seconds() if self._untried_winners() else 0)
 
     def _untried_winners(self) -> dict[Task, Candidate]:
         return {task: best for task in self._tasks if (best := _untried_winner(task))}
@@ -173,10 +173,10 @@ class Session:
         """Race the tuned bundle with the untuned one, and log how each new winner did there."""
         if not (new := self._untried_winners()):
             return None
-        if not self._timetable.may_fit_model(self._run_seconds()):
+        if not self._time.may_fit_model(self._run_seconds()):
             raise OutOfTimeError
         winners = {task: w.candidate for task in self._tasks if (w := task.evidence().winner())}
-        deadline, threads = self._timetable.deadline, self._tasks[0].problem.threads
+        deadline, threads = self._time.deadline, self._tasks[0].problem.threads
         pair = bundles.untuned(deadline), bundles.tuned(_chooser(winners | new), deadline)
         self._progress("timing the tuned model against the untuned one", 0, 1)
         try:
@@ -219,7 +219,7 @@ class Session:
         jobs = [
             task.job(points, is_thorough=stage is TrialStage.CONFIRM) for task, points in batches
         ]
-        with closing(self._runner.measure(jobs, self._timetable.deadline)) as outcomes:
+        with closing(self._runner.measure(jobs, self._time.deadline)) as outcomes:
             for number, outcome in outcomes:
                 task = batches[number][0]
                 yield task, self._append(task, stage, outcome)
@@ -242,7 +242,7 @@ class Session:
         self._progress(f"{name}: {speeds}; {minutes}:{seconds:02} left; trials", done, done + left)
 
 
-def _rests_on_search(task: Task) -> bool:
+def _is_unconfirmed(task: Task) -> bool:
     """Whether a build would take a schedule that has won only a quick trial."""
     winner = task.evidence().winner()
     return winner is not None and winner.stage is TrialStage.SEARCH and winner.ratio < 1

@@ -1,4 +1,4 @@
-"""A model's distinct workloads, exactly as the build will meet them."""
+"""A model's distinct workloads, exactly as a build lowers them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from packager.tune.space import ScheduleSpace, candidate_of
 
 
 class Task:
-    """One workload, with the records that bear on it."""
+    """One workload, with the records that apply to it."""
 
     def __init__(
         self, call: KernelCall, choice: Choice, steps: Sequence[int], threads: int, footprint: int

@@ -14,7 +14,7 @@ typedef struct {
 struct packager_launches {
     const packager_device *device;
     const packager_program *program;
-    const packager_places *places;
+    const packager_gpu_memory *memory;
     CUmodule *modules;
     bound_launch *bound;
     CUdeviceptr *values; /* of all launches */
@@ -24,16 +24,16 @@ struct packager_launches {
 };
 
 static CUdeviceptr resolve(const packager_launches *all, const packager_address *address) {
-    const packager_places *places = all->places;
+    const packager_gpu_memory *memory = all->memory;
     switch (address->region) {
     case PACKAGER_ARENA:
-        return places->arena + address->offset;
+        return memory->arena + address->offset;
     case PACKAGER_PARAMS:
-        return places->params + address->offset;
+        return memory->params + address->offset;
     case PACKAGER_INPUT:
-        return places->ports[address->index].address + address->offset;
+        return memory->ports[address->index].address + address->offset;
     default:
-        return places->ports[all->program->n_inputs + address->index].address + address->offset;
+        return memory->ports[all->program->n_inputs + address->index].address + address->offset;
     }
 }
 
@@ -78,9 +78,9 @@ static int prepare_launches(packager_launches *all) {
         for (uint32_t n = 0; n < launch->n_arguments + EXTRA_PARAMETERS; n++, used++)
             all->parameters[used] = &all->values[used];
         bind_arguments(all, i);
-        bound->values[launch->n_arguments] = all->places->scratch;
+        bound->values[launch->n_arguments] = all->memory->scratch;
         bound->values[launch->n_arguments + 1] =
-            all->places->statuses + launch->step * sizeof(int32_t);
+            all->memory->statuses + launch->step * sizeof(int32_t);
         if (CALL(&all->device->driver, cuModuleGetFunction, &bound->kernel.func,
                  all->modules[launch->module], launch->entry))
             return 1;
@@ -109,11 +109,11 @@ static int build_graph(packager_launches *all) {
 }
 
 int packager_launches_create(const packager_device *device, const packager_program *program,
-                             const packager_places *places, packager_launches **launches) {
+                             const packager_gpu_memory *memory, packager_launches **launches) {
     const packager_gpu_program *gpu = program->gpu;
     packager_launches *all = *launches = calloc(1, sizeof *all);
     if (!all) return packager_fail(NO_HOST_MEMORY);
-    *all = (packager_launches){.device = device, .program = program, .places = places};
+    *all = (packager_launches){.device = device, .program = program, .memory = memory};
     if (gpu->n_launches == 0) return 0;
 
     size_t n_values = 0;

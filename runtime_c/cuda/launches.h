@@ -8,14 +8,14 @@ typedef struct {
     CUdeviceptr params, arena, scratch;
     CUdeviceptr statuses; /* an int32_t for each step */
     packager_port *ports; /* the inputs, then the outputs */
-} packager_places;
+} packager_gpu_memory;
 
 typedef struct packager_launches packager_launches;
 
 /* Has the driver compile the PTX. The arguments must outlive the result, which is to be destroyed
  * after a failure too. */
 int packager_launches_create(const packager_device *device, const packager_program *program,
-                             const packager_places *places, packager_launches **launches);
+                             const packager_gpu_memory *memory, packager_launches **launches);
 
 /* Frees no more than the host's memory unless `has_context`. Does nothing with NULL. */
 void packager_launches_destroy(packager_launches *launches, bool has_context);

@@ -1,4 +1,4 @@
-/* A CUDA model's handle: open, run and close. It takes the place of ../model.c. */
+/* A CUDA model's handle: open, run and close. It replaces ../model.c. */
 #include <stdlib.h>
 
 #include "../handle.h"
@@ -7,12 +7,12 @@
 #include "../tensors.h"
 #include "launches.h"
 
-#define PIECE_ALIGNMENT 256 /* that of the driver's allocations */
+#define BUFFER_ALIGNMENT 256 /* that of the driver's allocations */
 
 struct packager_model {
     const packager_program *program; /* first, as on the CPU, to know another library's handle */
     packager_device device;
-    packager_places places; /* the params, and one arena with all the rest */
+    packager_gpu_memory memory; /* the params, and one arena with all the rest */
     packager_launches **launches; /* for each of the program's shapes */
     int32_t *statuses;            /* the host's copy */
     packager_extent *extents;
@@ -23,7 +23,7 @@ struct packager_model {
 };
 
 static size_t whole_pieces(size_t bytes) {
-    return (bytes + PIECE_ALIGNMENT - 1) / PIECE_ALIGNMENT * PIECE_ALIGNMENT;
+    return (bytes + BUFFER_ALIGNMENT - 1) / BUFFER_ALIGNMENT * BUFFER_ALIGNMENT;
 }
 
 static size_t count_ports(const packager_program *program) {
@@ -41,7 +41,7 @@ static size_t shape_number(const packager_program *first, const packager_program
 static int allocate_arena(packager_model *model) {
     const packager_program *program = model->program;
     const packager_needs most = largest_needs(program);
-    packager_places *places = &model->places;
+    packager_gpu_memory *memory = &model->memory;
     size_t scratch = whole_pieces(most.arena_bytes);
     size_t statuses = scratch + whole_pieces(most.scratch_bytes);
     size_t end = statuses + whole_pieces(most.n_steps * sizeof(int32_t));
@@ -51,12 +51,12 @@ static int allocate_arena(packager_model *model) {
         model->ports[i] = (packager_port){i < program->n_inputs ? "input" : "output", NULL, end, 0};
         end += whole_pieces(bytes);
     }
-    if (packager_device_allocate(&model->device, end, "tensors", &places->arena)) return 1;
-    places->scratch = places->arena + scratch;
-    places->statuses = places->arena + statuses;
-    places->ports = model->ports;
+    if (packager_device_allocate(&model->device, end, "tensors", &memory->arena)) return 1;
+    memory->scratch = memory->arena + scratch;
+    memory->statuses = memory->arena + statuses;
+    memory->ports = model->ports;
     for (size_t i = 0; i < count_ports(program); i++)
-        model->ports[i].address = model->ports[i].staging += places->arena;
+        model->ports[i].address = model->ports[i].staging += memory->arena;
     return 0;
 }
 
@@ -64,9 +64,9 @@ static int upload_params(packager_model *model, const char *payload) {
     const packager_device *device = &model->device;
     size_t bytes = model->program->params_bytes;
     if (bytes == 0) return 0;
-    if (packager_device_allocate(device, bytes, "weights", &model->places.params)) return 1;
+    if (packager_device_allocate(device, bytes, "weights", &model->memory.params)) return 1;
     return packager_device_finish(device, CALL(&device->driver, cuMemcpyHtoDAsync,
-                                               model->places.params, payload, bytes,
+                                               model->memory.params, payload, bytes,
                                                device->stream));
 }
 
@@ -88,7 +88,7 @@ static int move_in(packager_model *model, const packager_options *options, const
                  upload_params(model, payload);
     packager_launches **launches = model->launches;
     FOR_EACH_SHAPE(each, model->program)
-        status = status || packager_launches_create(device, each, &model->places, launches++);
+        status = status || packager_launches_create(device, each, &model->memory, launches++);
     return packager_device_leave(device, status);
 }
 
@@ -132,7 +132,7 @@ static int queue_run(packager_model *model, const packager_program *program,
     packager_launches *launches = model->launches[shape_number(model->program, program)];
     const packager_device *device = &model->device;
     packager_port *in = model->ports, *out = in + program->n_inputs;
-    CUdeviceptr statuses = model->places.statuses;
+    CUdeviceptr statuses = model->memory.statuses;
 
     for (size_t i = 0; i < count_ports(program); i++) in[i].info = port_info(program, i);
     for (size_t i = 0; i < program->n_inputs; i++)
@@ -192,7 +192,7 @@ int packager_read_arena(const packager_model *model, size_t offset, size_t bytes
     if (check_in_arena(model->program, offset, bytes) || check_process(model) ||
         packager_device_enter(device))
         return 1;
-    int status = CALL(&device->driver, cuMemcpyDtoHAsync, copy, model->places.arena + offset, bytes,
+    int status = CALL(&device->driver, cuMemcpyDtoHAsync, copy, model->memory.arena + offset, bytes,
                       device->stream);
     return packager_device_leave(device, packager_device_finish(device, status));
 }
@@ -216,8 +216,8 @@ void packager_close(packager_model *model) {
         packager_launches_destroy(model->launches[i], has_context);
     if (has_context) {
         CUcontext popped;
-        if (model->places.params) driver->cuMemFree(model->places.params);
-        if (model->places.arena) driver->cuMemFree(model->places.arena);
+        if (model->memory.params) driver->cuMemFree(model->memory.params);
+        if (model->memory.arena) driver->cuMemFree(model->memory.arena);
         if (model->owns_stream) driver->cuStreamDestroy(device->stream);
         driver->cuCtxPopCurrent(&popped);
     }

@@ -9,7 +9,7 @@ if(CMAKE_VERSION VERSION_LESS 3.20)
   return()
 endif()
 
-# This file lies in PREFIX/share/cmake/Packager, and in the package under PREFIX/lib.
+# This file is in PREFIX/share/cmake/Packager, and in the package under PREFIX/lib.
 find_program(Packager_EXECUTABLE packager NO_CMAKE_FIND_ROOT_PATH
   HINTS "${CMAKE_CURRENT_LIST_DIR}/../../../bin" "${CMAKE_CURRENT_LIST_DIR}/../../../../../../bin"
   DOC "The packager command")
@@ -94,14 +94,14 @@ function(packager_add_model name)
 
   # A build that changes nothing touches none of its files, so a stamp records that it ran.
   set(stamp "${folder}/cmake.stamp")
-  set(products "${library}" "${folder}/${name}.h" "${folder}/${name}.hpp" "${folder}/params.bin")
+  set(byproducts "${library}" "${folder}/${name}.h" "${folder}/${name}.hpp" "${folder}/params.bin")
   set(watched "")
   if(CMAKE_GENERATOR MATCHES "Makefiles") # Ninja notices a missing byproduct by itself
-    set(watched "${products}")
+    set(watched "${byproducts}")
   endif()
   add_custom_command(
     OUTPUT "${stamp}"
-    BYPRODUCTS ${products}
+    BYPRODUCTS ${byproducts}
     COMMAND "${Packager_EXECUTABLE}" build "${model}" ${flags} ${arg_FLAGS}
       -o "${folder}" --name ${name}
     COMMAND "${CMAKE_COMMAND}" "-DMODEL=${model}" "-DBUNDLE=${folder}" "-DSTAMP=${stamp}"

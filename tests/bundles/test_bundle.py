@@ -121,21 +121,27 @@ def test_params_are_laid_out_as_documented_and_streamed(tmp_path):
 
 def test_the_id_depends_on_everything_in_the_plan(tmp_path):
     base = adding_plan()
-    first, second = base.steps
-    variants = [
+    (variant,) = base.variants
+    first, second = variant.steps
+
+    def with_second(**changes):
+        steps = (first, replace(second, **changes))
+        return replace(base, variants=(replace(variant, steps=steps),))
+
+    plans = [
         base,
         adding_plan(addend=2),
         adding_plan(name="other"),
         replace(base, opt_level=2),
-        replace(base, steps=(first, replace(second, symbol="copy"))),
-        replace(base, steps=(first, replace(second, arguments=first.arguments))),
+        with_second(symbol="copy"),
+        with_second(arguments=first.arguments),
         replace(base, objects=(base.objects[0] + bytes(8),)),
     ]
     ids = set()
-    for variant in variants:
-        write_bundle(variant, tmp_path, may_replace_other=True)
+    for each in plans:
+        write_bundle(each, tmp_path, may_replace_other=True)
         ids.add(read_manifest(tmp_path)["bundle_id"])
-    assert len(ids) == len(variants)
+    assert len(ids) == len(plans)
 
 
 def test_the_bytes_are_the_same_from_a_cold_cache_with_no_home_or_compiler(tmp_path):

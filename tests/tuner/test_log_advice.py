@@ -294,14 +294,14 @@ def model_file(tmp_path):
     return tmp_path / "model.onnx"
 
 
-def test_the_command_reports_what_was_tuned_and_passed_over(model_file, tmp_path):
+def test_the_command_reports_what_was_tuned_and_skipped(model_file, tmp_path):
     (tmp_path / "a.log").write_text(good_lines())
     (tmp_path / "b.log").write_text(good_lines() + edited_line(template_version=0))
     build = ["build", model_file, "-o", tmp_path / "out", "--tuning-log", tmp_path / "a.log"]
     build += ["--tuning-records", tmp_path / "b.log"]
     ending = cli(*build)
     assert (ending.status, ending.out.splitlines()[-1]) == (0, "tuned 1 of 1 tunable kernel")
-    assert "b.log, passed over:\n  1 record for another template version" in ending.err
+    assert "b.log, skipped:\n  1 record for another template version" in ending.err
     ending = cli(*build, "--strict-log")
     assert ending.status == 1
     assert "b.log is stale" in ending.err

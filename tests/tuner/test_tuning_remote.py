@@ -107,8 +107,8 @@ def test_a_lost_connection_is_not_blamed_on_a_candidate(board):
 
 
 def test_the_portable_target_is_tuned_for_the_level_that_runs_there():
-    place = place_of(emulation.runner("x86_64", "Nehalem"), None)
-    with closing(RemoteRunner(place, resolve_variants("x86-64"))) as runner:
+    site = place_of(emulation.runner("x86_64", "Nehalem"), None)
+    with closing(RemoteRunner(site, resolve_variants("x86-64"))) as runner:
         assert runner.target.name == "x86-64-v2"
 
 

@@ -1,6 +1,6 @@
 """Checks and times candidates. It lives in a child process, since a kernel may do anything.
 
-A candidate and the default run in turns, so that a drift in the machine's speed hits both.
+A candidate and the default run alternately, so that a drift in the machine's speed hits both.
 """
 
 from __future__ import annotations
@@ -22,33 +22,33 @@ from packager.topi.workload import Workload
 from packager.tune.measure.operands import UNWRITTEN, Operand, with_margins
 from packager.tune.measure.programs import Loaded, Program
 from packager.tune.measure.race import race_bundles
-from packager.tune.measure.remote_memory import cut
+from packager.tune.measure.remote_memory import split_aligned
 from packager.tune.measure.runner import KernelRecipe, Problem, Race, RunError
 from packager.tune.records import Status
 
-# Bytes where the kernels run: an array, or `FarBytes`.
+# Bytes where the kernels run: an array, or a `RemoteBuffer`.
 _Memory: TypeAlias = Any
 # Takes the pair's number, and gives the candidate's seconds and the default's.
 PairTimer: TypeAlias = Callable[[int], tuple[float, float]]
 
-_MOST_COPIES, _MOST_COPIED_BYTES = 24, 16 << 20
-_MOST_KEPT_BYTES = 768 << 20
-_HOPELESS = 1.3  # times the default: more samples of such a candidate would teach nothing
+_MAX_COPIES, _MAX_COPIED_BYTES = 24, 16 << 20
+_MAX_CACHED_BYTES = 768 << 20
+_GIVE_UP_RATIO = 1.3  # times the default: more samples of such a candidate would teach nothing
 
 
 @dataclass(frozen=True)
-class _Effort:
-    fewest: int  # pairs of samples
-    most: int
+class _Sampling:
+    min_pairs: int
+    max_pairs: int
     seconds: float
 
 
-_QUICK, _THOROUGH = _Effort(5, 96, 0.05), _Effort(15, 480, 0.25)
+_QUICK, _THOROUGH = _Sampling(5, 96, 0.05), _Sampling(15, 480, 0.25)
 
 
 @dataclass
 class _Data:
-    """What is slow to make for a problem. Arrays are bytes."""
+    """A problem's test data, which is slow to make. Arrays are raw bytes."""
 
     inputs: list[np.ndarray]
     expected: list[np.ndarray] = field(default_factory=list)
@@ -101,9 +101,9 @@ _AnyHarness = TypeVar("_AnyHarness", bound=_Harness)
 class Bench(ABC, Generic[_AnyHarness]):
     def __init__(self, harness: _AnyHarness) -> None:
         self._harness = harness
-        self._activations, self._ballast = harness.region(), harness.region()
+        self._activations, self._eviction_region = harness.region(), harness.region()
         self._default_region, self._own_region = harness.region(), harness.region()
-        self._kept: dict[Problem, _Data] = {}
+        self._cache: dict[Problem, _Data] = {}
 
     def cores(self) -> int:
         return self._harness.cores
@@ -117,7 +117,7 @@ class Bench(ABC, Generic[_AnyHarness]):
         self._problem = problem
         self._inputs = [Operand(argument, accuracy) for argument in workload.inputs]
         self._outputs = [Operand(argument, accuracy) for argument in workload.outputs]
-        self._data = self._recall(problem)
+        self._data = self._cached_data(problem)
         self._place_activations()
         self._reference = self._harness.load(reference, problem.threads)
         if not self._data.expected:
@@ -151,22 +151,22 @@ class Bench(ABC, Generic[_AnyHarness]):
     def _accuracy(self, workload: Workload) -> Accuracy:
         return SINGLE
 
-    def _recall(self, problem: Problem) -> _Data:
-        data = self._kept.pop(problem, None)
-        while sum(each.bytes for each in self._kept.values()) > _MOST_KEPT_BYTES:
-            del self._kept[next(iter(self._kept))]
+    def _cached_data(self, problem: Problem) -> _Data:
+        data = self._cache.pop(problem, None)
+        while sum(each.bytes for each in self._cache.values()) > _MAX_CACHED_BYTES:
+            del self._cache[next(iter(self._cache))]
         if data is None:
             rng = np.random.default_rng(0)
             inputs = enumerate(self._inputs)
             data = _Data([each.random(rng, is_weight=n in problem.packed) for n, each in inputs])
-        self._kept[problem] = data
+        self._cache[problem] = data
         return data
 
     def _place_activations(self) -> None:
         operands = [*self._inputs, *self._outputs]
         sizes = [0 if operand.is_constant else operand.bytes for operand in operands]
         self._arena: _Memory = self._activations.take(sum(map(aligned, sizes)))
-        self._memories = cut(self._arena, sizes)
+        self._memories = split_aligned(self._arena, sizes)
         self._output_memories = self._memories[len(self._inputs) :]
         for operand, memory, content in zip(
             self._inputs, self._memories, self._data.inputs, strict=False
@@ -183,14 +183,16 @@ class Bench(ABC, Generic[_AnyHarness]):
         constants |= {number: self._packed(recipe, number) for number in self._problem.packed}
         sizes = [content.size for content, _ in constants.values()]
         size = max(1, sum(map(aligned, sizes)))
-        room = min(self._problem.footprint // 2, _MOST_COPIED_BYTES)
-        copies = min(max(1, room // size), _MOST_COPIES)
+        room = min(self._problem.footprint // 2, _MAX_COPIED_BYTES)
+        copies = min(max(1, room // size), _MAX_COPIES)
         operands = zip((*self._inputs, *self._outputs), self._memories, strict=True)
         starts = [memory[operand.start :] for operand, memory in operands]
         arguments = []
         whole = region.take(copies * size)
         for copy in range(copies):
-            for number, memory in zip(constants, cut(whole[copy * size :], sizes), strict=True):
+            for number, memory in zip(
+                constants, split_aligned(whole[copy * size :], sizes), strict=True
+            ):
                 content, start = constants[number]
                 memory[:] = content
                 if copy == 0:  # so that no other has to cross a network
@@ -233,7 +235,7 @@ class Bench(ABC, Generic[_AnyHarness]):
         return sum(operand.mismatches(*arrays) for operand, *arrays in results)
 
     def _allowed_mismatches(self) -> int:
-        """None, unless the kernel ends in a step such as Round, which rounding alone can flip."""
+        """Zero, unless the kernel ends in a step such as Round, which rounding alone can flip."""
         if self._data.allowed_mismatches is None:
             rng = np.random.default_rng(1)
             inputs = zip(self._inputs, self._data.inputs, strict=True)
@@ -242,17 +244,17 @@ class Bench(ABC, Generic[_AnyHarness]):
         return self._data.allowed_mismatches
 
     def _sample(
-        self, kernel: Loaded, weights: WeightCopies, effort: _Effort
+        self, kernel: Loaded, weights: WeightCopies, sampling: _Sampling
     ) -> list[tuple[float, float]]:
         time_pair = self._pair_timer(kernel, weights)
         pairs: list[tuple[float, float]] = []
-        deadline = time.monotonic() + effort.seconds
+        deadline = time.monotonic() + sampling.seconds
         for number in itertools.count():
             pairs.append(time_pair(number))
-            if len(pairs) >= effort.fewest and (
-                len(pairs) >= effort.most
+            if len(pairs) >= sampling.min_pairs and (
+                len(pairs) >= sampling.max_pairs
                 or time.monotonic() > deadline
-                or _ratio(pairs) > _HOPELESS
+                or _ratio(pairs) > _GIVE_UP_RATIO
             ):
                 break
         return pairs

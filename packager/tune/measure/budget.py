@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 _GRACE = 1.04  # times the budget: whatever is still under way then is given up
-_MOST_FOR_CHECKS, _MOST_FOR_MODEL = 1 / 2, 1 / 3  # of the time from the first trial on
+_MAX_FOR_CHECKS, _MAX_FOR_MODEL = 1 / 2, 1 / 3  # of the time from the first trial on
 _RACE_SHARE, _RACE_SECONDS = 0.08, 5.0  # of the budget, and at most
-_RUNS_A_RACE = 24  # at least, of one bundle or the other
+_RUNS_PER_RACE = 24  # at least, of one bundle or the other
 # Until they are measured.
 _TRIAL_SECONDS = 0.5
 _THOROUGH_SECONDS = 0.25  # more than a trial
@@ -48,8 +48,8 @@ class Budget:
 
 
 @dataclass
-class _Pace:
-    """How long something has taken so far in this run."""
+class _MeanTime:
+    """A running mean of how long something takes."""
 
     seconds: float = 0.0
     count: int = 0
@@ -62,12 +62,12 @@ class _Pace:
         return self.seconds / self.count if self.seconds and self.count else guess
 
 
-class Timetable:
-    """Foresees what the checks will take, from how this run has gone."""
+class TimeAllocator:
+    """Predicts how long the checks will take, from this run's times so far."""
 
     def __init__(self, budget: Budget, tasks: int, machines: int, is_gpu: bool) -> None:
         self.end, self.deadline = budget.after(1), budget.after(_GRACE)
-        self.trials, self.repeats = _Pace(), _Pace()
+        self.trials, self.repeats = _MeanTime(), _MeanTime()
         self._build_seconds: float | None = None
         self._tasks, self._machines, self._is_gpu = tasks, machines, is_gpu
         self._span = self.end.left
@@ -82,13 +82,13 @@ class Timetable:
         if self._build_seconds is None and self.for_model(0):
             start, self._build_seconds = time.monotonic(), math.inf
             with suppress(OutOfTimeError):
-                build(Deadline(min(start + _MOST_FOR_MODEL * self._span / 2, self.end.at)))
+                build(Deadline(min(start + _MAX_FOR_MODEL * self._span / 2, self.end.at)))
                 self._build_seconds = time.monotonic() - start
 
     def for_model(self, run_seconds: float) -> float:
         """To build and race bundles that run for so long. 0 if the budget is too small for it."""
         seconds = self._model_seconds(run_seconds)
-        return seconds if seconds <= _MOST_FOR_MODEL * self._span else 0
+        return seconds if seconds <= _MAX_FOR_MODEL * self._span else 0
 
     def may_fit_model(self, run_seconds: float) -> bool:
         """Whether it is worth a start. A race can make do with less than was kept for it."""
@@ -96,11 +96,11 @@ class Timetable:
 
     def for_checks(self, finalists: int, model_seconds: float) -> float:
         repeat = self.repeats.each(self.trial_seconds + _THOROUGH_SECONDS / self._machines)
-        return min(finalists * repeat + model_seconds, _MOST_FOR_CHECKS * self._span)
+        return min(finalists * repeat + model_seconds, _MAX_FOR_CHECKS * self._span)
 
     def _model_seconds(self, run_seconds: float) -> float:
         builds, each = 1, self._build_seconds
         if each is None:
             builds, each = 2, self._tasks * self._machines * self.trial_seconds
         builds += 2 * self._is_gpu  # its driver compiles each bundle once more, as it is opened
-        return builds * each + max(self._race, _RUNS_A_RACE * run_seconds)
+        return builds * each + max(self._race, _RUNS_PER_RACE * run_seconds)

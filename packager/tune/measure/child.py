@@ -83,7 +83,7 @@ class Child:
                 self._wait(limit, deadline)
                 result, error = self._connection.recv()
             except (EOFError, OSError):
-                raise RunError(Status.CRASH, self._last_words()) from None
+                raise RunError(Status.CRASH, self._crash_report()) from None
             if error is not None:
                 raise error
         except BaseException:
@@ -99,7 +99,7 @@ class Child:
             if waited >= limit or self._is_cancelled:
                 raise RunError(Status.TIMEOUT, f"no result within {limit:.0f} s")
 
-    def _last_words(self) -> str:
+    def _crash_report(self) -> str:
         assert self._process is not None
         code = self._process.wait()
         self._errors.seek(0)

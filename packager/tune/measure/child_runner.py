@@ -25,7 +25,7 @@ class ChildRunner(ABC):
     """A `Runner`, given the child that holds a `Bench`."""
 
     machines = 1
-    patience = 1  # a factor on the time limits
+    timeout_factor = 1  # a factor on the time limits
 
     def __init__(self, bench: Child) -> None:
         self._bench = bench
@@ -95,9 +95,9 @@ class ChildRunner(ABC):
         """Returns the time limit for each of the problem's candidates."""
         flops = problem.default.template(replace(problem.workload), problem.target).flops
         request = (problem, _compiled(reference), _compiled(default))
-        limit = self.patience * (_PREPARE_SECONDS + flops / _SLOWEST_FLOPS)
+        limit = self.timeout_factor * (_PREPARE_SECONDS + flops / _SLOWEST_FLOPS)
         seconds: float = self._bench.call("prepare", *request, limit=limit, deadline=deadline)
-        return self.patience * _TRIAL_SECONDS + _TRIAL_DEFAULTS * seconds
+        return self.timeout_factor * _TRIAL_SECONDS + _TRIAL_DEFAULTS * seconds
 
 
 def _compiled(program: Program | RunError) -> Program:

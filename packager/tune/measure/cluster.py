@@ -30,10 +30,10 @@ from packager.tune.measure.runner import Job, Outcome, Race
 
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.02
-_POLLS_A_CENSUS = 25
+_POLLS_PER_REFRESH = 25
 _FIRST_WAIT_SECONDS = 3  # for workers that were started a moment ago
 _REJOIN_SECONDS = 60  # for a worker to come back, once all have gone
-_MOST_ATTEMPTS = 4  # of one request
+_MAX_ATTEMPTS = 4  # of one request
 
 
 class ClusterRunner:
@@ -94,8 +94,8 @@ class ClusterRunner:
         polls = 0
         while waiting or running:
             deadline.check()
-            if polls % _POLLS_A_CENSUS == 0:
-                self._take_census()
+            if polls % _POLLS_PER_REFRESH == 0:
+                self._refresh_workers()
             polls += 1
             for worker, (number, future) in list(running.items()):
                 if future.done() or worker not in self._workers:
@@ -111,9 +111,9 @@ class ClusterRunner:
             while waiting and (worker := self._idle_worker(running)):
                 number = waiting.popleft()
                 attempts[number] += 1
-                if attempts[number] > _MOST_ATTEMPTS:
+                if attempts[number] > _MAX_ATTEMPTS:
                     raise PackagerError(
-                        f"one job was lost on {_MOST_ATTEMPTS} workers in a row\n"
+                        f"one job was lost on {_MAX_ATTEMPTS} workers in a row\n"
                         "  read their logs: they may need a higher --memory-limit"
                     )
                 self._jobs_given[worker] += 1
@@ -132,13 +132,13 @@ class ClusterRunner:
 
             return serve(pickled)
 
-        with self._talking(), _large_messages():
+        with self._scheduler_errors(), _large_messages():
             key = f"packager-{uuid.uuid4().hex}"
             return self._client.submit(run_request, pickle.dumps(request), key=key, workers=worker)
 
     def _collect(self, future: Any) -> bytes | None:
         """None if the worker went away."""
-        with self._talking():
+        with self._scheduler_errors():
             if future.status == "finished":
                 with suppress(TimeoutError, CancelledError):
                     return bytes(future.result(timeout=_CONNECT_SECONDS))
@@ -149,7 +149,7 @@ class ClusterRunner:
         """Returns once every worker has been asked about its machine, and one matches."""
         polls = 0
         while True:
-            self._take_census()
+            self._refresh_workers()
             if not self._probes and (self._workers or polls * _POLL_SECONDS * 5 >= seconds):
                 break
             polls += 1
@@ -161,8 +161,8 @@ class ClusterRunner:
                 f"  on a machine that does, run: dask worker {self._address} --nthreads 1"
             )
 
-    def _take_census(self) -> None:
-        with self._talking():
+    def _refresh_workers(self) -> None:
+        with self._scheduler_errors():
             present = set(self._client.nthreads())
         for known in (self._workers, self._refused, self._probes):
             for worker in known.keys() - present:
@@ -202,7 +202,7 @@ class ClusterRunner:
         return None
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _scheduler_errors(self) -> Iterator[None]:
         try:
             if self._client.status != "running":
                 raise ConnectionError("the connection closed")

@@ -1,8 +1,7 @@
 """Times candidates on a CPU.
 
 Each call meets the caches as it would in the model: its weights were last read a whole model ago,
-its inputs were just written by all threads, and what else it touches has left the cores' own
-caches.
+its inputs were just written by all threads, and what else it touches has left L1 and L2.
 """
 
 from __future__ import annotations
@@ -14,7 +13,7 @@ from packager.tune.measure.cpu_harness import CpuHarness
 from packager.tune.measure.programs import Loaded
 from packager.tune.measure.remote_harness import RemoteHarness
 
-_MOST_FOOTPRINT = 128 << 20  # more than this is as cold on nearly any CPU
+_MAX_FOOTPRINT = 128 << 20  # more than this is as cold on nearly any CPU
 
 
 class CpuBench(Bench[CpuHarness | RemoteHarness]):
@@ -23,15 +22,15 @@ class CpuBench(Bench[CpuHarness | RemoteHarness]):
 
     def _pair_timer(self, kernel: Loaded, weights: WeightCopies) -> PairTimer:
         harness, problem = self._harness, self._problem
-        footprint = min(problem.footprint, _MOST_FOOTPRINT)
-        ballast: Any = self._ballast.take(footprint)
+        footprint = min(problem.footprint, _MAX_FOOTPRINT)
+        eviction_buffer: Any = self._eviction_region.take(footprint)
         copies = list(zip(weights.arguments, self._default_weights.arguments, strict=False))
         read_anyway = len(copies) * (weights.bytes + self._default_weights.bytes)
-        rest_of_model = ballast[: max(0, footprint - read_anyway - self._arena.size)]
+        rest_of_model = eviction_buffer[: max(0, footprint - read_anyway - self._arena.size)]
         scratch: Any = harness.scratch
         before_lap: Any = harness.spans([rest_of_model], [scratch, self._arena])
         before_call: Any = harness.spans(
-            [ballast[: problem.threads * problem.target.l2_bytes]],
+            [eviction_buffer[: problem.threads * problem.target.l2_bytes]],
             self._memories[: len(self._inputs)][::-1],
         )
 

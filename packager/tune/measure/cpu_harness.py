@@ -33,8 +33,8 @@ double harness_time(void *, void **, int32_t, span *, int32_t);
 """
 
 
-class _HostMemory:
-    """Bytes that are used again from one candidate to the next, to spare the page faults."""
+class _HostRegion:
+    """Memory that candidates reuse, to avoid page faults."""
 
     def __init__(self) -> None:
         self._bytes = np.empty(0, np.uint8)
@@ -68,7 +68,7 @@ class CpuHarness:
         binding.initialize_native_asmprinter()
         self._jit = binding.create_lljit_compiler()
         self._names = map(str, itertools.count())
-        self._scratch = _HostMemory()
+        self._scratch = _HostRegion()
         self._threads = self._stride = 0
         self.scratch = self._scratch.take(0)
 
@@ -76,8 +76,8 @@ class CpuHarness:
     def cores(self) -> int:
         return int(self._library.harness_cores())
 
-    def region(self) -> _HostMemory:
-        return _HostMemory()
+    def region(self) -> _HostRegion:
+        return _HostRegion()
 
     def hold(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Arrays as memory that kernels can reach, until the next call."""

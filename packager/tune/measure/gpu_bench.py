@@ -1,8 +1,8 @@
 """Times candidates on a GPU.
 
-Kernels there take microseconds, which is about what an event takes. So a sample is a row of
-calls, each with its own copy of the weights. As in the model, they find their inputs in the second
-cache, and their weights too only if the whole model fits in it.
+Kernels there take microseconds, which is about what an event takes. So a sample is a batch of
+calls, each with its own copy of the weights. As in the model, they find their inputs in L2,
+and their weights too only if the whole model fits in it.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from packager.tune.measure.gpu_harness import GpuHarness
 from packager.tune.measure.operands import HALF_OPERATOR
 from packager.tune.measure.programs import Loaded
 
-_SAMPLE_SECONDS = 5e-4  # a longer row of calls would be no more exact
-_COLD_AFTER = 2  # times the second cache's size
+_SAMPLE_SECONDS = 5e-4  # a longer batch of calls would be no more exact
+_COLD_AFTER = 2  # times the size of L2
 
 
 class GpuBench(Bench[GpuHarness]):
@@ -40,12 +40,14 @@ class GpuBench(Bench[GpuHarness]):
         read_anyway = calls * (weights.bytes + defaults.bytes) + self._arena.size
         rest_of_model = max(0, footprint - read_anyway)
         inputs = self._memories[: len(self._inputs)]
-        ballast = self._ballast.take(max(rest_of_model, *(memory.size for memory in inputs)))
+        eviction_buffer = self._eviction_region.take(
+            max(rest_of_model, *(memory.size for memory in inputs))
+        )
 
         def set_caches() -> None:
-            ballast[:rest_of_model].fill(0)
+            eviction_buffer[:rest_of_model].fill(0)
             for memory in inputs:
-                ballast[: memory.size] = memory
+                eviction_buffer[: memory.size] = memory
 
         def time_pair(number: int) -> tuple[float, float]:
             turns = [(kernel, weights), (self._default, defaults)]

@@ -14,7 +14,7 @@ from packager.errors import PackagerError
 from packager.runtime.system import usable_cores
 from packager.tune.measure.gpu_device import open_gpu
 from packager.tune.measure.programs import Loaded, Program
-from packager.tune.measure.remote_memory import RemoteBuffer, copied
+from packager.tune.measure.remote_memory import RemoteBuffer, upload
 from packager.tune.measure.runner import RunError
 from packager.tune.records import Status
 
@@ -42,14 +42,14 @@ again:
     ret;
 }
 """
-_FEWEST_STEPS, _MOST_STEPS = 1 << 14, 1 << 22
+_MIN_STEPS, _MAX_STEPS = 1 << 14, 1 << 22
 _SHORTER_STALL = 0.98  # after each that was long enough, so that one hiccup is soon forgotten
 _TICK = 1e-7  # seconds: below what events can tell
 _WORD = 4
 
 
-class _DeviceMemory:
-    """Memory that is used again from one candidate to the next."""
+class _DeviceRegion:
+    """GPU memory that candidates reuse."""
 
     def __init__(self, harness: GpuHarness) -> None:
         self._harness = harness
@@ -73,7 +73,7 @@ class GpuHarness:
         self._stall_module = self._cuda.module_from_buffer(STALL_PTX.encode())
         self._stall = self._stall_module.get_function("stall")
         self._stall.prepare("PP")
-        self._steps = _FEWEST_STEPS
+        self._steps = _MIN_STEPS
         self._start, self._end = self._cuda.Event(), self._cuda.Event()
 
     @property
@@ -90,11 +90,11 @@ class GpuHarness:
                 "  free some of it, then repeat this command: it goes on from the log"
             ) from None
 
-    def region(self) -> _DeviceMemory:
-        return _DeviceMemory(self)
+    def region(self) -> _DeviceRegion:
+        return _DeviceRegion(self)
 
     def hold(self, arrays: Sequence[np.ndarray]) -> list[RemoteBuffer]:
-        return copied(arrays, self._held.take)
+        return upload(arrays, self._held.take)
 
     def read(self, address: int, size: int) -> np.ndarray:
         content = np.empty(size, np.uint8)
@@ -149,10 +149,10 @@ class GpuHarness:
             self._end.record()
             was_early = self._start.query()
             self._end.synchronize()
-            if not was_early or self._steps >= _MOST_STEPS:
+            if not was_early or self._steps >= _MAX_STEPS:
                 break
             self._steps *= 2
-        self._steps = max(_FEWEST_STEPS, int(self._steps * _SHORTER_STALL))
+        self._steps = max(_MIN_STEPS, int(self._steps * _SHORTER_STALL))
         return max(float(self._end.time_since(self._start)) / 1e3, _TICK) / len(calls)
 
     def rest(self) -> None:

@@ -50,7 +50,7 @@ class LocalRunner(ChildRunner):
             )
         super().__init__(Child(GpuBench if is_gpu else CpuBench))
         self._is_gpu = is_gpu
-        self.patience = 3 if is_gpu else 1  # a trial there includes the driver's compiler
+        self.timeout_factor = 3 if is_gpu else 1  # a trial there includes the driver's compiler
 
     @cached_property
     def machine(self) -> Machine:
@@ -76,11 +76,11 @@ def local_runner(target: Target) -> LocalRunner:
             f"  tune on a machine that can, or reach one with {ways}"
         )
     if runner.machine.gpu:
-        _introduce(runner.machine.gpu, target)
+        _report_gpu(runner.machine.gpu, target)
     return runner
 
 
-def _introduce(gpu: GpuDevice, target: Target) -> None:
+def _report_gpu(gpu: GpuDevice, target: Target) -> None:
     logger.info("measuring on %s (sm_%d)", gpu.name, gpu.capability)
     meant, own = GPU_NAMES[target.name], ARCHITECTURES.get(gpu.capability)
     if meant is not ANY_GPU and meant.gpu.capability != gpu.capability:

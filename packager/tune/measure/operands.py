@@ -14,11 +14,11 @@ from packager.topi.workload import Argument
 HALF_OPERATOR = replace(HALF, tolerance=5e-3)  # what --precision fp16 promises of an operator
 UNWRITTEN = 0xFF  # fills outputs before a run: as a float, it is a NaN
 
-_MARGIN = 256  # bytes on both sides of a tensor, to catch a store that strays
+_MARGIN = 256  # bytes on both sides of a tensor, to catch out-of-bounds stores
 
 
 class Operand:
-    """Where a strided tensor lies in a run of bytes."""
+    """A strided tensor's layout in a byte buffer, with a guard margin on each side."""
 
     def __init__(self, argument: Argument, accuracy: Accuracy = SINGLE) -> None:
         self._accuracy = accuracy
@@ -54,7 +54,7 @@ class Operand:
         return np.asarray(values * factors).astype(self.dtype.numpy).view(np.uint8)
 
     def allowances(self, expected: np.ndarray) -> np.ndarray:
-        """How far each element in the bytes may be off, by the rule of `packager verify`."""
+        """Each element's absolute tolerance, by the rule of `packager verify`."""
         allowed = np.zeros(self.bytes // self.dtype.size, self.dtype.arithmetic.numpy)
         if self.dtype.is_float:
             start, *strides = (

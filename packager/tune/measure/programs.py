@@ -25,11 +25,11 @@ from packager.tune.records import Status
 
 SYMBOL = "candidate"
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 _COMPILE_SECONDS = 120
-_MOST_KEPT = 4096  # programs, of a few kB each
+_MAX_CACHED = 4096  # programs, of a few kB each
 
-_Order: TypeAlias = tuple[Workload, Target, KernelRecipe | None]
+_CompileKey: TypeAlias = tuple[Workload, Target, KernelRecipe | None]
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Loaded:
     owner: object  # the code goes when this does
 
 
-class _Worker:
-    """Writes kernels, which takes a third of the time, and hands them to the build's compiler."""
+class _KernelCompiler:
+    """Generates LLVM IR, which takes a third of the time, and hands it to the build's compiler."""
 
     def __init__(self) -> None:
         self._compiler = cache(Compiler)  # its worker ends when this process closes the pipe
@@ -77,25 +77,25 @@ def _unaligned_arguments(workload: Workload) -> tuple[int, ...]:
 
 
 class Programs:
-    """Remembers what it compiled, since defaults and winners are measured many times."""
+    """Caches what it compiled, since defaults and winners are measured many times."""
 
     def __init__(self, cores: int) -> None:
-        self._children = [Child(_Worker) for _ in range(min(cores, _MOST_WORKERS))]
+        self._children = [Child(_KernelCompiler) for _ in range(min(cores, _MAX_WORKERS))]
         self._idle: LifoQueue[Child] = LifoQueue()
         for child in self._children:
             self._idle.put(child)
         self._threads = ThreadPoolExecutor(len(self._children))
-        self._kept: dict[_Order, Program] = {}
+        self._cache: dict[_CompileKey, Program] = {}
 
     def compile(
         self, problem: Problem, recipes: Iterable[KernelRecipe | None], deadline: Deadline
     ) -> dict[KernelRecipe | None, Program | RunError]:
         """The recipe None is the generic tier's kernel. Returns once every worker is idle."""
-        if len(self._kept) > _MOST_KEPT:
-            self._kept.clear()
+        if len(self._cache) > _MAX_CACHED:
+            self._cache.clear()
         distinct = list(dict.fromkeys(recipes))
-        orders = [(problem.workload, problem.target, recipe) for recipe in distinct]
-        programs = self._threads.map(lambda order: self._compile(order, deadline), orders)
+        keys = [(problem.workload, problem.target, recipe) for recipe in distinct]
+        programs = self._threads.map(lambda key: self._compile(key, deadline), keys)
         return dict(zip(distinct, programs, strict=True))
 
     def close(self) -> None:
@@ -105,15 +105,15 @@ class Programs:
         for child in self._children:
             child.stop()
 
-    def _compile(self, order: _Order, deadline: Deadline) -> Program | RunError:
-        if order not in self._kept:
+    def _compile(self, key: _CompileKey, deadline: Deadline) -> Program | RunError:
+        if key not in self._cache:
             child = self._idle.get()
             try:
-                self._kept[order] = child.call(
-                    "compile", *order, limit=_COMPILE_SECONDS, deadline=deadline
+                self._cache[key] = child.call(
+                    "compile", *key, limit=_COMPILE_SECONDS, deadline=deadline
                 )
             except RunError as error:
                 return RunError(Status.COMPILE_ERROR, error.args[1])
             finally:
                 self._idle.put(child)
-        return self._kept[order]
+        return self._cache[key]

@@ -13,10 +13,10 @@ from packager.runtime.model import Model, load, profile
 from packager.runtime.signature import TensorInfo
 from packager.tune.measure.runner import Race
 
-_LOADS = 4  # where memory happens to lie shifts a kernel's time, so each load counts a little
+_LOADS = 4  # a kernel's time depends on memory placement, so sample several loads
 _SECONDS_A_LOAD = 1.0
-_FEWEST_TURNS, _MOST_TURNS = 2, 30  # for each load
-_RUNS_A_TURN = 3  # after one that brings the bundle back into the caches
+_MIN_TURNS, _MAX_TURNS = 2, 30  # for each load
+_RUNS_PER_TURN = 3  # after one that brings the bundle back into the caches
 _TICK = 1e-9
 
 _Load = Callable[[Path, int], Model]
@@ -44,13 +44,13 @@ def _take_turns(
         feeds = [{i.name: _random(i, rng) for i in each.inputs} for each in first.signatures]
         turns: list[list[np.ndarray]] = []
         deadline = time.monotonic() + seconds
-        while len(turns) < (_MOST_TURNS if time.monotonic() < deadline else _FEWEST_TURNS):
+        while len(turns) < (_MAX_TURNS if time.monotonic() < deadline else _MIN_TURNS):
             turns.append([np.hstack([_turn(m, feed) for feed in feeds]) for m in (first, second)])
         return turns
 
 
 def _turn(model: Model, inputs: dict[str, np.ndarray]) -> np.ndarray:
-    runs = [profile(model, inputs) for _ in range(1 + _RUNS_A_TURN)]
+    runs = [profile(model, inputs) for _ in range(1 + _RUNS_PER_TURN)]
     return np.asarray(np.median(runs[1:], axis=0))
 
 

@@ -31,8 +31,8 @@ _ASK_SECONDS = 120
 class _RemoteBench(CpuBench):
     """It keeps one connection, until a candidate fails and its child process is replaced."""
 
-    def __init__(self, place: RemoteSite, abi: Abi) -> None:
-        self._driver = Driver(place, abi)
+    def __init__(self, site: RemoteSite, abi: Abi) -> None:
+        self._driver = Driver(site, abi)
         self._remote = RemoteHarness(self._driver)
         super().__init__(self._remote)
 
@@ -68,24 +68,24 @@ def _crash_as_outcome() -> Iterator[None]:
 
 
 class RemoteRunner(ChildRunner):
-    patience = 6  # a trial also links its kernel, and sends data both ways
+    timeout_factor = 6  # a trial also links its kernel, and sends data both ways
 
-    def __init__(self, place: RemoteSite, variants: Sequence[Target]) -> None:
+    def __init__(self, site: RemoteSite, variants: Sequence[Target]) -> None:
         """`target` becomes the first of the variants that can run there."""
         if variants[0].gpu:
             raise PackagerError(
                 "--runner and --ssh cannot tune for a GPU, since pycuda must run beside it\n"
                 "  tune on the machine with the GPU, or run a Dask worker there for --scheduler"
             )
-        super().__init__(Child(partial(_RemoteBench, place, Abi.of_target(variants[0]))))
+        super().__init__(Child(partial(_RemoteBench, site, Abi.of_target(variants[0]))))
         try:
             self._cpu, emulator = self._bench.call("cpu", limit=_ASK_SECONDS)
-            self.target = self._first_runnable(variants, place)
+            self.target = self._first_runnable(variants, site)
         except BaseException as error:
             self.close()
             if isinstance(error, RunError):
                 raise PackagerError(
-                    f"the tuner's harness failed {place}: {error.args[1]}\n"
+                    f"the tuner's harness failed {site}: {error.args[1]}\n"
                     "  check that `packager run` works there"
                 ) from None
             raise
@@ -100,11 +100,11 @@ class RemoteRunner(ChildRunner):
     def compilers(self) -> int:
         return usable_cores()
 
-    def _first_runnable(self, variants: Sequence[Target], place: RemoteSite) -> Target:
+    def _first_runnable(self, variants: Sequence[Target], site: RemoteSite) -> Target:
         for target in variants:
             if not (missing := self._bench.call("lacks", target.features, limit=_ASK_SECONDS)):
                 return target
         raise PackagerError(
-            f"code for {target.name} cannot run {place}: the CPU lacks {', '.join(missing)}\n"
+            f"code for {target.name} cannot run {site}: the CPU lacks {', '.join(missing)}\n"
             "  use a --target that suits it; `packager targets` lists them"
         )

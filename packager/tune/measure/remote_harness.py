@@ -15,7 +15,7 @@ from packager.errors import PackagerError
 from packager.remote.driver import Driver, GuardedMemory
 from packager.tune.measure.cpu_harness import link_harness, scratch_stride
 from packager.tune.measure.programs import SYMBOL, Loaded, Program
-from packager.tune.measure.remote_memory import RemoteBuffer, copied
+from packager.tune.measure.remote_memory import RemoteBuffer, upload
 
 # A kernel's own symbol is hidden.
 _KERNEL_SOURCE = f"""
@@ -25,17 +25,17 @@ __attribute__((visibility("default"))) packager_kernel *kernel_address(void) {{ 
 """
 
 
-class _RemoteMemory:
+class _RemoteRegion:
     def __init__(self, harness: RemoteHarness) -> None:
         self._harness = harness
-        self._block: GuardedMemory | None = None
+        self._memory: GuardedMemory | None = None
 
     def take(self, size: int) -> RemoteBuffer:
-        if self._block is None or size > self._block.bytes:
-            if self._block:
-                self._harness.driver.unmap(self._block)
-            self._block = self._harness.driver.map(size)
-        return RemoteBuffer(self._harness, self._block.start, size)
+        if self._memory is None or size > self._memory.bytes:
+            if self._memory:
+                self._harness.driver.unmap(self._memory)
+            self._memory = self._harness.driver.map(size)
+        return RemoteBuffer(self._harness, self._memory.start, size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class _Library:
 
 
 class RemoteHarness:
-    """Has the methods of `CpuHarness`. Every time is taken there, so the network is in none."""
+    """Has the methods of `CpuHarness`. Timing is remote, so it excludes the network."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
@@ -62,11 +62,11 @@ class RemoteHarness:
     def has(self, feature: str) -> bool:
         return bool(self._call("has", *self._pass(f"{feature}\0".encode())))
 
-    def region(self) -> _RemoteMemory:
-        return _RemoteMemory(self)
+    def region(self) -> _RemoteRegion:
+        return _RemoteRegion(self)
 
     def hold(self, arrays: Sequence[np.ndarray]) -> list[RemoteBuffer]:
-        return copied(arrays, self._held.take)
+        return upload(arrays, self._held.take)
 
     def read(self, address: int, size: int) -> np.ndarray:
         return np.frombuffer(self.driver.read(address, size), np.uint8)
@@ -87,7 +87,7 @@ class RemoteHarness:
             self.scratch = self._scratch.take(threads * stride)
             if self._call("start", threads, self.scratch.address, stride):
                 raise PackagerError(
-                    f"cannot start {threads} threads {driver.place}\n  ask for fewer"
+                    f"cannot start {threads} threads {driver.site}\n  ask for fewer"
                 )
             self._threads, self._stride = threads, stride
         while self._unused:
@@ -131,7 +131,7 @@ class RemoteHarness:
         return self._functions[name]
 
     def _pass(self, *tables: bytes) -> list[int]:
-        """Their addresses there, for the next call."""
+        """Upload them for the next call, and return their remote addresses."""
         content = b"".join(tables)
         start = self._tables.take(len(content)).address
         self.driver.write(start, content)

@@ -33,12 +33,12 @@ class RemoteBuffer:
         return RemoteBuffer(self.space, self.address + span.start, len(span))
 
     def __setitem__(self, part: slice, content: np.ndarray | RemoteBuffer) -> None:
-        place = self[part]
-        assert place.size == content.size
+        destination = self[part]
+        assert destination.size == content.size
         if isinstance(content, RemoteBuffer):
-            self.space.copy(place.address, content.address, place.size)
+            self.space.copy(destination.address, content.address, destination.size)
         else:
-            self.space.write(place.address, content)
+            self.space.write(destination.address, content)
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         return self.space.read(self.address, self.size)
@@ -50,16 +50,16 @@ class RemoteBuffer:
 _Bytes = TypeVar("_Bytes", np.ndarray, RemoteBuffer)
 
 
-def cut(memory: _Bytes, sizes: Sequence[int]) -> list[_Bytes]:
-    """Pieces side by side, each of which starts aligned."""
+def split_aligned(memory: _Bytes, sizes: Sequence[int]) -> list[_Bytes]:
+    """Consecutive slices, each with an aligned start."""
     starts = itertools.accumulate(map(aligned, sizes), initial=0)
     return [memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 
-def copied(arrays: Sequence[np.ndarray], take: Callable[[int], RemoteBuffer]) -> list[RemoteBuffer]:
-    """The arrays, side by side in memory from `take`."""
+def upload(arrays: Sequence[np.ndarray], take: Callable[[int], RemoteBuffer]) -> list[RemoteBuffer]:
+    """Copy the arrays into one buffer from `take`."""
     sizes = [array.size for array in arrays]
-    copies = cut(take(sum(map(aligned, sizes))), sizes)
+    copies = split_aligned(take(sum(map(aligned, sizes))), sizes)
     for copy, array in zip(copies, arrays, strict=True):
         copy[:] = array
     return copies

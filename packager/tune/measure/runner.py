@@ -82,7 +82,7 @@ class Runner(Protocol):
         """
 
     def race(self, untuned: Path, tuned: Path, threads: int, deadline: Deadline) -> Race:
-        """Time two bundles in turns, for less long if the deadline is near.
+        """Time two bundles alternately, and more briefly if the deadline is near.
 
         Raises RunError if one crashes or hangs, and PackagerError if it refuses to run.
         """
