@@ -1,14 +1,16 @@
-"""`--json` on the commands that report, and the page of `inspect DIR --html`."""
+"""`--json` on the commands that report, and the pages of `inspect --html`."""
 
 import json
 import re
 import shutil
+import sys
 from html.parser import HTMLParser
 from itertools import combinations
 
+import matplotlib
 import numpy as np
 import pytest
-from command_line import cli
+from command_line import cli, refusal
 from handmade import plan
 from paths import DATA
 from support import Net
@@ -18,6 +20,7 @@ from packager.emit.bundle import write_bundle
 from packager.runtime.manifest import read_manifest
 from packager.target import resolve_target
 
+LOG = DATA / "release_0.3.0/net.log"
 HOSTILE = "\"'></td></title></svg><script>alert(1)</script><img src=x onerror=alert(2)>&lt;$name"
 
 
@@ -111,8 +114,24 @@ def test_a_bundle_that_cannot_run_here_gets_a_page_that_says_so(bundle, tmp_path
     assert "of the arithmetic, not of the time" in page.source
 
 
-def test_old_and_empty_bundles_get_pages(tmp_path):
-    assert "too old" in page_of(DATA / "bundle_0.1.0", tmp_path)[0].source
+def test_a_logs_page_is_self_contained_and_always_the_same(tmp_path):
+    page, _ = page_of(LOG, tmp_path)
+    assert page.source.count("<svg") == len(strict_json("inspect", LOG)["tasks"])
+    assert not page.tags & {"script", "img", "image", "link", "iframe"}
+    assert all(value.startswith("#") for key, value in page.attributes if key.endswith("href"))
+    with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):  # as in a matplotlibrc
+        assert page_of(LOG, tmp_path)[0].source == page.source
+
+
+def test_only_a_logs_page_needs_the_plot_extra(bundle, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "aot-packager[plot]" in refusal("inspect", LOG, "--html", tmp_path / "page.html")
+    assert not (tmp_path / "page.html").exists()
+    assert cli("inspect", LOG).status == 0
+    page_of(bundle, tmp_path)
+
+
+def test_an_empty_bundle_gets_a_page(tmp_path):
     write_bundle(plan(), tmp_path / "empty")
     assert "0 kernels" in page_of(tmp_path / "empty", tmp_path)[0].source
 

@@ -19,17 +19,18 @@ MODULES = {"pillow": "PIL", "protobuf": "google", "xgboost-cpu": "xgboost"}
 HOMES = {
     "verify": {"commands/checking/reference.py"},
     "tune": {"tune/cost_models.py", "tune/measure/cluster.py"},
+    "plot": {"commands/reports/log_plot.py"},
     "cuda": {"tune/measure/gpu_device.py"},
 }
-# Programs, plugins, stubs and headers, with a file and the words in it that use each.
+# Programs, plugins, stubs and headers, with a file and the code in it that runs each.
 NOT_IMPORTED = {
     "cmake": ("tests/helpers/toolchains.py", 'BIN / "cmake"'),
-    "hatchling": ("tests/bundles/test_install.py", '"hatchling"'),
-    "mypy": ("Makefile", "/mypy"),
-    "ninja": ("tests/bundles/test_install.py", "-GNinja"),
-    "pytest-xdist": ("Makefile", "pytest -n"),
-    "ruff": ("Makefile", "/ruff"),
-    "ziglang": ("packager/emit/link.py", "ziglang"),
+    "hatchling": ("tests/bundles/test_install.py", '"-m", "hatchling"'),
+    "mypy": ("Makefile", "$(BIN)/mypy"),
+    "ninja": ("tests/bundles/test_install.py", "BIN / 'ninja'"),
+    "pytest-xdist": ("Makefile", "$(BIN)/pytest -n"),
+    "ruff": ("Makefile", "$(BIN)/ruff check"),
+    "ziglang": ("packager/emit/zig.py", 'find_spec("ziglang")'),
 }
 
 
@@ -72,6 +73,16 @@ def test_each_dependency_is_used(extra, folders):
             assert MODULES.get(name, name) in imported, name
 
 
+@pytest.mark.parametrize("machine", ["armv7l", "armv8l"])
+def test_32_bit_arm_gets_the_command_line_without_the_compiler(machine):
+    environment = {"platform_machine": machine}
+    names = {
+        each.name for each in DECLARED[None] if not each.marker or each.marker.evaluate(environment)
+    }
+    assert {"cffi", "click", "numpy"} <= names
+    assert not names & {"llvmlite", "ml_dtypes", "onnx", "psutil", "xxhash", "ziglang"}
+
+
 def test_each_dependency_has_a_lower_bound_and_no_other():
     for group in DECLARED.values():
         for each in group:
@@ -82,7 +93,8 @@ def test_all_that_ci_installs_is_pinned():
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     pairs = (line.split("==") for line in lines if not line.startswith("#"))
     pins = {canonicalize_name(name): version for name, version in pairs}
-    pending = [(each, "") for extra in (None, "verify", "tune", "dev") for each in DECLARED[extra]]
+    installed = None, "verify", "tune", "plot", "dev"
+    pending = [(each, "") for extra in installed for each in DECLARED[extra]]
     seen = set()
     while pending:
         each, extra = pending.pop()
