@@ -193,7 +193,7 @@ def main() -> None:
     add = timing.add_argument
     add("bundles", type=Path, metavar="BUNDLES_DIR")
     add("--rounds", type=flags.count, default=7, help="default: 7")
-    add("--tf32", action="store_true", help="let PyTorch round float32 products to 10 bits")
+    add("--tf32", action="store_true", help="let PyTorch round float32 matmuls to 10 bits")
     options = parser.parse_args()
     options.command(options)
 

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from packager.building import build
+from packager.commands.console import options
+from packager.commands.console.labels import variant_label
+from packager.commands.console.options import COUNT, PATH, flag, switch
+from packager.commands.console.parser import command
 from packager.commands.console.progress import show_progress
 from packager.commands.console.terminal import format_bytes, plural, print_json
-from packager.commands.running.cases import variant_label
 from packager.errors import escape
 from packager.runtime.manifest import (
     library_file,
@@ -20,12 +22,50 @@ from packager.runtime.manifest import (
     variants_of,
 )
 
+_FLAGS = {
+    "Output": [
+        flag("-o --output", "DIR", "The bundle's folder.", type=PATH, required=True),
+        flag("--name", "NAME", "Of the library and its C functions. Default: the file's stem."),
+        switch("--embed-params", "Put the weights in the library too."),
+        switch("--static", "Add libNAME.a."),
+        switch("--wheel", "Add a wheel, by default for every CPU of this architecture."),
+        flag("--wheel-version", "VERSION", "Default: one made from the bundle's id."),
+        flag("--dump-ir", "DIR", "Write each pass's graph, the LLVM IR and assembly.", type=PATH),
+        options.JSON,
+    ],
+    **options.KERNELS,
+    "Tuned schedules": [
+        flag(
+            "--tuning-log --tuning-records",
+            "FILE",
+            "Take schedules from a log of `packager tune`. Repeatable.",
+            type=PATH,
+            multiple=True,
+        ),
+        flag(
+            "--tuned-for-threads",
+            "N",
+            "Use the records for this thread count. Default: the count with the most.",
+            type=COUNT,
+        ),
+        switch("--strict-log", "Make a stale or unused log an error."),
+    ],
+    "Incremental builds": [
+        switch("--force", "Build even if the bundle there is up to date, or has another name."),
+        flag("--depfile", "FILE", "List the files that were read, as a Make rule.", type=PATH),
+        flag("--stamp", "FILE", "Touch this on success. It is the depfile's target.", type=PATH),
+    ],
+}
 
-def main(model: Path, output: Path, as_json: bool, **options: Any) -> None:
-    """The flags are named as `packager.build`'s keywords, so `options` pass straight on."""
+
+@command(options.MODEL, flags=_FLAGS, example="model.onnx -o out --dim batch=1")
+def main(model: Path, output: Path, as_json: bool, **keywords: Any) -> None:
+    """Compile a model into a bundle. Alias: compile."""
+    from packager.building import build
+
     start = time.monotonic()
     with show_progress() as progress:
-        is_new = build(model, output, progress=progress, **options)
+        is_new = build(model, output, progress=progress, **keywords)
     seconds, manifest = time.monotonic() - start, read_manifest(output)
     if as_json:
         print_json(
@@ -44,7 +84,7 @@ def main(model: Path, output: Path, as_json: bool, **options: Any) -> None:
     if len(shapes) > 1:
         contents += f" for {len(shapes)} shapes"
     print(escape(f"{news}: {contents}, {format_bytes(manifest['params_bytes'])} of params"))
-    for variant in variants_of(manifest) if options["tuning_log"] else ():
+    for variant in variants_of(manifest) if keywords["tuning_log"] else ():
         counts = _counts(variant)
         kernels = plural(counts["tunable"], "tunable kernel")
         print(escape(f"tuned {counts['tuned']} of {kernels}{variant_label(variant)}"))

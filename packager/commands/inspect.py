@@ -9,6 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from packager.commands.console import options
+from packager.commands.console.labels import shape_label, variant_label
+from packager.commands.console.options import PATH, flag, path_argument, switch
+from packager.commands.console.parser import command
 from packager.commands.console.terminal import (
     format_bytes,
     format_ops,
@@ -18,10 +22,7 @@ from packager.commands.console.terminal import (
     print_json,
     print_table,
 )
-from packager.commands.reports.bundle_page import Where, write_bundle_page
-from packager.commands.running.cases import shape_label, variant_label
 from packager.errors import PackagerError, escape
-from packager.import_.foreign import refuse_if_foreign
 from packager.runtime.manifest import (
     metadata_of,
     precision_of,
@@ -30,16 +31,34 @@ from packager.runtime.manifest import (
     targets_of,
     variants_of,
 )
-from packager.support.files import Use, bundle_files, refuse_overwriting
-from packager.tune.log_file import looks_like_log
 
 _MOST_CHARACTERS = 100  # of metadata, which may list thousands of classes; --json has it whole
+_FLAGS = {
+    "Output": [
+        switch("--tensors", "List the tensors at which a model can be cut."),
+        flag(
+            "--html",
+            "FILE",
+            "Write a page: a bundle's graph, times and memory plan, or plots of a log's trials.",
+            type=PATH,
+        ),
+        options.JSON,
+    ],
+    "Timing a bundle for --html": [options.INPUTS, options.CHOOSE_SHAPE, options.THREADS],
+    **options.REMOTE,
+}
 
 
+@command(path_argument("path", "DIR|MODEL.onnx|LOG"), flags=_FLAGS, example="out --html out.html")
 def main(path: Path, as_json: bool, html: Path | None, tensors: bool, **timing: Any) -> None:
+    """Describe a bundle, a model or a tuning log."""
+    from packager.import_.foreign import refuse_if_foreign
+    from packager.support.files import Use, bundle_files, refuse_overwriting
+    from packager.tune.log_file import looks_like_log
+
     if any(timing.values()) and not (html and path.is_dir()):
-        flag = next(name for name, value in timing.items() if value)
-        raise PackagerError(f"--{flag} is for the times on a bundle's --html page\n  leave it out")
+        given = next(name for name, value in timing.items() if value)
+        raise PackagerError(f"--{given} is for the times on a bundle's --html page\n  leave it out")
     refuse_if_foreign(path)
     if tensors and (path.is_dir() or looks_like_log(path)):
         raise PackagerError(f"--tensors is for a model, and {path} is none\n  give the .onnx file")
@@ -50,7 +69,9 @@ def main(path: Path, as_json: bool, html: Path | None, tensors: bool, **timing: 
     if path.is_dir():
         manifest = read_manifest(path)
         if html:
-            write_bundle_page(html, path, manifest, _facts(manifest), Where(**timing))
+            from packager.commands.reports.bundle_page import TimingFlags, write_bundle_page
+
+            write_bundle_page(html, path, manifest, _facts(manifest), TimingFlags(**timing))
         if as_json:
             print(json.dumps(manifest, indent=2))
         else:
@@ -93,7 +114,7 @@ def _inspect_bundle(manifest: Mapping[str, Any]) -> None:
         for role in ("inputs", "outputs"):
             rows = [(t["name"], t["dtype"], format_shape(t["shape"])) for t in shape[role]]
             _section(role + (label and f" with {label}"), rows)
-    constants = manifest.get("constants", {})
+    constants = manifest["constants"]
     _section("fixed by --const", [(name, json.dumps(value)) for name, value in constants.items()])
     metadata = metadata_of(manifest).items()
     _section("metadata", [(_shortened(key), _shortened(value)) for key, value in metadata])

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
+from packager.commands.console import options
+from packager.commands.console.flags import Sizes
+from packager.commands.console.options import COUNT, PATH, flag
+from packager.commands.console.parser import command
+from packager.commands.console.terminal import report
 
-from packager.commands.console.terminal import format_shape, print_json, print_table, report
-from packager.commands.running.array_files import write_arrays
-from packager.commands.running.cases import Sizes, each_case
-from packager.commands.running.opening import open_bundle
-from packager.errors import quote
-from packager.support.files import Use, bundle_files, refuse_overwriting
+_FLAGS = {
+    "Input": [options.INPUTS, options.CHOOSE_SHAPE, options.THREADS],
+    "Output": [
+        flag("--outputs", "OUT.npz", "Save the outputs by name, or one as .npy.", type=PATH),
+        flag("--print-top", "K", "List each output's K largest values.", type=COUNT),
+        options.JSON,
+    ],
+    **options.REMOTE,
+}
 
 
+@command(options.BUNDLE, flags=_FLAGS, example="out --inputs in.npz --print-top 5")
 def main(
     bundle: Path,
     inputs: Path | None,
-    dim: Sizes | None,
+    dim: Sizes,
     outputs: Path | None,
     threads: int,
     print_top: int | None,
@@ -27,6 +33,13 @@ def main(
     runner: str | None,
     ssh: str | None,
 ) -> None:
+    """Run a bundle once."""
+    from packager.commands.reports.outputs import print_outputs
+    from packager.commands.running.array_files import write_arrays
+    from packager.commands.running.cases import each_case
+    from packager.commands.running.opening import open_bundle
+    from packager.support.files import Use, bundle_files, refuse_overwriting
+
     if outputs is not None:
         read = [*bundle_files(bundle), Use(inputs, "the file of --inputs")]
         refuse_overwriting([Use(outputs, "--outputs")], read)
@@ -37,62 +50,4 @@ def main(
         results = model.run(case.feed)
     if outputs is not None:
         write_arrays(outputs, results)  # first, so that a closed pipe cannot lose them
-    if as_json:
-        described = [_as_json(name, array, print_top) for name, array in results.items()]
-        print_json({"dim": case.dim, "outputs": described})
-    elif print_top is None:
-        _print_summary(results)
-    else:
-        for name, array in results.items():
-            _print_top(name, array, print_top)
-
-
-def _as_json(name: str, array: np.ndarray, top: int | None) -> dict[str, object]:
-    statistics = map(_plain, _statistics(array)) if array.size else [None] * 3
-    fields: dict[str, object] = {"name": name, "dtype": str(array.dtype), "shape": array.shape}
-    fields |= zip(("min", "mean", "max"), statistics, strict=True)
-    if top:
-        fields["top"] = [
-            [{"index": index, "value": _plain(value)} for index, value in item]
-            for item in _largest(array, top)
-        ]
-    return fields
-
-
-def _print_summary(results: Mapping[str, np.ndarray]) -> None:
-    rows = [("output", "dtype", "shape", "min", "mean", "max")]
-    for name, array in results.items():
-        least, mean, most = map(_number, _statistics(array)) if array.size else ["-"] * 3
-        rows.append((name, str(array.dtype), format_shape(array.shape), least, mean, most))
-    print_table(rows, "<<<>>>")
-
-
-def _statistics(array: np.ndarray) -> tuple[np.generic, np.generic, np.generic]:
-    with np.errstate(all="ignore"):
-        return array.min(), array.astype(np.float64).mean(), array.max()
-
-
-def _largest(array: np.ndarray, count: int) -> list[list[tuple[int, np.generic]]]:
-    """The largest values of each item of the batch, with their flat indices within the item."""
-    batch = array.shape[0] if array.ndim > 1 else 1
-    items = array.reshape(batch, math.prod(array.shape[1:]) if array.ndim > 1 else -1)
-    # Sorting the reverse, then reversing, puts NaN first and keeps ties by rising index.
-    orders = items.shape[1] - 1 - np.argsort(items[:, ::-1], kind="stable")[:, ::-1][:, :count]
-    pairs = zip(items, orders.tolist(), strict=True)
-    return [[(index, item[index]) for index in order] for item, order in pairs]
-
-
-def _print_top(name: str, array: np.ndarray, count: int) -> None:
-    items = _largest(array, count)
-    for position, item in enumerate(items):
-        print(f"output {quote(name)}" + (f", item {position}" if len(items) > 1 else ""))
-        rows = [(str(index), _number(value)) for index, value in item]
-        print_table([("index", "value"), *rows], ">>", indent="  ")
-
-
-def _plain(value: np.generic) -> object:
-    return (value if value.dtype.kind in "biu" else value.astype(np.float64)).item()
-
-
-def _number(value: np.generic) -> str:
-    return str(value) if value.dtype.kind in "biu" else f"{value.astype(np.float64):.6g}"
+    print_outputs(results, case.dim, print_top, as_json)

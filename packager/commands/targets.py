@@ -5,6 +5,8 @@ from __future__ import annotations
 import textwrap
 from collections import defaultdict
 
+from packager.commands.console import options
+from packager.commands.console.parser import command
 from packager.commands.console.terminal import print_json, print_table
 from packager.errors import PackagerError, explain_missing_compiler
 from packager.target import Target, resolve_target
@@ -13,7 +15,9 @@ from packager.target.catalog import BOARDS, CPUS, LEVELS, PORTABLE, PORTABLE_LEV
 from packager.target.gpus import ARCHITECTURES, GPU_BOARDS, Board
 
 
+@command(flags={"Output": [options.JSON]}, example="--json")
 def main(as_json: bool) -> None:
+    """List the CPUs, GPUs and boards that --target knows."""
     if as_json:
         print_json(_as_json())
         return

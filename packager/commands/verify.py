@@ -2,171 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
-from pathlib import Path
+from typing import Any
 
-from packager.commands.checking.checker import Checker, Mismatch, Sample, Verdict
-from packager.commands.checking.divergence import Divergence, first_divergence
-from packager.commands.checking.origin import changed_files
-from packager.commands.checking.reference import import_onnxruntime
-from packager.commands.checking.samples import (
-    find_demands,
-    pixel_sample,
-    random_samples,
-    usual_count,
-)
-from packager.commands.console.terminal import plural, print_json, print_table, report
-from packager.commands.running.cases import Case, Sizes, each_case
-from packager.commands.running.opening import open_bundle
-from packager.errors import PackagerError, quote
-from packager.runtime.manifest import read_manifest
-from packager.runtime.model import Model, signature_index
+import click
 
-_MOST_LAYERS_SHOWN = 12
-_ADVICE = {  # by whether the bundle was built from the model
-    True: "lower -O or use --disable-pass to find the cause",
-    None: "if it was built from this model, lower -O or use --disable-pass to find the cause",
-    False: "give the model that it was built from, or build it again from this one",
+from packager.commands.console import flags, options
+from packager.commands.console.options import COUNT, PATH, flag, parsed_by
+from packager.commands.console.parser import command
+
+_FLAGS = {
+    "Input": [
+        flag(
+            "--inputs",
+            "IN.npz",
+            "A sample of your own, in place of the random ones. Repeatable.",
+            type=PATH,
+            multiple=True,
+        ),
+        flag("--samples", "N", "Random samples for each shape. Default: 5 to 32.", type=COUNT),
+        options.CHOOSE_SHAPE,
+    ],
+    "Output": [
+        flag(
+            "--tolerance",
+            "T",
+            "The largest error that matches. Default: 1e-3, or 2e-2 for --precision fp16.",
+            type=parsed_by(flags.tolerance),
+        ),
+        options.JSON,
+    ],
+    **options.REMOTE,
 }
-_QUANTISER_STEP = "that is one step of a quantiser, in a few values, and later layers spread it"
-_QUANTISER_ADVICE = (
-    "right results may round a tie either way: verify the model as it was before quantisation, "
-    "and compare this one's accuracy on real data"
-)
 
 
-def main(
-    model: Path,
-    bundle: Path,
-    inputs: Sequence[Path] | None,
-    samples: int | None,
-    tolerance: float | None,
-    dim: Sizes | None,
-    as_json: bool,
-    runner: str | None,
-    ssh: str | None,
-) -> None:
-    peer = f"onnxruntime {import_onnxruntime().__version__}"
-    manifest = read_manifest(bundle)
-    changed = changed_files(model, manifest)
-    for path in changed or ():
-        report("note", f"{path} is not the file that {bundle} was built from: its hash differs")
-    is_same = None if changed is None else not changed
-    with open_bundle(bundle, 0, runner, ssh) as packaged:
-        checker = Checker(model, packaged, tolerance, are_random=not inputs)
-        shapes = (
-            _given_samples(packaged, bundle, inputs, dim)
-            if inputs
-            else _random_samples(model, packaged, bundle, dim, samples)
-        )
-        outcomes = [checker.check(each) for each in shapes]
-        failure = next((outcome.failure for outcome in outcomes if outcome.failure), None)
-        divergence = _locate(model, packaged, failure) if failure else None
-    tolerance, count = outcomes[0].accuracy.tolerance, sum(each.samples for each in outcomes)
-    if as_json:
-        print_json(
-            {
-                "matches": failure is None,
-                "same_model": is_same,
-                "reference": peer,
-                "tolerance": tolerance,
-                "samples": count,
-                "outputs": [
-                    {"name": name, "dim": outcome.case.dim, **asdict(difference), "sample": sample}
-                    for outcome in outcomes
-                    for name, (difference, sample) in outcome.worst.items()
-                ],
-                "divergence": failure and divergence and _as_json(divergence, failure.sample),
-            }
-        )
-    else:
-        _print_table(outcomes)
-    if failure:
-        raise PackagerError(_explain(peer, failure, count, divergence, is_same))
-    if not as_json:
-        print(f"the bundle matches {peer}, to within {tolerance:g} on {plural(count, 'sample')}")
+@command(options.MODEL, options.BUNDLE, flags=_FLAGS, example="model.onnx out --inputs in.npz")
+def main(**keywords: Any) -> None:
+    """Compare a bundle with onnxruntime on its model."""
+    if keywords["inputs"] and keywords["samples"]:
+        click.get_current_context().fail("give --inputs or --samples, not both")
+    from packager.commands.checking.verification import verify
 
-
-def _given_samples(
-    packaged: Model, bundle: Path, files: Sequence[Path], dim: Sizes | None
-) -> Iterable[Iterable[Sample]]:
-    """For each shape that the files have."""
-    shapes: dict[int, list[Sample]] = {}
-    for file in files:
-        (case,) = each_case(packaged, bundle, file, dim)
-        shapes.setdefault(signature_index(packaged, case.feed), []).append(Sample(case, str(file)))
-    return shapes.values()
-
-
-def _random_samples(
-    model: Path, packaged: Model, bundle: Path, dim: Sizes | None, count: int | None
-) -> Iterator[Iterable[Sample]]:
-    """For each shape that `dim` allows."""
-
-    def of_shape(case: Case) -> Iterator[Sample]:
-        specs = packaged.signatures[signature_index(packaged, case.feed)].inputs
-        demands = find_demands(model, case.variant)
-        feeds = random_samples(specs, demands, count, usual_count(case.variant))
-        for number, feed in enumerate(feeds, 1):
-            yield Sample(replace(case, feed=feed), f"random sample {number}")
-        pixels = replace(case, feed=pixel_sample(specs, demands))
-        yield Sample(pixels, "a random sample from 0 to 255", is_spare=True)
-
-    return map(of_shape, each_case(packaged, bundle, None, dim))
-
-
-def _locate(model: Path, packaged: Model, failure: Mismatch) -> Divergence | None:
-    try:
-        case = failure.sample.case
-        return first_divergence(
-            model, packaged, case, failure.wrong, failure.accuracy, failure.is_widened
-        )
-    except PackagerError as error:  # the mismatch is reported all the same
-        report("warning", f"cannot find the first layer that diverges: {error}")
-        return None
-
-
-def _as_json(divergence: Divergence, sample: Sample) -> dict[str, object]:
-    return {
-        "dim": sample.case.dim,
-        "sample": sample.name,
-        "layers": [asdict(layer) for layer in divergence.layers],
-        "tensor": divergence.tensor,
-        **asdict(divergence.difference),
-        "node": divergence.node,
-    }
-
-
-def _explain(
-    peer: str, failure: Mismatch, samples: int, divergence: Divergence | None, is_same: bool | None
-) -> str:
-    case = failure.sample.case
-    where = case.label and f" with {case.label}"
-    where += f" on {failure.sample.name}" if samples > 1 else ""
-    faults = "; ".join(f"output {quote(name)} {each.fault}" for name, each in failure.wrong.items())
-    lines = [f"the bundle differs from {peer}{where}: {faults}"]
-    if divergence:
-        layers = [f"{layer.op} {quote(layer.name)}" for layer in divergence.layers]
-        if (hidden := len(layers) - _MOST_LAYERS_SHOWN) > 0:
-            layers[_MOST_LAYERS_SHOWN - 1 : -1] = [f"{hidden} more"]
-        if layers:
-            lines.append(f"the first layer that diverges is {' + '.join(layers)}")
-        lines.append(f"its tensor {quote(divergence.tensor)} {divergence.difference.fault}")
-        if divergence.node is not None:
-            algorithm = case.variant["nodes"][divergence.node]["algorithm"]
-            lines[-1] += f", after kernel {divergence.node} ({algorithm})"
-    if is_step := divergence is not None and divergence.is_quantiser_step:
-        lines.append(_QUANTISER_STEP)
-    lines.append(_QUANTISER_ADVICE if is_step and is_same is not False else _ADVICE[is_same])
-    return "\n  ".join(lines)
-
-
-def _print_table(outcomes: Sequence[Verdict]) -> None:
-    rows = [("output", "error", "result", "shape" if outcomes[0].case.label else "")]
-    rows += [
-        (name, f"{d.error:.1e}", "MISMATCH" if d.fault else "ok", outcome.case.label)
-        for outcome in outcomes
-        for name, (d, _) in outcome.worst.items()
-    ]
-    print_table(rows, "<><<")
+    verify(**keywords)

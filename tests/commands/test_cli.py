@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import os
 import pty
 import re
@@ -26,10 +27,10 @@ from packager.commands.console import progress
 from packager.runtime.version import VERSION
 
 COMMAND = [sys.executable, "-m", "packager"]
+HIDE_CURSOR, SHOW_CURSOR, ERASE_LINE = b"\x1b[?25l", b"\x1b[?25h", b"\x1b[2K"
 WEIGHTS = np.random.default_rng(0).standard_normal((4, 6)).astype(np.float32)
 X = np.random.default_rng(1).standard_normal((2, 4)).astype(np.float32)
-PRODUCT = X.astype(np.float64) @ WEIGHTS
-Y = np.maximum(PRODUCT, 0)
+Y = np.maximum(X.astype(np.float64) @ WEIGHTS, 0)
 
 
 def save_model(path, nodes, inputs, outputs, weights=WEIGHTS, **save_options):
@@ -117,17 +118,46 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_ends_the_build(tmp_path):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # CI may ignore it
     ) as process:
         os.close(terminal)
-        shown = os.read(screen, 4096)
+        shown = b""
+        while b"importing" not in shown:
+            shown += os.read(screen, 4096)
         os.killpg(process.pid, signal.SIGINT)
         with contextlib.suppress(OSError):  # how a terminal says that the last writer has gone
             while chunk := os.read(screen, 4096):
                 shown += chunk
     os.close(screen)
     assert process.returncode == 130
-    assert shown.startswith(b"\r\x1b[K[")
-    assert shown.endswith(b"\r\x1b[Kerror: interrupted\r\n")
+    assert shown.rindex(SHOW_CURSOR) > shown.rindex(HIDE_CURSOR)
+    assert shown.endswith(ERASE_LINE + b"error: interrupted\r\n")
     assert b"Traceback" not in shown
     assert not (tmp_path / "out" / "graph.json").exists()
+
+
+def test_names_stay_text_in_the_bar_and_above_it(monkeypatch):
+    name, warning = "[bold]x[/] :smile: {0} 'y'", "[/red] :smile: 12 " * 9
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+    screen.isatty = lambda: True
+    with progress.show_progress() as show:
+        show(f"{name}\x07", 1, 2)
+        logging.getLogger("packager").warning(warning)
+    assert f"{name}\\x07 1/2" in screen.getvalue()
+    assert f"{ERASE_LINE.decode()}warning: {warning}\n" in screen.getvalue()
+
+
+def test_an_unchanged_build_loads_no_large_library_even_on_a_terminal(tmp_path):
+    nodes = [helper.make_node("Mul", ["x", "k"], ["y"])]
+    model = save_model(tmp_path / "m.onnx", nodes, {"x": ["n"], "k": [1]}, {"y": ["n"]})
+    arguments = ["build", model, "-o", tmp_path / "out", "--dim", "n=2", "--const", "k=[2]"]
+    succeeds(*arguments)
+    script = (
+        "import sys; from packager.cli import main; sys.stderr.isatty = lambda: True; main(); "
+        "print({'rich', 'numpy', 'onnx', 'filelock', 'psutil'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script, *arguments]
+    printed = subprocess.check_output(command, env=os.environ | {"TERM": "xterm"}, text=True)
+    assert re.fullmatch(r".* is up to date.*\nset\(\)\n", printed)
 
 
 def test_random_inputs_are_announced_and_repeatable(bundle, tmp_path):
@@ -151,8 +181,8 @@ def test_a_failed_write_leaves_the_old_outputs(bundle, tmp_path):
     outputs.write_text("old")
     script = (
         "import resource, sys; from packager.cli import main; "
-        "from packager.commands import run; write = run.write_arrays; "
-        "run.write_arrays = lambda *a: (resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99)), "
+        "from packager.commands.running import array_files as f; write = f.write_arrays; "
+        "f.write_arrays = lambda *a: (resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99)), "
         "write(*a)); sys.exit(main())"
     )
     command = [sys.executable, "-c", script, "run", bundle, "--outputs", outputs]
@@ -291,7 +321,7 @@ def test_a_folder_without_a_bundle_is_refused(command, tmp_path):
 def test_using_a_bundle_does_not_load_the_compiler(command, bundle):
     script = (
         "import sys; from packager.cli import main; assert main() == 0; "
-        "assert not {'onnx', 'llvmlite', 'onnxruntime'} & set(sys.modules)"
+        "assert not {'onnx', 'llvmlite', 'onnxruntime', 'psutil', 'rich'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, command, bundle], check=True)
 

@@ -2,20 +2,20 @@
 
 import contextlib
 import json
-from argparse import ArgumentTypeError
 from functools import partial
 from itertools import product
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
-from command_line import cli, refusal, succeeds
+from command_line import cli, parsed, refusal, succeeds
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx_text import parse
 
 import packager
-from packager.commands.console import flags
 from packager.runtime.manifest import read_manifest, shapes_of
 
 # As exporters write them, such as "/stem/Conv_output_0", "onnx::Add_5" and "serving/x:0".
@@ -28,12 +28,32 @@ PIECES = [
     *("in/put:0", "k", "n", "m", "y", "0", "1", "3", "9" * 19, "1e999", "true", "nan", "scalar"),
 ]
 NOISE = st.lists(st.sampled_from(PIECES), max_size=10).map("".join)
+BUILD = "build", "m.onnx", "-o", "out"
+
+
+def read(flag, text):
+    return parsed(*BUILD, f"--{flag}={text}")[flag.replace("-", "_")]
+
+
+def entries_of(values):
+    return st.lists(st.tuples(SPELLED_NAMES, values), min_size=1, max_size=3, unique_by=_name)
+
+
+def _name(entry):
+    return entry[0][0]
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("", "COMMAND"),
+        ("", "missing command"),
+        ("biuld m.onnx", "'build'"),
+        ("build m.onnx -o out --statc", "'--static'"),
+        ("build m.onnx -o out --embed", "no such option '--embed'"),
+        ("build m.onnx -o", "-o needs a value"),
+        ("build m.onnx -o --force", "-o needs a value"),
+        ("build m.onnx -o out --name --dim=n=1", "--name needs a value"),
+        ("build m.onnx -o out --static=yes", "does not take a value"),
         ("build m.onnx", "--output"),
         ("build m.onnx -o out -O4", "--opt-level"),
         ("build m.onnx -o out --dim batch", "batch=1"),
@@ -47,6 +67,10 @@ NOISE = st.lists(st.sampled_from(PIECES), max_size=10).map("".join)
         ("build m.onnx -o out --const k=yes", "cannot read"),
         ("build m.onnx -o out --const k=", "cannot read"),
         ("build m.onnx -o out --const k=[[1],[2,3]]", "cannot read"),
+        ("build m.onnx -o out --const k=[1,[2]]", "cannot read"),
+        ('build m.onnx -o out --const k="1"', "cannot read"),
+        (f"build m.onnx -o out --const k={2**64}", "cannot read"),
+        (f"build m.onnx -o out --const k={'[' * 65}{']' * 65}", "cannot read"),
         ("build m.onnx -o out --const k=1e999", "too large"),
         ("build m.onnx -o out --input-shapes x:[1,3] y:[1]", "in quotes"),
         ("build m.onnx -o out --input-shapes x:[1, 3]", "in quotes"),
@@ -61,6 +85,26 @@ def test_wrong_usage(line, message):
     outcome = cli(*line.split())
     assert (outcome.status, outcome.out) == (2, "")
     assert message in outcome.err.partition("error:")[2]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "build m.onnx --output out --opt-level 2 --tuning-log a --tuning-log b --dim n=1 --dim m=2",
+        "compile -oout -O2 --tuning-records a --tuning-log=b --dim=n=1,m=2 -- m.onnx",
+        "build -o=out -O=2 m.onnx --tuning-records=a --tuning-records b --dim n=1,m=2 --dim n=1",
+        "build --output=out -O 1 -O 2 --tuning-log a m.onnx --tuning-log b --dim m=2,n=1",
+    ],
+)
+def test_spellings_that_mean_the_same(line):
+    expected = {
+        "model": Path("m.onnx"),
+        "output": Path("out"),
+        "opt_level": 2,
+        "tuning_log": (Path("a"), Path("b")),
+        "dim": {"n": (1,), "m": (2,)},
+    }
+    assert parsed(*line.split()) == parsed(*BUILD) | expected
 
 
 @pytest.mark.parametrize(
@@ -84,7 +128,7 @@ def test_wrong_usage(line, message):
     ],
 )
 def test_input_shapes_are_read_as_people_type_them(text, shapes):
-    assert dict(flags.input_shapes(text)) == shapes
+    assert read("input-shapes", text) == shapes
 
 
 @pytest.mark.parametrize(
@@ -100,11 +144,11 @@ def test_input_shapes_are_read_as_people_type_them(text, shapes):
     ],
 )
 def test_constants_are_read_as_people_type_them(text, value):
-    assert repr(flags.constant(f"k={text}")) == repr([("k", value)])
+    assert repr(read("const", f"k={text}")) == repr({"k": value})
 
 
 @given(
-    st.lists(st.tuples(SPELLED_NAMES, SIZES), min_size=1, max_size=3),
+    entries_of(SIZES),
     st.sampled_from([":", "=", ": ", " = "]),
     st.sampled_from(["[{}]", "({})", "[ {} ]", "{}"]),
     st.sampled_from([",", ", ", "x", " "]),
@@ -115,7 +159,7 @@ def test_any_spelling_of_shapes_is_read_back(entries, colon, brackets, comma, ga
         spelled + colon + brackets.format(comma.join(map(str, sizes)))
         for (_, spelled), sizes in entries
     )
-    assert flags.input_shapes(text) == [(name, tuple(sizes)) for (name, _), sizes in entries]
+    assert read("input-shapes", text) == {name: tuple(sizes) for (name, _), sizes in entries}
 
 
 @given(
@@ -129,15 +173,15 @@ def test_any_spelling_of_shapes_is_read_back(entries, colon, brackets, comma, ga
     ),
 )
 def test_any_dict_of_shapes_is_read_back_as_a_program_writes_it(shapes, spell):
-    assert flags.input_shapes(spell(shapes)) == [(name, tuple(s)) for name, s in shapes.items()]
+    assert read("input-shapes", spell(shapes)) == {name: tuple(s) for name, s in shapes.items()}
 
 
-@given(st.lists(st.tuples(SPELLED_NAMES, SIZES), min_size=1, max_size=3), st.sampled_from(" ,"))
+@given(entries_of(SIZES), st.sampled_from(" ,"))
 def test_any_dimensions_and_names_are_read_back(entries, gap):
     text = gap.join(f"{spelled}={','.join(map(str, sizes))}" for (_, spelled), sizes in entries)
-    assert flags.dimension(text) == [(name, tuple(sizes)) for (name, _), sizes in entries]
+    assert read("dim", text) == {name: tuple(sizes) for (name, _), sizes in entries}
     names, spellings = zip(*(pair for pair, _ in entries), strict=True)
-    assert flags.names(f",{gap.strip(',')}".join(spellings)) == list(names)
+    assert read("output-names", f",{gap.strip(',')}".join(spellings)) == list(names)
 
 
 @given(
@@ -148,17 +192,20 @@ def test_any_dimensions_and_names_are_read_back(entries, gap):
     st.sampled_from([repr, json.dumps]),
 )
 def test_any_constant_is_read_back(name, value, spell):
-    assert repr(flags.constant(f"{name[1]}={spell(value)}")) == repr([(name[0], value)])
+    assert repr(read("const", f"{name[1]}={spell(value)}")) == repr({name[0]: value})
 
 
 @settings(max_examples=200)
 @given(NOISE)
 def test_noise_is_read_or_refused(text):
-    for read in (flags.input_shapes, flags.dimension, flags.constant, flags.names):
-        try:
-            assert read(text) or "".join(text.split()) == "{}"
-        except ArgumentTypeError as error:
-            assert str(error).replace("\n  ", "").isprintable()
+    for flag in ("input-shapes", "dim", "const", "output-names"):
+        with mock.patch("packager.building.build", side_effect=packager.PackagerError) as build:
+            outcome = cli(*BUILD, f"--{flag}={text}")
+        if build.called:
+            assert build.call_args.kwargs[flag.replace("-", "_")] or "".join(text.split()) == "{}"
+        else:
+            assert outcome.status == 2
+            assert outcome.err.removesuffix("\n").replace("\n  ", "").isprintable()
 
 
 @pytest.fixture(scope="module")

@@ -41,7 +41,7 @@ NAMES = ["a/b:0", "a.b.0", "a_b_0", "int", " ", "-o", *(f"{t}{MARK}\n{MARK}{t}" 
 # numpy.savez takes the first two for its keywords, and numpy.load could confuse the next two.
 OUTPUTS = ["file", "allow_pickle", "y", "y.npy", *(f"{name}{name}" for name in NAMES[4:])]
 EVERY_TRICK = "".join(NAMES[6:])
-LOG = DATA / "version1.log"
+LOG = DATA / "release_0.3.0/net.log"
 FILE_NAME = "-a 'b' \"c\" $(d);*\\\n\x1b[2J\u202e<script>" + os.fsdecode(b"\xff")
 
 
@@ -77,7 +77,7 @@ def folder(tmp_path_factory):
 def _short_timing(monkeypatch):
     for seconds in ("bench.SECONDS", "bench.WARM_UP_SECONDS", "reports.bundle_page._SECONDS"):
         monkeypatch.setattr(f"packager.commands.{seconds}", 0)
-    monkeypatch.setattr("packager.commands.bench.measure_roofline", lambda *_: None)
+    monkeypatch.setattr("packager.commands.running.benchmark.measure_roofline", lambda *_: None)
 
 
 def assert_right(outputs):
@@ -375,8 +375,8 @@ def test_no_name_reaches_ssh_or_the_shell_behind_it(folder, tmp_path, monkeypatc
     runner = shutil.copy(shutil.which("env"), tmp_path / FILE_NAME)
     np.savez(tmp_path / "in.npz", **FEEDS)
     files = "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz"
-    place = "--ssh", "a$(b);c", "--runner", shlex.join([str(runner), "A=$(touch x); touch x"])
-    succeeds("run", folder / "out", *files, *place)
+    site = "--ssh", "a$(b);c", "--runner", shlex.join([str(runner), "A=$(touch x); touch x"])
+    succeeds("run", folder / "out", *files, *site)
     with np.load(tmp_path / "out.npz") as saved:
         assert_right(saved)
     assert (tmp_path / "arguments").read_text().split("\n")[-4:] == ["--", "a$(b);c", "sh", ""]

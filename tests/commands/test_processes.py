@@ -246,11 +246,11 @@ def test_a_run_that_is_ended_ends_a_runner_that_hangs(tmp_path, bundle, ending):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize("place", [(), ("--runner", "env")], ids=["here", "runner"])
-def test_a_tuner_that_is_ended_ends_its_children_and_keeps_its_log(tmp_path, place, ending):
+@pytest.mark.parametrize("site", [(), ("--runner", "env")], ids=["here", "runner"])
+def test_a_tuner_that_is_ended_ends_its_children_and_keeps_its_log(tmp_path, site, ending):
     onnx.save(three_layers()[0], tmp_path / "m.onnx")
     log = tmp_path / "a.log"
-    with Session(tmp_path, "tune", "m.onnx", "-o", log, "--cost-model", "random", *place) as tune:
+    with Session(tmp_path, "tune", "m.onnx", "-o", log, "--cost-model", "random", *site) as tune:
         tune.wait_for(lambda: log.exists() and log.stat().st_size)
         tune.end(ending)
     assert read_log(log).damaged_lines == []

@@ -12,7 +12,7 @@ from packager.commands import bench
 from packager.commands.running.roofline import Roofline
 
 
-def test_a_square_product_is_bound_by_arithmetic_and_one_row_by_memory(tmp_path):
+def test_a_square_matmul_is_bound_by_arithmetic_and_one_row_by_memory(tmp_path):
     net = Net()
     square = net.op("MatMul", net.input("x", net.randn(256, 256)), net.weight(256, 256))
     row = net.op("MatMul", net.input("v", net.randn(1, 2048)), net.weight(2048, 2048))
@@ -46,7 +46,7 @@ def winograd_and_matmul(tmp_path_factory):
 def test_what_outruns_its_roofline_gets_a_speedup_and_the_reason(
     winograd_and_matmul, roofline, note, unit, monkeypatch
 ):
-    monkeypatch.setattr(bench, "measure_roofline", lambda *_: roofline)
+    monkeypatch.setattr("packager.commands.running.benchmark.measure_roofline", lambda *_: roofline)
     monkeypatch.setattr(bench, "SECONDS", 0)
     monkeypatch.setattr(bench, "WARM_UP_SECONDS", 0)
     command = ("bench", winograd_and_matmul, "--threads", 1, "--profile")

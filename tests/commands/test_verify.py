@@ -9,9 +9,7 @@ import onnx
 import pytest
 from command_line import cli
 from networks import mobilenet_v2, resnet18, transformer
-from paths import DATA
 from random_graphs import random_graph
-from small_model import small_model
 from support import Net
 
 import packager
@@ -136,9 +134,6 @@ def test_a_half_model_is_not_blamed_for_the_rounding_of_onnxruntime(tmp_path):
 
 
 def test_a_mismatch_is_reported_even_if_it_cannot_be_traced(bundle, tmp_path):
-    old = verify(small_model(4), DATA / "bundle_0.1.0", tmp_path)
-    assert (old.status, "too old" in old.err, "differs" in old.err) == (1, True, True)
-
     copy = shutil.copytree(bundle, tmp_path / "copy")
     graph = read_manifest(copy)
     graph["buffers"] = [buffer | {"offset": 1 << 40} for buffer in graph["buffers"]]

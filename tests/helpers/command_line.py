@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import re
 from dataclasses import dataclass
+from unittest import mock
 
 from packager.cli import main
 
@@ -28,6 +30,24 @@ def succeeds(*arguments):
     outcome = cli(*arguments)
     assert outcome.status == 0, outcome.err
     return outcome
+
+
+def parsed(*arguments):
+    """What the command would be called with. It does not run."""
+    with mock.patch("click.Context.invoke") as invoke:
+        succeeds(*arguments)
+    return invoke.call_args.kwargs
+
+
+def flags_by_command():
+    """As the help lists them. The program's own are under ""."""
+
+    def flags(*command):
+        rows = re.findall(r"(?m)^  (-\S+(?: -\S+)*)", succeeds(*command, "--help").out)
+        return {flag for row in rows for flag in row.split(", ")}
+
+    listed = succeeds("--help").out.partition("Commands:\n")[2].partition("\n\n")[0]
+    return {"": flags()} | {name: flags(name) for name in re.findall(r"(?m)^  (\w+)", listed)}
 
 
 def refusal(*arguments):

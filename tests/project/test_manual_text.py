@@ -5,10 +5,12 @@ import inspect
 import re
 import runpy
 import shlex
+import sys
 import tomllib
 from unittest import mock
 
 import pytest
+from command_line import flags_by_command, parsed, succeeds
 from manual import stand_ins
 from manual.pages import (
     PAGES,
@@ -23,7 +25,6 @@ from manual.pages import (
 )
 
 import packager
-from packager import cli
 from packager.passes import PASSES
 from packager.target import resolve_variants
 from packager.topi.selection import ALL_TEMPLATES
@@ -32,35 +33,17 @@ _SOURCE_FOLDERS = ("packager", "runtime_c", "templates", "benchmarks", "conforma
 _COMMANDS = [command for page in PAGES for command in commands_of(page)]
 
 
-class _Parsing(BaseException):
-    """Ends a program as it starts to read its arguments."""
+def parse_as_script(module, arguments):
+    """Runs it only as far as reading its arguments, which exits with 2 if they are wrong."""
 
+    def then_exit(name):
+        parse = getattr(argparse.ArgumentParser, name)
+        return lambda parser: (parse(parser, arguments), sys.exit(0))
 
-def parsed(program, *arguments):
-    """The parser of a program, and what that makes of the arguments."""
-
-    def stopping(method):
-        def stop(parser, *_):
-            raise _Parsing(parser, method)
-
-        return stop
-
-    ways = {
-        "parse_args": stopping("parse_args"),
-        "parse_known_args": stopping("parse_args"),
-        "parse_intermixed_args": stopping("parse_intermixed_args"),
-    }
-    with mock.patch.multiple(argparse.ArgumentParser, **ways), pytest.raises(_Parsing) as end:
-        program()
-    parser, method = end.value.args
-    return parser, getattr(parser, method)(arguments)
-
-
-def flags_by_command():
-    parser, _ = parsed(cli.main, "targets")
-    (commands,) = (a.choices for a in parser._actions if isinstance(a.choices, dict))
-    parsers = {"": parser, **commands}
-    return {name: set(each._option_string_actions) for name, each in parsers.items()}
+    ways = {name: then_exit(name) for name in ("parse_args", "parse_intermixed_args")}
+    with mock.patch.multiple(argparse.ArgumentParser, **ways), pytest.raises(SystemExit) as end:
+        runpy.run_module(module, run_name="__main__")
+    assert end.value.code == 0, (module, arguments)
 
 
 def flags_in(text):
@@ -92,21 +75,30 @@ def test_the_source_names_only_pages_that_exist():
             assert not anchor or anchor.decode() in anchors_of(page.decode()), path
 
 
-def test_the_readme_lists_every_page_and_repeats_only_current_figures():
+def test_the_readme_lists_every_page():
     assert all(f"]({page})" in text_of("README.md") for page in PAGES if page.startswith("docs/"))
-    figures = re.findall(r"\d+\.\d+(?=[×%])|\d+(?= kB)", section_of("README.md", "Speed"))
-    assert figures
-    for figure in figures:
-        assert figure in text_of("docs/performance.md") + text_of("docs/operators.md")
+
+
+def test_each_speedup_in_the_readme_is_in_its_models_row_of_the_performance_page():
+    def rows(text):
+        """Each one's first cell in letters and digits, and the figures that are cells."""
+        return [
+            (re.sub(r"[\W_]", "", name.lower()), set(re.findall(r"\| \**(\d+\.\d+)[×* ]", cells)))
+            for name, cells in re.findall(r"(?m)^\| ([^|]+)(\|.*)", text)
+        ]
+
+    measured = rows(text_of("docs/performance.md"))
+    claims = [(name, each) for name, row in rows(section_of("README.md", "Speed")) for each in row]
+    assert claims
+    for claimed, figure in claims:
+        assert any(name and name in claimed and figure in row for name, row in measured), claimed
 
 
 def test_the_command_line_page_has_every_flag_of_every_command():
     page = "docs/cli.md"
     shared = flags_in(text_of(page).partition("\n## ")[0].split("```")[-1])
     shared |= flags_in(section_of(page, "Inputs") + section_of(page, "Running somewhere else"))
-    commands = flags_by_command()
-    assert commands.pop("compile") == commands["build"]
-    for command, flags in commands.items():
+    for command, flags in flags_by_command().items():
         assert flags <= shared | flags_in(section_of(page, command) if command else ""), command
 
 
@@ -127,9 +119,10 @@ def test_every_command_parses_whether_or_not_it_is_run():
     for command in _COMMANDS:
         program, *words = shlex.split(command.partition(" > ")[0], comments=True)
         if program == "packager":
-            parsed(cli.main, *words)
+            with mock.patch("click.Context.invoke"):  # which would run it
+                succeeds(*words)
         elif program.endswith("python") and words[0] == "-m":
-            parsed(lambda name=words[1]: runpy.run_module(name, run_name="__main__"), *words[2:])
+            parse_as_script(words[1], words[2:])
         elif wanted := re.match(r'pip install "\.\[(.*)\]"', command):
             assert set(wanted[1].split(",")) <= set(extras)
     for pattern in stand_ins.NOT_RUN:
@@ -142,9 +135,10 @@ def test_the_makefile_has_the_targets_that_pages_name():
 
 
 def test_each_spelling_of_input_shapes_is_read():
-    for spelling, _ in rows_of(text_of("docs/cli.md"), "`--input-shapes`"):
-        words = shlex.split(f"build m.onnx -o out --input-shapes {spelling.strip('`')}")
-        first, *rest = parsed(cli.main, *words)[1].input_shapes.values()
+    (spellings,) = re.findall(r"(?s)```text\n(.*?)```", text_of("docs/cli.md"))
+    for spelling in spellings.splitlines():
+        words = shlex.split(f"build m.onnx -o out --input-shapes {spelling}")
+        first, *rest = parsed(*words)["input_shapes"].values()
         assert sorted(first) == [1, 3, 224, 224]
         assert rest == [(1, 128)] * ("mask" in spelling)
 

@@ -83,7 +83,7 @@ class _Response:
         }
 
     def idle(self, varying: set[str]) -> dict[str, str]:
-        """What is amiss with each output that depends on the inputs and does not show it."""
+        """What is wrong with each output that depends on the inputs and does not show it."""
         return {
             name: "is the same on every sample" if name in self._finite else "has no finite value"
             for name in self._first or ()
@@ -170,7 +170,7 @@ class Checker:
                 reference_outputs(self.model, case.feed, names, constants, is_widened)
             )
             perturbed = self._reference(case, is_widened, operands)
-            stored = [t for t in case.variant.get("tensors") or () if t["name"] in plain.rankings]
+            stored = [t for t in case.variant["tensors"] if t["name"] in plain.rankings]
             indices = inner_tensors(self.packaged, case, stored)
             choices = {plain.rankings[tensor["name"]]: array for tensor, array in indices}
         except PackagerError:

@@ -1,4 +1,4 @@
-"""Finds the first layer at which a bundle parts from its model, by running it step by step."""
+"""Finds the first layer at which a bundle diverges from its model, by running it step by step."""
 
 from __future__ import annotations
 
@@ -47,14 +47,12 @@ def first_divergence(
     accuracy: Accuracy,
     is_widened: bool,
 ) -> Divergence:
-    if (tensors := case.variant.get("tensors")) is None:
-        raise PackagerError("the bundle is too old to say where its tensors lie\n  build it again")
     graph = read_model(path).graph
     # A wrong tensor is to blame only if a wrong output depends on it.
     upstream = {
         name for node in _nodes_before(graph, wrong_outputs, case.feed) for name in node.output
     }
-    tensors = [tensor for tensor in tensors if tensor["name"] in upstream]
+    tensors = [tensor for tensor in case.variant["tensors"] if tensor["name"] in upstream]
     names = [tensor["name"] for tensor in tensors]
     constants, feed = case.variant["constants"], case.feed
     expected = reference_outputs(path, feed, names, constants, is_widened) if names else {}

@@ -11,6 +11,7 @@ import onnx
 from packager.errors import PackagerError, escape
 from packager.import_.model_file import domain_of
 from packager.import_.schemas import default_attributes, find_schema
+from packager.import_.survey import nested_nodes
 
 _DOMAINS = ("", "ai.onnx.ml")  # those whose history the onnx package has
 
@@ -82,12 +83,3 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     yield from nested_nodes(model.graph.node)
     for function in model.functions:
         yield from nested_nodes(function.node)
-
-
-def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """These, and those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for subgraph in (attribute.g, *attribute.graphs):
-                yield from nested_nodes(subgraph.node)

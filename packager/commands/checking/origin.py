@@ -10,8 +10,8 @@ from packager.emit.digests import file_digest
 
 
 def changed_files(model: Path, manifest: Mapping[str, Any]) -> list[Path] | None:
-    """Those of the model's files that are not as graph.json records. None if there is no telling,
-    as for a bundle of version 0.1 or a model from a pipe."""
+    """Those of the model's files that are not as graph.json records. None if that is unknown,
+    as for a model from a pipe."""
     match manifest.get("build"):
         case {"model": {"sha256": str(recorded), "data_files": dict(data_files)}}:
             if (digest := file_digest(model)) is None:

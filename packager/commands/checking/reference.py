@@ -13,13 +13,14 @@ import numpy as np
 import onnx
 
 from packager.commands.checking.half_models import has_half, widen
-from packager.commands.checking.opsets import lower_opsets, nested_nodes
+from packager.commands.checking.opsets import lower_opsets
 from packager.commands.checking.ties import add_noise_inputs, rankings, stepped_operands
 from packager.errors import PackagerError, quote
 from packager.import_.cuts import inferred_types, make_inputs, tensor_names
 from packager.import_.model_file import read_model
 from packager.import_.schemas import OLDEST_OPSET
 from packager.import_.source import resolve_data_files
+from packager.import_.survey import nested_nodes
 from packager.runtime.manifest import constant_numbers
 
 _LOG_ONLY_FATAL = 4

@@ -101,7 +101,7 @@ def usual_count(variant: Mapping[str, Any]) -> int:
     nodes = variant["nodes"]
     if any(op in QUANTISERS for node in nodes for op in node["ops"]):
         return _FEWEST_SAMPLES  # each is a chance of a tie whose step spreads through later layers
-    work = sum(node["flops"] + (node.get("tensor_bytes") or 0) for node in nodes)
+    work = sum(node["flops"] + node["tensor_bytes"] for node in nodes)
     return int(np.clip(_CHEAP // max(work, 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
 
 

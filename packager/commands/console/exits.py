@@ -18,7 +18,7 @@ _SIGNALLED = 128  # a shell adds the signal's number to this
 
 
 def exit_status(command: Callable[[], None]) -> int:
-    """Run `command`. Only a bug in Packager escapes as an exception, and argparse's own exit."""
+    """Run `command`. Only a bug in Packager escapes as an exception, and a parser's own exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
     with Interrupts() as interrupts:

@@ -1,21 +1,23 @@
-"""Parsers for the values of flags, as argparse types."""
+"""Parsers for the values of flags. The benchmarks use them as argparse types too."""
 
 from __future__ import annotations
 
-import argparse
 import ast
 import json
 import math
 import re
 import warnings
 from argparse import ArgumentTypeError
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from packager.errors import escape, quote
 
+Sizes: TypeAlias = Mapping[str, Sequence[int]]  # of --dim
+
 _UNNAMED = ""  # the key of a shape that came without its input's name
+_MAX_RANK = 64  # numpy's
 
 _SIZE_SEPARATOR = r"\s*[,xX×]\s*|\s+"
 _SCALAR = "scalar"  # as trtexec has it
@@ -32,31 +34,6 @@ _DICT_ITEM = re.compile(
 )
 _NAMED_SIZES = re.compile(rf"{_NAME}=\s*([0-9]+(?:\s*,\s*[0-9]+)*){_END}", re.DOTALL)
 _LISTED_NAME = re.compile(rf"({_QUOTED})\s*(?=,|\Z)|([^,\s][^,]*)")
-
-
-class Merge(argparse.Action):
-    """Gather the (name, value) pairs of a repeatable flag in one dict."""
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: Any,
-        option_string: str | None = None,
-    ) -> None:
-        merged = getattr(namespace, self.dest) or {}
-        for name, value in values:
-            if merged.setdefault(name, value) != value:
-                raise argparse.ArgumentError(self, f"{quote(name)} is given two different values")
-        setattr(namespace, self.dest, merged)
-
-
-class Print(argparse.Action):
-    """Print `const` and exit, as --version does, but never wrapped."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print(self.const)
-        parser.exit()
 
 
 def whole_number(text: str) -> int:
@@ -120,13 +97,11 @@ def dimension(text: str) -> list[tuple[str, tuple[int, ...]]]:
 
 def constant(text: str) -> list[tuple[str, Any]]:
     """Parse `use_cache=false`, `scale=.5` or `sizes=[[1,2],[3,4]]`."""
-    import numpy as np  # not at the top, which runs before Ctrl-C is handled
-
     name, written = _assignment(text, example="use_cache=0")
     try:
         listed = json.loads(f"[{re.sub(r'[-+.0-9A-Za-z]+', _as_json, written)}]")
         value = listed[0] if len(listed) == 1 else listed
-        if listed and np.asarray(value).dtype.kind in "biuf":
+        if listed and len(_array_shape(value)) <= _MAX_RANK:
             return [(name, value)]
     except (ValueError, RecursionError):
         pass
@@ -134,6 +109,16 @@ def constant(text: str) -> list[tuple[str, Any]]:
         f"cannot read {quote(written)} as the value of {quote(name)}\n"
         "  write a number, true, false, or a list like [[1,2],[3,4]]"
     )
+
+
+def _array_shape(value: object) -> tuple[int, ...]:
+    """Raises ValueError if it is no array of numbers. numpy would slow an unchanged build."""
+    if isinstance(value, list):
+        (inner,) = set(map(_array_shape, value)) or {()}
+        return len(value), *inner
+    if isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
+        return ()
+    raise ValueError
 
 
 def _as_json(word: re.Match[str]) -> str:

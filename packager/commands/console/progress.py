@@ -6,55 +6,61 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from packager.commands.console.terminal import report
 from packager.errors import escape
 from packager.support.notices import Progress, logger
 
-_BAR_WIDTH = 24
-_DEFAULT_COLUMNS = 80
+if TYPE_CHECKING:
+    import rich.progress
+
 SECONDS_BETWEEN_LINES = 4.0
-_CLEAR_LINE = "\r\x1b[K"
 
 
 @contextmanager
 def show_progress() -> Iterator[Progress]:
     """Yield a callback that draws a bar on a terminal, and elsewhere writes a line now and then."""
     has_bar = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    messages = _Messages(has_bar)
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(messages)
-    try:
-        yield _draw_bar if has_bar else _occasional_lines()
-    finally:
-        logger.removeHandler(messages)
-        logger.setLevel(level)
-        messages.clear_bar()
+    with ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.INFO)
+        logger.addHandler(messages := _Messages())
+        stack.callback(logger.removeHandler, messages)
+        yield _bar(stack) if has_bar else _occasional_lines()
 
 
 class _Messages(logging.Handler):
-    def __init__(self, has_bar: bool) -> None:
-        super().__init__()
-        self._has_bar = has_bar
-
     def emit(self, record: logging.LogRecord) -> None:
-        self.clear_bar()
         report("warning" if record.levelno >= logging.WARNING else "note", record.getMessage())
 
-    def clear_bar(self) -> None:
-        if self._has_bar:
-            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
+def _bar(stack: ExitStack) -> Progress:
+    @cache  # at the first step, which an unchanged build never takes
+    def started() -> rich.progress.Progress:
+        from rich import console, progress
 
-def _draw_bar(stage: str, done: int, total: int) -> None:
-    text = _describe(stage, done, total)
-    columns = os.get_terminal_size(sys.stderr.fileno()).columns or _DEFAULT_COLUMNS
-    width = min(_BAR_WIDTH, columns - len(text) - len("[]  "))  # the words matter more
-    line = f"[{'#' * (width * done // max(total, 1)):<{width}}] {text}" if width > 0 else text
-    print(_CLEAR_LINE + line[: columns - 1], end="", file=sys.stderr, flush=True)
+        bar = progress.Progress(
+            progress.BarColumn(24),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console.Console(stderr=True, soft_wrap=True),
+            auto_refresh=False,  # its thread would disturb the tuner's timings
+            transient=True,
+            redirect_stdout=False,
+        )
+        stack.callback(bar.stop)  # first, so that Ctrl-C cannot leave the cursor hidden
+        bar.start()
+        bar.add_task("")
+        return bar
+
+    def draw(stage: str, done: int, total: int) -> None:
+        bar, text = started(), _describe(stage, done, total)
+        bar.update(bar.task_ids[0], description=text, completed=done, total=total, refresh=True)
+
+    return draw
 
 
 def _occasional_lines() -> Progress:

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from packager.commands.console.flags import Sizes
+from packager.commands.console.labels import variant_label
 from packager.commands.console.terminal import format_schedule, format_shape, plural, report
 from packager.commands.reports.drawings import graph_rows, memory_plan
 from packager.commands.reports.pages import text, write_page
-from packager.commands.running.cases import Sizes, each_case, matching_shapes, variant_label
+from packager.commands.running.cases import each_case, matching_shapes
 from packager.commands.running.clocks import clock_of
 from packager.commands.running.opening import open_bundle
 from packager.errors import PackagerError
@@ -22,15 +24,12 @@ from packager.runtime.model import gpu_name, thread_count
 
 _SECONDS, _MIN_RUNS = 0.5, 4
 _BAR_WIDTH = 100
-_TOO_OLD = "<p>This bundle is too old to record it. Build it again.</p>"
 
 
 @dataclass(frozen=True)
-class Where:
-    """The flags that say how the bundle is to be timed."""
-
+class TimingFlags:
     inputs: Path | None
-    dim: Sizes | None
+    dim: Sizes
     threads: int
     runner: str | None
     ssh: str | None
@@ -54,14 +53,14 @@ def write_bundle_page(
     bundle: Path,
     manifest: Mapping[str, Any],
     facts: Iterable[tuple[str, str]],
-    where: Where,
+    timing: TimingFlags,
 ) -> None:
     shapes = shapes_of(manifest)
-    chosen = [shapes[number] for number in matching_shapes(shapes, where.dim or {})]
+    chosen = [shapes[number] for number in matching_shapes(shapes, timing.dim)]
     try:
-        profiles = _measure(bundle, where)
+        profiles = _measure(bundle, timing)
     except PackagerError as error:
-        if where.inputs or where.runner or where.ssh:
+        if timing.inputs or timing.runner or timing.ssh:
             raise
         report("warning", f"the page has no times, as the bundle does not run here: {error}")
         origin = (
@@ -78,16 +77,16 @@ def write_bundle_page(
     )
 
 
-def _measure(bundle: Path, where: Where) -> list[_Profile]:
+def _measure(bundle: Path, timing: TimingFlags) -> list[_Profile]:
     profiles = []
-    with open_bundle(bundle, where.threads, where.runner, where.ssh) as model:
-        for case in each_case(model, bundle, where.inputs, where.dim):
+    with open_bundle(bundle, timing.threads, timing.runner, timing.ssh) as model:
+        for case in each_case(model, bundle, timing.inputs, timing.dim):
             clock = clock_of(model, case.feed)
             ms = (np.median(clock.time_steps(_SECONDS, _MIN_RUNS), axis=0) * 1e3).tolist()
             threads = plural(thread_count(model), "thread")
-            place = gpu_name(model) or f"{threads} of {clock.cpu}"
+            device = gpu_name(model) or f"{threads} of {clock.cpu}"
             caveat = " That was under an emulator, so it says nothing of a real CPU."
-            origin = f"They took {sum(ms):.3f} ms on {place}.{caveat if clock.is_emulated else ''}"
+            origin = f"They took {sum(ms):.3f} ms on {device}.{caveat if clock.is_emulated else ''}"
             profiles.append(_Profile(case.variant, ms, origin))
     return profiles
 
@@ -95,7 +94,6 @@ def _measure(bundle: Path, where: Where) -> list[_Profile]:
 def _section(number: int, profile: _Profile) -> str:
     variant, anchor = profile.variant, f"shape{number}-kernel"
     title = plural(len(variant["nodes"]), "kernel") + variant_label(variant)
-    is_recent = variant.get("buffers") is not None
     return "\n".join(
         [
             f"<details{'' if number else ' open'}><summary>{text(title)}</summary>",
@@ -103,11 +101,10 @@ def _section(number: int, profile: _Profile) -> str:
             "<h3>By algorithm</h3>",
             _algorithms(profile),
             "<h3>Memory plan</h3>",
-            memory_plan(variant, anchor) if is_recent else _TOO_OLD,
+            memory_plan(variant, anchor),
             "<h3>Fused graph</h3>",
             "<p>A row is a kernel, in the order of the calls. Winograd is orange, other templates "
             "are blue, and generic loops grey. Point at an algorithm for its schedule.</p>",
-            "" if is_recent else "<p>This bundle is too old to record the edges.</p>",
             _graph(profile, anchor),
             "</details>",
         ]
@@ -129,16 +126,16 @@ def _algorithms(profile: _Profile) -> str:
 def _graph(profile: _Profile, anchor: str) -> str:
     variant, shares = profile.variant, profile.shares
     inputs, nodes, outputs = variant["inputs"], variant["nodes"], variant["outputs"]
-    buffers = {(b["region"], b["name"]): n for n, b in enumerate(variant.get("buffers") or ())}
+    buffers = {(b["region"], b["name"]): n for n, b in enumerate(variant["buffers"])}
     fed = [buffers.get(("input", port["name"])) for port in inputs]
     sources: list[list[int]] = [[] for _ in inputs]
     sources += (
-        [row for row, buffer in enumerate(fed) if buffer in (node.get("reads") or ())]
-        + [len(inputs) + earlier for earlier in node.get("after") or ()]
+        [row for row, buffer in enumerate(fed) if buffer in node["reads"]]
+        + [len(inputs) + earlier for earlier in node["after"]]
         for node in nodes
     )
     sources += (
-        [row for row, node in enumerate(nodes, len(inputs)) if buffer in (node.get("writes") or ())]
+        [row for row, node in enumerate(nodes, len(inputs)) if buffer in node["writes"]]
         for buffer in (buffers.get(("output", port["name"])) for port in outputs)
     )
     kinds = ["port"] * len(inputs) + list(map(_kind, nodes)) + ["port"] * len(outputs)

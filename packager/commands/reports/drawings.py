@@ -52,7 +52,7 @@ def memory_plan(variant: Mapping[str, Any], anchor: str) -> str:
     nodes = variant["nodes"]
     uses: dict[int, list[int]] = {}
     for step, node in enumerate(nodes):
-        for number in (*(node.get("reads") or ()), *(node.get("writes") or ())):
+        for number in (*node["reads"], *node["writes"]):
             uses.setdefault(number, []).append(step)
     placed = [
         (buffer, uses[number][0], uses[number][-1])

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from packager.commands.console.flags import Sizes
+from packager.commands.console.labels import shape_label
 from packager.commands.running.inputs import announce_random_inputs, read_inputs, safe_inputs
 from packager.errors import PackagerError
-from packager.runtime.manifest import describe_dim, read_manifest, shapes_of, targets_of
+from packager.runtime.manifest import describe_dim, read_manifest, shapes_of
 from packager.runtime.model import Model, variant_index
-
-Sizes: TypeAlias = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -31,23 +31,10 @@ class Case:
         return shape_label(self.variant)
 
 
-def shape_label(variant: Mapping[str, Any]) -> str:
-    """The sizes that set a variant apart from the bundle's other shapes, if it has any."""
-    others = [each.get("dim") or {} for each in variant.get("variants") or ()]
-    own = variant.get("dim") or {}
-    return describe_dim({k: n for k, n in own.items() if any(o.get(k) != n for o in others)})
-
-
-def variant_label(variant: Mapping[str, Any]) -> str:
-    """What to add to a phrase, so that it says which of several variants it is about."""
-    level = f" for {variant['target']}" if len(targets_of(variant)) > 1 else ""
-    return level + (f" with {label}" if (label := shape_label(variant)) else "")
-
-
-def each_case(model: Model, bundle: Path, inputs: Path | None, dim: Sizes | None) -> Iterator[Case]:
+def each_case(model: Model, bundle: Path, inputs: Path | None, dim: Sizes) -> Iterator[Case]:
     """The shape of the inputs in the file, or else every one that `--dim` allows."""
     shapes = shapes_of(read_manifest(bundle), variant_index(model))
-    chosen = matching_shapes(shapes, dim or {})
+    chosen = matching_shapes(shapes, dim)
     if inputs is None:
         if model.inputs:
             announce_random_inputs()

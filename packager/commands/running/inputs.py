@@ -73,14 +73,14 @@ def is_named_mask(name: str) -> bool:
 
 def _may_be_divisor(name: str, variant: Mapping[str, Any]) -> bool:
     """Whether it reaches a kernel that divides, through buffers that may hold integers."""
-    buffers = enumerate(variant.get("buffers") or ())
+    buffers = enumerate(variant["buffers"])
     reached = {n for n, each in buffers if (each["region"], each["name"]) == ("input", name)}
-    floats = {each["buffer"] for each in variant.get("tensors") or () if "float" in each["dtype"]}
+    floats = {each["buffer"] for each in variant["tensors"] if "float" in each["dtype"]}
     for node in variant["nodes"]:
-        if not reached.isdisjoint(node.get("reads") or ()):
+        if not reached.isdisjoint(node["reads"]):
             if "Div" in node["ops"] or "Mod" in node["ops"]:
                 return True
-            reached |= set(node.get("writes") or ()) - floats
+            reached |= set(node["writes"]) - floats
     return False
 
 

@@ -9,9 +9,9 @@ from packager.runtime.model import Model, load
 
 
 def open_bundle(bundle: Path, threads: int, runner: str | None, ssh: str | None) -> Model:
-    place = place_of(runner, ssh)
-    if place is None:
+    site = place_of(runner, ssh)
+    if site is None:
         return load(bundle, threads=threads)
     from packager.remote.model import RemoteModel  # which needs the linker, unlike the loader
 
-    return RemoteModel(bundle, threads, place)
+    return RemoteModel(bundle, threads, site)

@@ -23,7 +23,7 @@ _MEMORY = Buffer(DType.FLOAT32, MemorySpace.ARGUMENT)
 _FLOAT = DType.FLOAT32.size
 _TASKS_A_THREAD = 4
 _TRIPS = 1 << 14
-_STREAMS = 4  # as a product reads several rows and panels at once
+_STREAMS = 4  # as a matmul reads several rows and panels at once
 _AHEAD = 512  # floats
 _LEAST_READ = 1 << 22  # bytes in one step, so that starting it does not count
 
@@ -88,7 +88,7 @@ def _read(target: Target, tasks: int, share: int) -> tuple[Kernel, int]:
     passes = math.ceil(_LEAST_READ / (tasks * share * _FLOAT))
     sums = [k.local(k.vector(0)) for _ in range(_STREAMS)]
     with k.loop(passes) as turn, k.loop(part // line) as number:
-        # A thread's tasks pass over all of its memory before any comes back to the same place.
+        # A thread's tasks pass over all of its memory before any comes back to the same address.
         start = task // _TASKS_A_THREAD * _TASKS_A_THREAD + (task * passes + turn) % _TASKS_A_THREAD
         for stream, total in enumerate(sums):
             at = start * share + stream * part + number * line

@@ -39,8 +39,8 @@ class Roofline:
     def least_ms(self, node: Mapping[str, Any]) -> tuple[float, str]:
         """A kernel's shortest possible time, and what sets it."""
         arithmetic = node["flops"] / self.peak_gflop_per_s
-        memory = _count(node, "weight_bytes") / self.weights_gb_per_s
-        memory += _count(node, "tensor_bytes") / self.tensors_gb_per_s
+        memory = node["weight_bytes"] / self.weights_gb_per_s
+        memory += node["tensor_bytes"] / self.tensors_gb_per_s
         return max((arithmetic / 1e6, "arithmetic"), (memory / 1e6, "memory"))
 
 
@@ -74,8 +74,3 @@ def measure_roofline(
         report("warning", f"there is no roofline, as its probe cannot be built or run: {error}")
         return None
     return Roofline(*(np.divide(work[::2], fastest[::2]) / 1e9).tolist())
-
-
-def _count(node: Mapping[str, Any], key: str) -> int:
-    """Bundles of version 0.1 do not say how many bytes a kernel moves."""
-    return count if isinstance(count := node.get(key), int) else 0

@@ -1,0 +1,161 @@
+"""The kinds of flag, and the flags that several commands share."""
+
+from __future__ import annotations
+
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Iterable
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import click
+
+from packager.commands.console import flags
+from packager.errors import quote
+from packager.target.aliases import CPU_ALIASES, GPU_ALIASES
+from packager.target.catalog import BOARDS, CPUS, LEVELS, PORTABLE
+from packager.target.gpus import GPU_NAMES
+from packager.target.names import LIBCS, PRECISIONS
+
+# Unchecked: a file that cannot be read is a failure with its own message, not wrong usage.
+PATH = click.Path(path_type=Path, readable=False)
+_CPU_TARGETS = ("host", PORTABLE, *LEVELS, *BOARDS, *CPUS, *CPU_ALIASES)
+
+
+def path_argument(name: str, metavar: str, **attributes: Any) -> click.Argument:
+    return click.Argument([name], type=PATH, metavar=metavar, **attributes)
+
+
+def flag(names: str, metavar: str | None, summary: str, **attributes: Any) -> click.Option:
+    """A flag that takes a value. `names` has spaces between its spellings."""
+    return click.Option(names.split(), metavar=metavar, help=summary, **attributes)
+
+
+def switch(names: str, summary: str) -> click.Option:
+    return flag(names, None, summary, is_flag=True)
+
+
+def parsed_by(parse: Callable[[str], object]) -> Callable[[object], object]:
+    """A click type from one of `flags`, which the benchmarks give to argparse."""
+
+    def convert(value: object) -> object:
+        try:
+            return parse(str(value))
+        except ArgumentTypeError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
+
+
+def _repeatable(
+    names: str,
+    metavar: str,
+    summary: str,
+    parse: Callable[[str], list[Any]],
+    gather: Callable[[Iterable[Any]], object] = list,
+) -> click.Option:
+    """Each use gives a list, and the command gets what `gather` makes of all their items."""
+    return flag(
+        names,
+        metavar,
+        f"{summary} Repeatable.",
+        type=parsed_by(parse),
+        multiple=True,
+        callback=lambda _ctx, _flag, uses: gather(chain(*uses)),
+    )
+
+
+def _merged(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    merged: dict[str, object] = {}
+    for name, value in pairs:
+        if merged.setdefault(name, value) != value:
+            raise click.BadParameter(f"{quote(name)} is given two different values")
+    return merged
+
+
+def _completing(*names: str) -> Callable[[object, object, str], list[str]]:
+    return lambda _ctx, _flag, start: sorted({name for name in names if name.startswith(start)})
+
+
+COUNT, WHOLE_NUMBER = parsed_by(flags.count), parsed_by(flags.whole_number)
+
+MODEL = path_argument("model", "MODEL.onnx")
+BUNDLE = path_argument("bundle", "DIR")
+JSON = switch("--json as_json", "Print one JSON object.")
+THREADS = flag(
+    "--threads", "N", "Default: the cores this process may use.", type=WHOLE_NUMBER, default=0
+)
+INPUTS = flag(
+    "--inputs",
+    "IN.npz",
+    "The inputs by name, or an .npy file for a single one. Default: random values.",
+    type=PATH,
+)
+CHOOSE_SHAPE = _repeatable(
+    "--dim", "NAME=SIZES", "Choose among a bundle's shapes.", flags.dimension, _merged
+)
+REMOTE = {
+    "Running somewhere else": [
+        flag("--runner", "COMMAND", "Run the model behind this command, such as an emulator."),
+        flag("--ssh", "HOST", "Run the model on that machine, as in pi@board."),
+    ]
+}
+
+# These decide a model's kernels, so `tune` needs the same as `build`.
+KERNELS = {
+    "Target": [
+        flag(
+            "--target",
+            "TARGET",
+            "One that `packager targets` lists. Default: host.",
+            shell_complete=_completing(*_CPU_TARGETS, *GPU_NAMES, *GPU_ALIASES),
+        ),
+        flag(
+            "--target-host",
+            "TARGET",
+            "The CPU beside a GPU. Default: a Jetson's own, or any of this machine's architecture.",
+            shell_complete=_completing(*_CPU_TARGETS),
+        ),
+        flag(
+            "--precision",
+            None,
+            "fp16 stores half and accumulates in float32, on a GPU. Default: fp32.",
+            type=click.Choice(PRECISIONS),
+            default="fp32",
+        ),
+        flag(
+            "--libc",
+            None,
+            "The target's C library. Default: glibc, or this machine's for host.",
+            type=click.Choice(LIBCS),
+        ),
+    ],
+    "Shapes, inputs and outputs": [
+        _repeatable(
+            "--dim",
+            "NAME=SIZES",
+            "Fix a named dimension to one size or several, as in batch=1,4,8.",
+            flags.dimension,
+            _merged,
+        ),
+        _repeatable(
+            "--input-shapes",
+            "SHAPES",
+            'Fix whole shapes, as in "x:[1,3,224,224] mask:[1,128]".',
+            flags.input_shapes,
+            _merged,
+        ),
+        _repeatable("--const", "NAME=VALUE", "Fix an input's value.", flags.constant, _merged),
+        _repeatable(
+            "--input-names",
+            "A,B",
+            "Start the model at these tensors. A:float32 gives a type that the model lacks.",
+            flags.names,
+        ),
+        _repeatable("--output-names", "A,B", "End the model at these tensors.", flags.names),
+    ],
+    "Optimisation": [
+        flag("-O --opt-level", None, "Default: 3.", type=click.Choice(range(4)), default=3),
+        _repeatable("--disable-pass", "PASS", "Skip a pass, such as winograd.", flags.names),
+    ],
+}
