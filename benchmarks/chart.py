@@ -2,91 +2,50 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from html import escape
-from typing import TypeAlias
+import io
+from collections.abc import Mapping
 
-from benchmarks.race import TUNED, UNTUNED, Race
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+from benchmarks.race import TUNED
+from benchmarks.tables import Races
 from packager.commands.console.terminal import plural
 
-Races: TypeAlias = Mapping[int, Mapping[str, Race]]  # by threads, then by model
-
-_LABELS, _PANEL, _FIGURES, _ROW, _TOP = 190, 260, 90, 18, 104
-_TICKS = (0.125, 0.25, 0.5, 0.7, 1, 1.4, 2, 3, 4, 6, 8)
-_WIN, _LOSS, _INK, _GRID = "#5b9bd5", "#e8803a", "#222", "#ddd"
-
-
-@dataclass(frozen=True)
-class _Panel:
-    left: int
-    lowest: float
-    highest: float
-
-    def x(self, speedup: float) -> float:
-        share = math.log(speedup / self.lowest) / math.log(self.highest / self.lowest)
-        return round(self.left + _PANEL * min(1, max(0, share)), 1)
-
-    def axis(self, threads: int, bottom: int) -> Iterator[str]:
-        yield _text(self.left, _TOP - 24, plural(threads, "thread"), 'font-weight="bold"')
-        for tick in _TICKS:
-            if self.lowest <= tick <= self.highest:
-                x, colour = self.x(tick), _INK if tick == 1 else _GRID
-                yield f'<path d="M{x} {_TOP}V{bottom}" stroke="{colour}"/>'
-                yield _text(x, _TOP - 6, f"{tick:g}", 'text-anchor="middle"')
-
-    def bar(self, race: Race, y: int) -> Iterator[str]:
-        speedup, rounds = race.speedup(), race.speedups()
-        colour = _WIN if speedup >= 1 else _LOSS
-        yield f'<path d="M{self.x(1)} {y}H{self.x(speedup)}" stroke="{colour}" stroke-width="12"/>'
-        yield f'<path d="M{self.x(min(rounds))} {y}H{self.x(max(rounds))}" stroke="{_INK}"/>'
-        if TUNED in race.rounds:
-            yield _diamond(self.x(race.speedup(TUNED)), y)
-        figures = (f"{race.speedup(e):.2f}" for e in (UNTUNED, TUNED) if e in race.rounds)
-        yield _text(self.left + _PANEL + 8, y + 4, " / ".join(figures))
+_TICKS = (0.25, 0.5, 0.7, 1, 1.4, 2, 3, 4, 6, 8)
+_WIN, _LOSS, _INK = "#5b9bd5", "#e8803a", "#222"
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 8}
 
 
 def chart(groups: Mapping[str, Races], setting: str) -> str:
-    """`groups` are by their titles, and all have the same thread counts."""
-    every = [race for races in groups.values() for each in races.values() for race in each.values()]
-    speedups = [race.speedup(e) for race in every for e in (UNTUNED, TUNED) if e in race.rounds]
-    ends = min(0.7, min(speedups) / 1.1), max(1.5, max(speedups) * 1.1)
-    panels = {
-        threads: _Panel(_LABELS + number * (_PANEL + _FIGURES), *ends)
-        for number, threads in enumerate(next(iter(groups.values())))
-    }
-    rows, y = [], _TOP
-    for title, races in groups.items():
-        y += _ROW + 4
-        rows.append(_text(8, y, title, 'font-weight="bold"'))
-        for name in next(iter(races.values())):
-            y += _ROW
-            rows.append(_text(_LABELS - 8, y, name, 'text-anchor="end"'))
-            rows += [
-                part for t, panel in panels.items() for part in panel.bar(races[t][name], y - 4)
-            ]
-    width, height = _LABELS + max(2, len(panels)) * (_PANEL + _FIGURES), y + _ROW
-    title = "Speed-up over the fastest peer, float32"
-    legend = "Bar: untuned, left of 1 where it loses. Line: the rounds' range. Diamond: tuned."
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"'
-        f' viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="{_INK}">',
-        f"<title>{title}</title>",
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        _text(8, 22, title, 'font-size="16" font-weight="bold"'),
-        _text(8, 39, setting, 'font-size="9.5"'),
-        _text(8, 56, legend),
-        *(part for threads, panel in panels.items() for part in panel.axis(threads, y + 6)),
-        *rows,
-        "</svg>\n",
-    ]
-    return "\n".join(parts)
+    with mpl.rc_context(_STYLE), io.StringIO() as svg:
+        draw(groups, setting).savefig(svg, format="svg", metadata={"Date": None})
+        return svg.getvalue()
 
 
-def _text(x: float, y: float, words: str, style: str = "") -> str:
-    return f'<text x="{x}" y="{y}" {style}>{escape(words)}</text>'
-
-
-def _diamond(x: float, y: int) -> str:
-    return f'<path d="M{x} {y - 5}l5 5-5 5-5-5z" fill="white" stroke="{_INK}"/>'
+def draw(groups: Mapping[str, Races], setting: str) -> Figure:
+    """A row of panels for each group, and a column for each thread count."""
+    heights = [len(next(iter(races.values()))) for races in groups.values()]
+    figure = Figure(figsize=(9, 1.5 + 0.2 * sum(heights)), layout="constrained")
+    figure.suptitle(f"Speed-up over the fastest peer, float32\n{setting}", size=8)
+    figure.supxlabel("Bar: untuned. Line: the rounds' range. Diamond: tuned.", size=8)
+    columns = len(next(iter(groups.values())))
+    panels = figure.subplots(
+        len(groups), columns, sharex=True, sharey="row", squeeze=False, height_ratios=heights
+    )
+    for row, (title, races) in zip(panels, groups.items(), strict=True):
+        for axes, (threads, by_model) in zip(row, races.items(), strict=True):
+            axes.set(title=f"{title}, {plural(threads, 'thread')}", xscale="log")
+            axes.axvline(1, color=_INK, linewidth=0.8)
+            for name, race in by_model.items():
+                speedup, rounds = race.speedup(), race.speedups()
+                axes.barh(name, speedup - 1, left=1, color=_WIN if speedup >= 1 else _LOSS)
+                axes.plot([min(rounds), max(rounds)], [name, name], color=_INK, linewidth=0.8)
+                if TUNED in race.rounds:
+                    axes.plot(race.speedup(TUNED), name, "D", color="white", mec=_INK)
+        row[0].invert_yaxis()
+    low, high = panels[0, 0].get_xlim()
+    ticks = [tick for tick in _TICKS if low <= tick <= high]
+    panels[0, 0].set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    panels[0, 0].minorticks_off()
+    return figure

@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from pathlib import Path
 import packager
 from benchmarks import build_time
 from benchmarks.bundles import Bundles
-from benchmarks.chart import Races, chart
+from benchmarks.chart import chart
 from benchmarks.footprint import Footprint, footprint, footprint_table
 from benchmarks.models import (
     MATRIX_NETWORKS,
@@ -30,7 +30,7 @@ from benchmarks.peers import Peer
 from benchmarks.race import Race, race
 from benchmarks.results import Results, write_whole
 from benchmarks.speed import add_race_arguments, chosen_peers, contestants, report_race
-from benchmarks.tables import method, setting, speed_table
+from benchmarks.tables import Races, method, setting, speed_table
 from packager.commands.console import flags
 from packager.commands.console.exits import exit_status
 from packager.commands.console.terminal import plural, report
@@ -60,7 +60,7 @@ def _groups(options: argparse.Namespace) -> list[_Group]:
         return find_models(folder, [name for name in names if name in chosen])
 
     others = (*OTHERS, *(name for name in chosen if name not in known))
-    sets = {"Classifiers": NETWORKS, "Matrix products": MATRIX_NETWORKS, "Other models": others}
+    sets = {"Classifiers": NETWORKS, "Matmul networks": MATRIX_NETWORKS, "Other models": others}
     groups = [_Group(t, "models", models(options.folder, s), bundles) for t, s in sets.items()]
     if options.legacy:
         exported = [name for name in known if name not in WITHOUT_LEGACY]
@@ -91,15 +91,6 @@ def _races(
             kept = results.get(name, recipe, partial(measure, model, ours, threads))
             by_model[model.stem] = Race(**kept)
     return races
-
-
-def _speed_text(groups: Mapping[str, Races], picture: str, heading: str) -> Iterator[str]:
-    yield heading
-    yield f"![Speed-ups over the fastest peer, as in the tables below]({picture})"
-    for title, races in groups.items():
-        yield f"### {title}"
-        for threads, by_model in races.items():
-            yield f"**{plural(threads, 'thread')}**\n\n{speed_table(by_model)}"
 
 
 def _footprint_text(groups: Sequence[_Group], results: Results) -> str:
@@ -175,8 +166,9 @@ def main() -> None:
         races = {group.title: _races(group, results, peers, options) for group in groups}
         picture = document.with_suffix(".svg")
         write_whole(picture, chart(races, versions))
-        heading = f"{versions}.\n\n{method(options.rounds)}"
-        _rewrite(document, "speed", "\n\n".join(_speed_text(races, picture.name, heading)))
+        image = f"![Speed-ups over the fastest peer, as in the table below]({picture.name})"
+        parts = (f"{versions}. {method(options.rounds)}", image, speed_table(races))
+        _rewrite(document, "speed", "\n\n".join(parts))
     if "footprint" in options.parts:
         _rewrite(document, "footprint", _footprint_text(current, results))
     if "builds" in options.parts:

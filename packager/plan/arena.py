@@ -17,20 +17,22 @@ def aligned(size: int) -> int:
 
 
 def plan_arena(calls: Sequence[KernelCall]) -> tuple[dict[Allocation, int], int]:
-    """Each block's offset, and the arena's size, in bytes."""
-    last_use = {place.block: n for n, call in enumerate(calls) for place in call.places}
+    """Each allocation's offset, and the arena's size, in bytes."""
+    last_use = {
+        placement.allocation: n for n, call in enumerate(calls) for placement in call.placements
+    }
     lengths = {b: aligned(b.value.type.nbytes) for b in last_use if b.region is Region.ARENA}
     offsets: dict[Allocation, int] = {}
     endings: defaultdict[int, list[Allocation]] = defaultdict(list)
     free = _FreeList(lengths.values())
     for number, call in enumerate(calls):
-        for block in (place.block for place in call.places):
-            if block in lengths and block not in offsets:
-                offsets[block] = free.take(lengths[block])
-                endings[last_use[block]].append(block)
-        for block in endings.pop(number, ()):
-            free.release(offsets[block], lengths[block])
-    size = max((offsets[block] + length for block, length in lengths.items()), default=0)
+        for allocation in (placement.allocation for placement in call.placements):
+            if allocation in lengths and allocation not in offsets:
+                offsets[allocation] = free.take(lengths[allocation])
+                endings[last_use[allocation]].append(allocation)
+        for allocation in endings.pop(number, ()):
+            free.release(offsets[allocation], lengths[allocation])
+    size = max((offsets[allocation] + length for allocation, length in lengths.items()), default=0)
     ARENA.check(size, "the tensors between the model's kernels take {}")
     return offsets, size
 

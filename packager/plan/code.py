@@ -51,10 +51,10 @@ def gpu_code(choice: Choice, target: Target, symbol: str, unaligned: tuple[int, 
 def unaligned_arguments(call: KernelCall) -> tuple[int, ...]:
     """The views that start where a GPU's vector loads and stores would fault.
 
-    Every block starts at a multiple of the widest access, the caller's too.
+    Every allocation starts at a multiple of the widest access, the caller's too.
     """
     return tuple(
         number
-        for number, place in enumerate(call.places)
-        if place.offset * place.block.value.dtype.size % WIDEST_ACCESS
+        for number, placement in enumerate(call.placements)
+        if placement.offset * placement.allocation.value.dtype.size % WIDEST_ACCESS
     )

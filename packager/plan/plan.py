@@ -103,7 +103,7 @@ class StepFlow:
 
 
 @dataclass(frozen=True)
-class Visible:
+class TensorView:
     name: str
     dtype: DType
     shape: tuple[int, ...]
@@ -119,7 +119,7 @@ class Dataflow:
 
     buffers: Sequence[BufferInfo]
     steps: Sequence[StepFlow]
-    tensors: Sequence[Visible]
+    tensors: Sequence[TensorView]
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ def _check_fits(variant: Variant, params_bytes: int) -> None:
 
 
 def _unpacked_bytes(calls: Sequence[KernelCall]) -> int:
-    arrays = (place.block.value.data for call in calls for place in call.places)
+    arrays = (placement.allocation.value.data for call in calls for placement in call.placements)
     return sum({id(data): data.nbytes for data in arrays if data is not None}.values())
 
 
@@ -168,17 +168,17 @@ def _addresses(
 ) -> tuple[Address, ...]:
     packed = packed_arguments(call.node, choice)
     addresses = []
-    for number, place in enumerate(call.places):
-        block, start = place.block, 0
-        if block.region is Region.ARENA:
-            start = arena[block]
-        elif block.value.data is not None:
+    for number, placement in enumerate(call.placements):
+        allocation, start = placement.allocation, 0
+        if allocation.region is Region.ARENA:
+            start = arena[allocation]
+        elif allocation.value.data is not None:
             pack: Callable[[np.ndarray], np.ndarray] = np.asarray
             if choice.template and number in packed:
                 pack = partial(choice.template.pack_argument, number)
-            start = weights.add(block.value.data.transpose(block.value.layout), pack)
-        offset = start + place.offset * block.value.dtype.size
-        addresses.append(Address(block.region, offset, block.index))
+            start = weights.add(allocation.value.data.transpose(allocation.value.layout), pack)
+        offset = start + placement.offset * allocation.value.dtype.size
+        addresses.append(Address(allocation.region, offset, allocation.index))
     return tuple(addresses)
 
 

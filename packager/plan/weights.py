@@ -33,7 +33,7 @@ class PackedWeights:
         self.size = 0  # bytes
 
     def add(self, array: np.ndarray, pack: Callable[[np.ndarray], np.ndarray]) -> int:
-        """The offset at which the packed array's elements lie, in row-major order."""
+        """Returns the offset of the packed array, which is stored row-major."""
         data = _bytes_of(pack(array))
         digest = digest_of(data)
         if digest not in self._offsets:

@@ -9,23 +9,32 @@ from xml.etree import ElementTree
 import pytest
 from paths import ROOT
 
-from benchmarks.chart import chart
+from benchmarks.chart import chart, draw
 from benchmarks.race import TUNED, UNTUNED, Race
+from benchmarks.tables import speed_table
+
+
+def race(ours, **more):
+    return Race({UNTUNED: [ours], "ncnn": [9.0], "onnxruntime": [1.0], **more}, 0.0)
+
+
+def test_the_table_has_each_thread_count_and_the_geometric_means():
+    races = {1: {"a": race(0.5), "b": race(0.125)}, 2: {"a": race(2.0), "b": race(0.5)}}
+    *_, means, first, _ = speed_table({"Models": races}).splitlines()
+
+    assert "| **4.00** / **1.00** |" in means
+    assert first.startswith("| a | 500 / 2000 | 1000 / 1000 | 9000 / 9000 | 2.00 / 0.50 |")
 
 
 def test_the_chart_draws_a_loss_as_long_as_a_win():
-    def race(ours, **more):
-        return Race({UNTUNED: [ours], "slow peer": [9.0], "peer": [1.0], **more}, 0.0)
+    groups = {"Models": {1: {"win": race(0.5, **{TUNED: [0.4]}), "$loss$ & <co>": race(2.0)}}}
+    (axes,) = draw(groups, "Some CPU").axes
 
-    races = {1: {"win": race(0.5, **{TUNED: [0.4]}), "loss & <co>": race(2.0)}}
-    svg = ElementTree.fromstring(chart({"Models": races}, "Some CPU"))
-
-    bars = [each.get("d") for each in svg if each.get("stroke-width")]
-    (one, win), (same, loss) = (map(float, re.findall(r"[MH]([\d.]+)", bar)) for bar in bars)
-    assert one == same
-    assert win - one == pytest.approx(one - loss, abs=0.2)
-    assert win > one
-    assert {"Some CPU", "loss & <co>", "2.00 / 2.50", "0.50"} <= set(svg.itertext())
+    win, loss = (bar.get_window_extent() for bar in axes.patches)
+    assert win.xmin == pytest.approx(loss.xmax)
+    assert win.width == pytest.approx(loss.width)
+    assert win.width > 10
+    assert "$loss$ & <co>" in ElementTree.fromstring(chart(groups, "Some CPU")).itertext()
 
 
 @pytest.mark.slow

@@ -30,6 +30,8 @@ def _rare_layers():
         net.conv(image(32, 9), 32, 48, [3, 3], group=2, **same),
         net.conv(image(64, 9), 64, 64, [3, 3], group=16, **same),
         *(net.conv(image(64, size), 64, 64, [3, 3], **same) for size in (6, 15, 56)),
+        net.conv(image(40, 12), 40, 40, [3, 3], group=40, **same),
+        net.conv(image(512, 7), 512, 512, [3, 3], **same),
         net.conv(image(32, 28), 32, 32, [5, 5], pads=[2] * 4),
         net.conv(image(96, 17), 96, 96, [1, 7], pads=[0, 3, 0, 3]),
         net.conv(net.op("Mul", gated, gate), 64, 24, [1, 1]),
