@@ -83,8 +83,7 @@ def main() -> None:
         return
     print(f"{setting(options.target, peers)}.\n")
     print(method(options.rounds))
-    for threads, results in races.items():
-        print(f"\n**{plural(threads, 'thread')}**\n\n{speed_table(results)}")
+    print(speed_table({"Models": races}))
 
 
 if __name__ == "__main__":

@@ -171,7 +171,7 @@ def _measure_space(task: Task, log: Path) -> np.ndarray:
                 for start in range(0, len(points), _JOB)
             ]
             for _, outcome in runner.measure(jobs):
-                if outcome.recipe == task.problem.default and outcome.error:
+                if outcome.config == task.problem.default and outcome.error:
                     raise packager.PackagerError(f"the default failed: {outcome.error}")
                 task.records.append(task.record(stage, outcome))
                 writer.append(task.records[-1])
@@ -199,7 +199,7 @@ def _replay(task: Task, ratios: np.ndarray, cost_model: str, seed: int) -> Itera
         for point in batch[1]:
             yield point
             seconds = float(ratios[point]) if np.isfinite(ratios[point]) else None
-            outcome = Outcome(task.recipe(point), seconds=seconds, default_seconds=1.0)
+            outcome = Outcome(task.config(point), seconds=seconds, default_seconds=1.0)
             replayed.observe(task, task.record(TrialStage.SEARCH, outcome))
 
 

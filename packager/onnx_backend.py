@@ -19,7 +19,7 @@ from packager.building import build
 from packager.import_.inputs import fed_inputs
 from packager.import_.survey import nested_nodes
 from packager.remote.model import RemoteModel
-from packager.remote.site import place_of
+from packager.remote.site import site_of
 from packager.runtime.model import load
 
 # Input positions that decide a shape or an axis. Every Reduce* has (1,) too. The list is kept
@@ -75,7 +75,7 @@ class PreparedModel(base.BackendRep):
 
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
         self._model, self._options = model, dict(options)
-        self._place = place_of(self._options.pop("runner", None), None)
+        self._site = site_of(self._options.pop("runner", None), None)
 
     def run(self, inputs: Any, **_: Any) -> tuple[np.ndarray, ...]:
         graph = self._model.graph
@@ -86,7 +86,7 @@ class PreparedModel(base.BackendRep):
         const = {name: feeds.pop(name) for name in shape_inputs(graph)}
         with tempfile.TemporaryDirectory(prefix="packager-backend-") as folder:
             build(self._model, folder, input_shapes=shapes, const=const, **self._options)
-            with RemoteModel(folder, None, self._place) if self._place else load(folder) as bundle:
+            with RemoteModel(folder, None, self._site) if self._site else load(folder) as bundle:
                 return tuple(bundle.run(feeds).values())
 
 

@@ -20,11 +20,12 @@ from packager.import_.source import Source
 from packager.passes import chosen_passes, run_passes
 from packager.passes.device import CPU, Device
 from packager.plan.dump import NO_DUMP, Dump
-from packager.plan.growth import constant_bytes, growth_note
+from packager.plan.growth import growth_note
 from packager.plan.plan import Plan
 from packager.plan.program import Lowered, Settings, plan_program
 from packager.plan.sharing import WeightPool, groups_sharing_weights
 from packager.plan.storage import plan_calls
+from packager.plan.weights import constant_bytes
 from packager.runtime.manifest import describe_dim, read_manifest
 from packager.support.arguments import PathLike
 from packager.support.notices import Progress, ignore_progress, logger
@@ -83,7 +84,7 @@ def compile_model(provenance: Provenance, destination: Destination, progress: Pr
         choose = advice.chooser([call.workload for call in calls], best, default_choice)
     settings = Settings(flags.name, best, level, choose, dump, progress, tuple(fallbacks))
     plan = emit(shapes, settings, output, formats, record, may_replace_other)
-    folded = constant_bytes(shape.graph for shape in shapes)
+    folded = constant_bytes(value for shape in shapes for value in shape.graph.values())
     packed = read_manifest(output)["params_bytes"]
     if note := growth_note(source.weight_bytes, folded, packed, plan):
         logger.info("%s", note)
@@ -121,7 +122,7 @@ def lower(model: PathLike | onnx.ModelProto | Source, options: LoweringOptions) 
     options.progress("importing", 0, 1)
     source = Source.of(model)
     graph, fixed = import_model(source, options.bindings)
-    source.weight_bytes = constant_bytes([graph])
+    source.weight_bytes = constant_bytes(graph.values())
     options.dump.graph(0, "import", graph)
     for number, (stage, graph) in enumerate(run_passes(graph, passes, options.device), 1):  # noqa: B020
         options.progress("optimising", number, len(passes))

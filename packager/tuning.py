@@ -16,7 +16,7 @@ from packager.import_.inputs import Bindings
 from packager.import_.source import Source
 from packager.pipeline import LoweringOptions, device_of, emit, lower_shapes
 from packager.plan.program import Settings
-from packager.remote.site import place_of
+from packager.remote.site import site_of
 from packager.support.arguments import (
     PathLike,
     as_list,
@@ -83,7 +83,7 @@ def autotune(
     check_bindings(input_shapes, dim, const)
     check_progress(progress)
     budget = Budget(trials or (None if time_budget else _DEFAULT_TRIALS), time_budget, start)
-    site = place_of(runner, ssh)
+    site = site_of(runner, ssh)
     variants = resolve_variants(target, libc, host=target_host, precision=precision)
     if site and scheduler is not None:
         raise PackagerError("--scheduler cannot be combined with --runner or --ssh\n  give one")

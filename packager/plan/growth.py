@@ -2,18 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from packager.ir.graph import Graph
 from packager.plan.plan import Plan
 
 _MUCH_LARGER = 1.2  # times
 _LEAST_BYTES = 1_000_000  # that are worth a word
-
-
-def constant_bytes(graphs: Iterable[Graph]) -> int:
-    arrays = (value.data for graph in graphs for value in graph.values())
-    return sum({id(data): data.nbytes for data in arrays if data is not None}.values())
 
 
 def growth_note(stored: int, folded: int, packed: int, plan: Plan) -> str | None:

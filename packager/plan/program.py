@@ -19,7 +19,7 @@ from packager.plan.dump import NO_DUMP, Dump
 from packager.plan.plan import Address, Plan, Port, Region, Step, Variant
 from packager.plan.storage import Allocation, KernelCall
 from packager.plan.traffic import traffic
-from packager.plan.weights import PackedWeights
+from packager.plan.weights import PackedWeights, unpacked_bytes
 from packager.support.notices import Progress, ignore_progress
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, needs_of
@@ -68,8 +68,8 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
         arena |= offsets
         blanks.append(_blank_variant(shape, settings.target, offsets, arena_bytes))
         # Packing takes long, and only enlarges weights.
-        _check_fits(blanks[-1], _unpacked_bytes(shape.calls))
-    weights = PackedWeights(_unpacked_bytes(shapes[0].calls))
+        _check_fits(blanks[-1], unpacked_bytes(shape.calls))
+    weights = PackedWeights(unpacked_bytes(shapes[0].calls))
     addresses: dict[Node, tuple[Address, ...]] = {}
     variants: list[Variant] = []
     objects: list[bytes] = []
@@ -121,11 +121,6 @@ def _blank_variant(
 def _check_fits(variant: Variant, params_bytes: int) -> None:
     working_bytes = variant.arena_bytes + variant.scratch_bytes
     check_fits(variant.target, variant.inputs, variant.outputs, working_bytes, params_bytes)
-
-
-def _unpacked_bytes(calls: Sequence[KernelCall]) -> int:
-    arrays = (placement.allocation.value.data for call in calls for placement in call.placements)
-    return sum({id(data): data.nbytes for data in arrays if data is not None}.values())
 
 
 def _stage(verb: str, settings: Settings, target: Target) -> str:

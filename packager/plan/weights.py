@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from packager.ir.graph import Value
 from packager.plan.arena import aligned
 from packager.plan.plan import Param
+from packager.plan.storage import KernelCall
 
 _SPARE_BYTES = 96 << 20
 
 
 def digest_of(array: np.ndarray) -> bytes:
     return hashlib.sha256(_bytes_of(array).data).digest()
+
+
+def constant_bytes(values: Iterable[Value]) -> int:
+    """Each array counts once."""
+    return sum({id(v.data): v.data.nbytes for v in values if v.data is not None}.values())
+
+
+def unpacked_bytes(calls: Iterable[KernelCall]) -> int:
+    return constant_bytes(each.allocation.value for call in calls for each in call.placements)
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:

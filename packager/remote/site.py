@@ -37,7 +37,7 @@ class RemoteSite:
         return ["ssh", *_SSH_OPTIONS, "--", self.ssh, "sh"] if self.ssh else ["/bin/sh"]
 
 
-def place_of(runner: str | None, ssh: str | None) -> RemoteSite | None:
+def site_of(runner: str | None, ssh: str | None) -> RemoteSite | None:
     """None if neither is given."""
     if runner is None and ssh is None:
         return None

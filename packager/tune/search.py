@@ -106,7 +106,7 @@ class Search:
                     state.claimed.add(point)
 
         # Each algorithm's default also lets the log serve an opt level that allows only that one.
-        take([task.default, *task.space.favourites], count)
+        take([task.default, *task.space.algorithm_defaults], count)
         if is_ending or state.stalled >= _DESCEND_AFTER:
             take(self._ranked(task, task.space.neighbours(state.leaders(1)[0])), count)
         if len(points) < count:
@@ -136,7 +136,7 @@ class Search:
         """Every schedule that the evolution met, with its score."""
         task, space = state.task, state.task.space
         parents = state.leaders(_PARENTS)
-        newcomers = [*parents, *space.favourites]
+        newcomers = [*parents, *space.algorithm_defaults]
         newcomers += self._rng.integers(len(space), size=_IMMIGRANTS).tolist()
         scores = self._scores(task, newcomers)
         for _ in range(_GENERATIONS):

@@ -202,16 +202,16 @@ class Session:
             return
         for task, candidate in new.items():
             untuned, tuned = (seconds / len(task.steps) for seconds in times[task])
-            recipe = task.recipe(task.space.points[candidate])
+            config = task.config(task.space.points[candidate])
             self._append(
-                task, TrialStage.MODEL, Outcome(recipe, Status.OK, tuned, untuned, cpu=race.cpu)
+                task, TrialStage.MODEL, Outcome(config, Status.OK, tuned, untuned, cpu=race.cpu)
             )
 
     def _reject(self, new: Mapping[Task, Candidate], why: str) -> None:
         logger.warning("builds will not use the new winners: %s", why)
         for task, candidate in new.items():
-            recipe = task.recipe(task.space.points[candidate])
-            self._append(task, TrialStage.MODEL, Outcome(recipe, Status.REJECTED, error=why))
+            config = task.config(task.space.points[candidate])
+            self._append(task, TrialStage.MODEL, Outcome(config, Status.REJECTED, error=why))
 
     def _measure(
         self, batches: Sequence[tuple[Task, Sequence[int]]], stage: TrialStage

@@ -55,7 +55,7 @@ class ScheduleSpace:
         return np.maximum(np.array(cycles, np.float64), 1.0)
 
     @cached_property
-    def favourites(self) -> list[int]:
+    def algorithm_defaults(self) -> list[int]:
         """The point that each algorithm would take by default, most promising first."""
         best = (int(among[self.estimates[among].argmin()]) for among in self._members.values())
         return sorted(best, key=lambda point: self.estimates[point])

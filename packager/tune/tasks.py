@@ -9,11 +9,12 @@ from dataclasses import replace
 from packager.plan.arena import plan_arena
 from packager.plan.program import packed_arguments
 from packager.plan.storage import KernelCall
+from packager.plan.weights import unpacked_bytes
 from packager.target import Target
 from packager.topi.selection import Choice, default_choice
 from packager.tune.evidence import Evidence
 from packager.tune.keys import label_of, workload_key
-from packager.tune.measure.runner import Job, KernelRecipe, Outcome, Problem
+from packager.tune.measure.runner import Job, KernelConfig, Outcome, Problem
 from packager.tune.records import Record, Timing, TrialStage
 from packager.tune.space import ScheduleSpace, candidate_of
 
@@ -39,7 +40,7 @@ class Task:
             threads,
             packed_arguments(call.node, choice),
             footprint,
-            self.recipe(self.default),
+            self.config(self.default),
         )
         self.records: list[Record] = []
 
@@ -52,7 +53,7 @@ class Task:
         return Evidence(self.records, self.space.candidates[self.default])
 
     def job(self, points: Sequence[int], *, is_thorough: bool = False) -> Job:
-        return Job(self.problem, tuple(map(self.recipe, points)), is_thorough)
+        return Job(self.problem, tuple(map(self.config, points)), is_thorough)
 
     def blank_record(self, point: int) -> Record:
         """All that is known of a candidate before it runs."""
@@ -64,8 +65,8 @@ class Task:
         return Record(self.key, target.name, threads, timing, baseline, flops=self.flops)
 
     def record(self, stage: TrialStage, outcome: Outcome) -> Record:
-        template = self.space.templates[outcome.recipe.template.algorithm]
-        choice = Choice(self.problem.workload, template, outcome.recipe.schedule)
+        template = self.space.templates[outcome.config.template.algorithm]
+        choice = Choice(self.problem.workload, template, outcome.config.schedule)
         blank = self.blank_record(self.space.points[candidate_of(choice)])
         return replace(
             blank,
@@ -77,19 +78,17 @@ class Task:
             cpu=outcome.cpu,
         )
 
-    def recipe(self, point: int) -> KernelRecipe:
+    def config(self, point: int) -> KernelConfig:
         choice = self.space.choices[point]
         assert choice.template is not None
-        return KernelRecipe(type(choice.template), choice.schedule)
+        return KernelConfig(type(choice.template), choice.schedule)
 
 
 def find_tasks(
     calls: Sequence[KernelCall], target: Target, threads: int, records: Sequence[Record] = ()
 ) -> list[Task]:
     """Each task starts with those of `records` that fit it."""
-    arrays = (place.block.value.data for call in calls for place in call.places)
-    params = sum({id(data): data.nbytes for data in arrays if data is not None}.values())
-    footprint = params + plan_arena(calls)[1]
+    footprint = unpacked_bytes(calls) + plan_arena(calls)[1]
     steps = defaultdict(list)
     for number, call in enumerate(calls):
         if call.workload.anchor:

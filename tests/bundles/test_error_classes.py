@@ -13,7 +13,7 @@ from paths import DATA
 import packager
 from packager import DeploymentError, PackagerError, RequestError
 from packager.remote.model import RemoteModel
-from packager.remote.site import place_of
+from packager.remote.site import site_of
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 bundles")
 
@@ -22,7 +22,7 @@ ODD, ODD_SHOWN = "a\nb\n  c\t\x1b\x7f\x85\u2028é", r"a\nb\n  c\t\x1b\x7f\x85\u2
 
 
 def behind_a_runner(folder):
-    return RemoteModel(folder, 1, place_of("env", None))
+    return RemoteModel(folder, 1, site_of("env", None))
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def test_broken_deployments(bundle, load, file):
 
 def test_the_wrong_machine(lookup, monkeypatch):
     with pytest.raises(DeploymentError, match="has no program"):
-        RemoteModel(lookup, 1, place_of("no-such-runner", None))
+        RemoteModel(lookup, 1, site_of("no-such-runner", None))
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     with pytest.raises(DeploymentError, match="was built for x86-64"):
         packager.load(lookup)

@@ -81,8 +81,8 @@ def test_the_tuner_sees_past_a_mask():
     expected = np.full(operand.bytes, UNWRITTEN, np.uint8)
     operand.tensor(expected)[...] = np.random.default_rng(0).standard_normal((8, 8))
     operand.tensor(expected)[0, 1:] = -1e9
-    actual, allowances = expected.copy(), operand.allowances(expected)
+    actual, tolerances = expected.copy(), operand.tolerances(expected)
     operand.tensor(actual)[2] += 1e-5
-    assert operand.mismatches(actual, expected, allowances) == 0
+    assert operand.mismatches(actual, expected, tolerances) == 0
     operand.tensor(actual)[3] += 0.1
-    assert operand.mismatches(actual, expected, allowances) == 8
+    assert operand.mismatches(actual, expected, tolerances) == 8

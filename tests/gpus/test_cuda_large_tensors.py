@@ -63,7 +63,7 @@ def test_the_last_block_finds_the_end_of_a_large_tensor(driver, name, bits):
         is_packed = number in packed_arguments(call.node, choice)
         return driver.upload(choice.template.pack(data) if is_packed else data)
 
-    inputs = [argument(n, place.block.value) for n, place in enumerate(call.places[:-1])]
+    inputs = [argument(n, place.allocation.value) for n, place in enumerate(call.placements[:-1])]
     output = driver.upload(np.full_like(tail, np.nan))
     last_block = driver.kernel(ptx.replace("%ctaid.x", str(launch.blocks - 1)), launch.entry)
     unused = np.uint64(0)

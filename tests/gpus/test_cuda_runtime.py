@@ -20,8 +20,9 @@ from handmade import C_FILES, zig_cc
 from support import Net, check
 
 import packager
-from packager import PackagerError, runtime
+from packager import PackagerError
 from packager.runtime.manifest import read_manifest
+from packager.runtime.model import profile
 
 FEED = lookup_feed()
 BLANK = np.zeros((3, 8), np.float32)
@@ -249,7 +250,7 @@ def test_any_call_may_fail_with_an_error_and_no_leak(driver, stand_in, bundle):
         try:
             with packager.load(bundle) as model:
                 model.run(feed, out)
-                runtime.profile(model, feed)
+                profile(model, feed)
                 stand_in.fail("nothing")
             break
         except packager.DeploymentError as error:

@@ -105,10 +105,12 @@ def test_sound_kernels_pass_the_check(driver, monkeypatch, target, precision):
     model = net.model(net.op("GlobalAveragePool", x), scores)
     tasks = tasks_of(model, target=target, threads=1, precision=precision)
     with closing(LocalRunner(is_gpu=True)) as runner:
-        outcomes = [o for _, o in runner.measure([t.job(t.space.favourites) for t in tasks])]
+        outcomes = [
+            o for _, o in runner.measure([t.job(t.space.algorithm_defaults) for t in tasks])
+        ]
     assert [outcome for outcome in outcomes if outcome.status != Status.OK] == []
     unused = {"winograd_f4_cuda"} if precision == "fp16" else set()
-    assert {o.recipe.template.algorithm for o in outcomes} == CUDA_TEMPLATES.keys() - unused
+    assert {o.config.template.algorithm for o in outcomes} == CUDA_TEMPLATES.keys() - unused
 
 
 @pytest.mark.parametrize(

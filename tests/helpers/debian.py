@@ -1,6 +1,5 @@
 """Unpacks Debian packages into build/tools, for the tests that need programs. It needs no root."""
 
-import fcntl
 import os
 import shutil
 import subprocess
@@ -8,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from paths import ROOT
 
 TOOLS = ROOT / "build/tools"
@@ -21,8 +21,7 @@ def unpacked(*packages, architecture=None):
     """
     root = TOOLS / "+".join(filter(None, (architecture, *packages)))
     TOOLS.mkdir(parents=True, exist_ok=True)
-    with (TOOLS / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(TOOLS / "lock"):
         try:
             if not root.is_dir():
                 _fetch(packages, architecture, root)

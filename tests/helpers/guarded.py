@@ -19,7 +19,7 @@ from packager.plan.plan import Region
 from packager.plan.program import packed_arguments
 from packager.remote.abi import Abi
 from packager.remote.driver import Driver
-from packager.remote.site import place_of
+from packager.remote.site import site_of
 from packager.target import resolve_target
 from packager.topi.selection import default_choice
 
@@ -66,7 +66,7 @@ class Guarded:
         """Every buffer touches the guard after it, or the one before. A crash raises."""
         is_arm = self.target.architecture in emulation.ARM
         runner = emulation.plainest_runner(self.target.name) if is_arm else "env"
-        with closing(Driver(place_of(runner, None), Abi.of_target(self.target))) as driver:
+        with closing(Driver(site_of(runner, None), Abi.of_target(self.target))) as driver:
             return _Run(self, driver, feeds, at_end).outputs()
 
 
@@ -113,15 +113,15 @@ class _Run:
 
     def addresses(self, call, choice):
         packed = packed_arguments(call.node, choice)
-        for number, place in enumerate(call.places):
-            value = place.block.value
-            if place.block.region is Region.PARAMS:
+        for number, place in enumerate(call.placements):
+            value = place.allocation.value
+            if place.allocation.region is Region.PARAMS:
                 data = value.data.transpose(value.layout)
                 if choice.template and number in packed:
                     data = choice.template.pack_argument(number, data)
                 start = self.holding(data.tobytes())
             else:
-                start = self.start_of(place.block)
+                start = self.start_of(place.allocation)
             yield start + place.offset * value.dtype.size
 
     def start_of(self, block):

@@ -1,6 +1,5 @@
 """Builds pycuda from its source into build/tools, with no CUDA toolkit. It takes two minutes."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 import cuda_driver
 import pytest
 from debian import TOOLS
+from filelock import FileLock
 from handmade import zig_cc
 
 RELEASE = "pycuda==2026.1"
@@ -30,8 +30,7 @@ def built():
     """A folder for sys.path. Without a C++ compiler the test is skipped, as in debian.py."""
     folder = TOOLS / f"{RELEASE.replace('==', '-')}-{sys.implementation.cache_tag}"
     TOOLS.mkdir(parents=True, exist_ok=True)
-    with (TOOLS / "pycuda.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(TOOLS / "pycuda.lock"):
         if not folder.is_dir():
             if not shutil.which("g++"):
                 give_up = pytest.fail if os.environ.get("REQUIRE_TEST_TOOLS") else pytest.skip

@@ -49,7 +49,7 @@ def tasks_of(model, opt_level=3, target="host", threads=2, records=(), precision
 
 def timed(task, point, ratio, stage=TrialStage.SEARCH):
     """A record in which a point takes `ratio` of the default's time."""
-    outcome = Outcome(task.recipe(point), seconds=1e-3 * ratio, default_seconds=1e-3)
+    outcome = Outcome(task.config(point), seconds=1e-3 * ratio, default_seconds=1e-3)
     return task.record(stage, outcome)
 
 

@@ -174,7 +174,7 @@ def test_logs_apply_by_variant_and_keep_one_algorithm(tmp_path, caplog):
         for point, ratio in ((other_points(v3, other)[0], 0.5), (other_points(v3, usual)[-1], 0.6))
     )
     usual_default = next(
-        p for p in v3.space.favourites if v3.space.candidates[p].algorithm == usual
+        p for p in v3.space.algorithm_defaults if v3.space.candidates[p].algorithm == usual
     )
     lowest = timed(v2, other_points(v2, usual)[0], 0.5)
     nodes = build(first, runner_up, timed(v3, usual_default, 1.0), lowest)

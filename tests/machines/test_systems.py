@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import click
 import emulation
 import numpy as np
 import pytest
@@ -220,6 +221,7 @@ def test_the_loader_on_arm_with_only_numpy_and_cffi(architecture, tmp_path):
     np.savez(tmp_path / "in.npz", **feeds)
     # Installing the packages would have linked these two into place.
     blas = ":".join(str(next(root.glob(f"usr/lib/*/{name}"))) for name in ("blas", "lapack"))
+    (tmp_path / "click").symlink_to(click.__path__[0])  # the command line needs it
     python = [qemu_program(architecture), "-L", root, "-E", f"LD_LIBRARY_PATH={blas}"]
     result = subprocess.run(
         [*python, root / "usr/bin/python3", "-B", "-c", LOADER_SCRIPT],

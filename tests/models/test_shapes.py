@@ -144,7 +144,6 @@ def test_an_edited_shape_never_reaches_a_kernel(bundle, tmp_path, role):
     for name in ("libtokens.so", "params.bin"):
         (tmp_path / name).write_bytes((bundle / name).read_bytes())
     graph = read_manifest(bundle)
-    del graph["signatures_crc32"]  # as version 0.2 wrote it
     graph["variants"][3][role][0]["shape"][0] = 77
     (tmp_path / "graph.json").write_text(json.dumps(graph))
     with pytest.raises(packager.PackagerError, match="are not those of the library"):

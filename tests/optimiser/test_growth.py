@@ -63,7 +63,9 @@ def test_the_arena_takes_linear_work():
 def test_the_traffic_of_a_wide_node_takes_linear_work():
     def lines_for(size):
         (call,) = calls_of(graphs.wide_sum(size + 1), 0)
-        return lines_run(traffic, call.node, [p.block for p in call.places], PackedWeights(0))
+        return lines_run(
+            traffic, call.node, [p.allocation for p in call.placements], PackedWeights(0)
+        )
 
     assert_linear(lines_for, 30)
 
@@ -116,10 +118,10 @@ def test_each_tensor_lies_at_the_lowest_offset_that_is_free():
         values.append(net.op("Slice", pair, net.ints(0), net.ints(net.rng.integers(1, 300))))
     calls = calls_of(net.model(values[-1]), 0)
     offsets, size = plan_arena(calls)
-    last_use = {place.block: n for n, call in enumerate(calls) for place in call.places}
+    last_use = {place.allocation: n for n, call in enumerate(calls) for place in call.placements}
     taken_until, seen = np.full(size, -1), set()
     for number, call in enumerate(calls):
-        for block in (place.block for place in call.places):
+        for block in (place.allocation for place in call.placements):
             if block.region is Region.ARENA and block not in seen:
                 seen.add(block)
                 length = aligned(block.value.type.nbytes)

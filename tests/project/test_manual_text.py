@@ -54,7 +54,14 @@ def flags_in(text):
 
 @pytest.mark.parametrize(
     "page",
-    [*PAGES, "benchmarks/README.md", "tests/README.md", "tests/helpers/cuda_driver/README.md"],
+    [
+        *PAGES,
+        "CHANGELOG.md",
+        "CONTRIBUTING.md",
+        "benchmarks/README.md",
+        "tests/README.md",
+        "tests/helpers/cuda_driver/README.md",
+    ],
 )
 def test_links_and_paths_lead_somewhere(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page)):
@@ -81,9 +88,9 @@ def test_the_readme_lists_every_page():
 
 def test_each_speedup_in_the_readme_is_in_its_models_row_of_the_performance_page():
     def rows(text):
-        """Each one's first cell in letters and digits, and the figures that are cells."""
+        """Each one's first cell in letters and digits, and its figures."""
         return [
-            (re.sub(r"[\W_]", "", name.lower()), set(re.findall(r"\| \**(\d+\.\d+)[×* ]", cells)))
+            (re.sub(r"[\W_]", "", name.lower()), set(re.findall(r"[|/] \**(\d+\.\d+)[×* ]", cells)))
             for name, cells in re.findall(r"(?m)^\| ([^|]+)(\|.*)", text)
         ]
 

@@ -86,7 +86,7 @@ def test_any_subset_of_a_log_builds_at_every_level(style, seed, tmp_path):
         timed(task, point, rng.uniform(0.3, 0.9))
         for task in tasks.values()
         for others in [other_points(task)]  # with wide vectors, a small layer has few
-        for point in [*rng.sample(others, min(2, len(others))), *task.space.favourites]
+        for point in [*rng.sample(others, min(2, len(others))), *task.space.algorithm_defaults]
     ]
     for level in LEVELS:
         kept = rng.sample(sorted(tasks), len(tasks) * 3 // 4)

@@ -1,6 +1,7 @@
 """What `packager inspect` and the tuner's table say of a log."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -36,7 +37,7 @@ def log(task, tmp_path):
         timed(task, task.default, 1),
         timed(task, best, 0.75),
         timed(task, slow, 1.5),
-        task.record(TrialStage.SEARCH, Outcome(task.recipe(hung), Status.TIMEOUT)),
+        task.record(TrialStage.SEARCH, Outcome(task.config(hung), Status.TIMEOUT)),
         timed(task, best, 0.76, TrialStage.CONFIRM),
         timed(task, best, 0.8, TrialStage.MODEL),
     ]
@@ -88,8 +89,10 @@ def test_inspect_summarises_and_plots_a_log(log, tmp_path):
     assert row in " ".join(ending.out.split())
     assert "\x1b" not in ending.out
     html = page.read_text()
-    parts = ("<svg", '"own"', '"trial"', '"failed"', "<script")
-    assert [html.count(part) for part in parts] == [2, 1, 3, 1, 0]
+    groups = re.findall(r'(?s)<g class="(default|trial|failed)">(.*?)</g>', html)
+    dots = sorted(kind for kind, body in groups for _ in range(body.count("<use")))
+    assert dots == ["default", "failed", "trial", "trial", "trial"]
+    assert (html.count("<svg"), html.count("<script")) == (2, 0)
     assert "best trial 1.33 times the default's speed; a build gets 1.25" in html
     for arguments in ([log, "--html", log], [tmp_path, "--html", page]):
         assert cli("inspect", *arguments).status == 1

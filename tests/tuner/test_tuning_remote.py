@@ -17,7 +17,7 @@ from tuning_support import lines_of, one_conv, tasks_of, tuned_nodes
 from watching import drivers, wait_until
 
 import packager
-from packager.remote.site import place_of
+from packager.remote.site import site_of
 from packager.target import resolve_variants
 from packager.topi.selection import TEMPLATES
 from packager.tune.log_file import read_log
@@ -97,7 +97,7 @@ def test_faults_on_a_board_are_logged_and_leave_nothing_running(board, tmp_path)
 
 def test_a_lost_connection_is_not_blamed_on_a_candidate(board):
     [task] = tasks_of(one_conv(kernel=1)[0])
-    with closing(RemoteRunner(place_of(None, "board"), resolve_variants("host"))) as runner:
+    with closing(RemoteRunner(site_of(None, "board"), resolve_variants("host"))) as runner:
         children = psutil.Process().children(recursive=True)
         [client] = [c for c in children if c.name() == "ssh" and c.status() != "zombie"]
         assert runner.cores
@@ -107,7 +107,7 @@ def test_a_lost_connection_is_not_blamed_on_a_candidate(board):
 
 
 def test_the_portable_target_is_tuned_for_the_level_that_runs_there():
-    site = place_of(emulation.runner("x86_64", "Nehalem"), None)
+    site = site_of(emulation.runner("x86_64", "Nehalem"), None)
     with closing(RemoteRunner(site, resolve_variants("x86-64"))) as runner:
         assert runner.target.name == "x86-64-v2"
 

@@ -127,9 +127,11 @@ def test_sound_kernels_pass_the_check_whatever_their_arguments():
     product = net.op("MatMul", a, net.op("Transpose", a, perm=[0, 2, 1]))
     tasks = tasks_of(net.model(steps, product))
     with closing(LocalRunner()) as runner:
-        outcomes = [o for _, o in runner.measure([t.job(t.space.favourites) for t in tasks])]
+        outcomes = [
+            o for _, o in runner.measure([t.job(t.space.algorithm_defaults) for t in tasks])
+        ]
     assert [outcome for outcome in outcomes if outcome.status != Status.OK] == []
-    assert {outcome.recipe.template.algorithm for outcome in outcomes} >= {
+    assert {outcome.config.template.algorithm for outcome in outcomes} >= {
         *("direct", "depthwise", "grouped", "pooling", "dense", "winograd_f4")
     }
 

@@ -31,10 +31,10 @@ from packager.tune.search import Search
 MODEL, _ = three_layers()
 
 
-def seconds_of(problem, recipe):
+def seconds_of(problem, config):
     """The template's estimate, which is wrong in a way that the knobs explain."""
-    cycles = recipe.template(problem.workload, problem.target).cycles(recipe.schedule)
-    distance = sum(abs(math.log(value / 2.2)) for value in vars(recipe.schedule).values() if value)
+    cycles = config.template(problem.workload, problem.target).cycles(config.schedule)
+    distance = sum(abs(math.log(value / 2.2)) for value in vars(config.schedule).values() if value)
     return cycles / 3e9 * math.exp(0.2 * distance)
 
 
@@ -53,12 +53,12 @@ class Formula:
     def measure(self, jobs, deadline):
         for number, job in enumerate(jobs):
             default = self.seconds(job.problem, job.problem.default)
-            for recipe in job.recipes:
+            for config in job.configs:
                 self.spend("repeat" if job.is_thorough else "trial", deadline)
-                if seconds := self.seconds(job.problem, recipe):
-                    yield number, Outcome(recipe, seconds=seconds, default_seconds=default)
+                if seconds := self.seconds(job.problem, config):
+                    yield number, Outcome(config, seconds=seconds, default_seconds=default)
                 else:
-                    yield number, Outcome(recipe, Status.CRASH, error="Illegal instruction")
+                    yield number, Outcome(config, Status.CRASH, error="Illegal instruction")
 
     def race(self, untuned, tuned, threads, deadline):
         self.spend("race", deadline)
@@ -140,8 +140,8 @@ def test_early_stopping_ends_each_task(tmp_path):
     assert list(counts.values()) == [11] * len(tasks_of(MODEL))
 
 
-def with_a_poor_default(problem, recipe):
-    return 1e-3 if recipe == problem.default else random.Random(repr(recipe)).uniform(5e-4, 2e-3)
+def with_a_poor_default(problem, config):
+    return 1e-3 if config == problem.default else random.Random(repr(config)).uniform(5e-4, 2e-3)
 
 
 class Clocked(Formula):
@@ -226,7 +226,7 @@ def test_progress_names_the_task_the_speeds_the_time_left_and_the_trials(tmp_pat
 
 
 def test_a_task_whose_candidates_all_fail_keeps_its_default_and_says_why(tmp_path):
-    runner = Formula(lambda problem, recipe: 1e-3 * (recipe == problem.default))
+    runner = Formula(lambda problem, config: 1e-3 * (config == problem.default))
     table = tune(tmp_path / "a.log", runner, trials=12)
     assert "default: every other candidate failed (crash: Illegal instruction)" in table
     for task, winner in winners(tmp_path / "a.log"):
@@ -258,7 +258,7 @@ def test_a_winner_is_kept_only_if_it_wins_in_the_whole_model(in_model, is_kept, 
 
 
 def ratios_of(task):
-    seconds = np.array([seconds_of(task.problem, task.recipe(p)) for p in range(len(task.space))])
+    seconds = np.array([seconds_of(task.problem, task.config(p)) for p in range(len(task.space))])
     return seconds / seconds[task.default]
 
 

@@ -23,7 +23,7 @@ from packager.tune.measure.operands import UNWRITTEN, Operand, with_margins
 from packager.tune.measure.programs import Loaded, Program
 from packager.tune.measure.race import race_bundles
 from packager.tune.measure.remote_memory import split_aligned
-from packager.tune.measure.runner import KernelRecipe, Problem, Race, RunError
+from packager.tune.measure.runner import KernelConfig, Problem, Race, RunError
 from packager.tune.records import Status
 
 # Bytes where the kernels run: an array, or a `RemoteBuffer`.
@@ -52,7 +52,7 @@ class _Data:
 
     inputs: list[np.ndarray]
     expected: list[np.ndarray] = field(default_factory=list)
-    allowances: list[np.ndarray] = field(default_factory=list)  # see `Operand.allowances`
+    tolerances: list[np.ndarray] = field(default_factory=list)  # see `Operand.tolerances`
     # By algorithm and argument.
     packed: dict[tuple[str, int], tuple[np.ndarray, int]] = field(default_factory=dict)
     allowed_mismatches: int | None = None
@@ -60,7 +60,7 @@ class _Data:
     @property
     def bytes(self) -> int:
         packed = (array for array, _ in self.packed.values())
-        arrays = (*self.inputs, *self.expected, *self.allowances, *packed)
+        arrays = (*self.inputs, *self.expected, *self.tolerances, *packed)
         return sum(array.nbytes for array in arrays)
 
 
@@ -123,7 +123,7 @@ class Bench(ABC, Generic[_AnyHarness]):
         if not self._data.expected:
             self._data.expected = self._run_reference(self._data.inputs)
             results = zip(self._outputs, self._data.expected, strict=True)
-            self._data.allowances = [operand.allowances(each) for operand, each in results]
+            self._data.tolerances = [operand.tolerances(each) for operand, each in results]
         self._default = self._harness.load(default, problem.threads)
         self._default_weights = self._place_weights(problem.default, self._default_region)
         self._own_weights: WeightCopies | None = None
@@ -133,17 +133,17 @@ class Bench(ABC, Generic[_AnyHarness]):
         return time.monotonic() - start
 
     def measure(
-        self, recipe: KernelRecipe, program: Program, is_thorough: bool
+        self, config: KernelConfig, program: Program, is_thorough: bool
     ) -> tuple[float, float]:
         """The candidate's seconds and the default's."""
-        if self._own_weights is None or self._own_weights.algorithm != recipe.template.algorithm:
-            self._own_weights = self._place_weights(recipe, self._own_region)
+        if self._own_weights is None or self._own_weights.algorithm != config.template.algorithm:
+            self._own_weights = self._place_weights(config, self._own_region)
         kernel = self._harness.load(program, self._problem.threads)
         self._check(kernel, self._own_weights)
         pairs = self._sample(kernel, self._own_weights, _THOROUGH if is_thorough else _QUICK)
         self._harness.rest()
         default = statistics.median(default for _, default in pairs)
-        return default * (1 if recipe == self._problem.default else _ratio(pairs)), default
+        return default * (1 if config == self._problem.default else _ratio(pairs)), default
 
     @abstractmethod
     def _pair_timer(self, kernel: Loaded, weights: WeightCopies) -> PairTimer: ...
@@ -174,13 +174,13 @@ class Bench(ABC, Generic[_AnyHarness]):
             if not operand.is_constant:
                 memory[:] = content
 
-    def _place_weights(self, recipe: KernelRecipe, region: Any) -> WeightCopies:
+    def _place_weights(self, config: KernelConfig, region: Any) -> WeightCopies:
         constants: dict[int, tuple[_Memory, int]] = {
             number: (self._data.inputs[number], operand.start)
             for number, operand in enumerate(self._inputs)
             if operand.is_constant
         }
-        constants |= {number: self._packed(recipe, number) for number in self._problem.packed}
+        constants |= {number: self._packed(config, number) for number in self._problem.packed}
         sizes = [content.size for content, _ in constants.values()]
         size = max(1, sum(map(aligned, sizes)))
         room = min(self._problem.footprint // 2, _MAX_COPIED_BYTES)
@@ -199,12 +199,12 @@ class Bench(ABC, Generic[_AnyHarness]):
                     constants[number] = memory, start
                 starts[number] = memory[start:]
             arguments.append(self._harness.arguments(starts))
-        return WeightCopies(recipe.template.algorithm, arguments, size)
+        return WeightCopies(config.template.algorithm, arguments, size)
 
-    def _packed(self, recipe: KernelRecipe, number: int) -> tuple[np.ndarray, int]:
-        key = (recipe.template.algorithm, number)
+    def _packed(self, config: KernelConfig, number: int) -> tuple[np.ndarray, int]:
+        key = (config.template.algorithm, number)
         if key not in self._data.packed:
-            template = recipe.template(self._problem.workload, self._problem.target)
+            template = config.template(self._problem.workload, self._problem.target)
             weights = self._inputs[number].tensor(self._data.inputs[number])
             self._data.packed[key] = with_margins(template.pack_argument(number, weights))
         return self._data.packed[key]
@@ -230,7 +230,7 @@ class Bench(ABC, Generic[_AnyHarness]):
 
     def _mismatches(self, outputs: Sequence[np.ndarray]) -> int:
         results = zip(
-            self._outputs, outputs, self._data.expected, self._data.allowances, strict=True
+            self._outputs, outputs, self._data.expected, self._data.tolerances, strict=True
         )
         return sum(operand.mismatches(*arrays) for operand, *arrays in results)
 

@@ -63,27 +63,27 @@ class ChildRunner(ABC):
     def _measure(self, job: Job, deadline: Deadline) -> Iterator[Outcome]:
         problem = job.problem
         self._programs = self._programs or Programs(self.compilers)
-        programs = self._programs.compile(problem, [None, problem.default, *job.recipes], deadline)
+        programs = self._programs.compile(problem, [None, problem.default, *job.configs], deadline)
         known = programs[None], programs[problem.default]
         limit = None  # None until the child has the problem
         # Candidates of one algorithm share their packed weights.
-        algorithms = [recipe.template for recipe in job.recipes]
-        for recipe in sorted(job.recipes, key=lambda recipe: algorithms.index(recipe.template)):
+        algorithms = [config.template for config in job.configs]
+        for config in sorted(job.configs, key=lambda config: algorithms.index(config.template)):
             try:
                 limit = limit or self._prepare(problem, *known, deadline)
             except RunError as error:
                 yield Outcome(problem.default, error.args[0], error=error.args[1])
                 return
             try:
-                request = (recipe, _compiled(programs[recipe]), job.is_thorough)
+                request = (config, _compiled(programs[config]), job.is_thorough)
                 seconds, default = self._bench.call(
                     "measure", *request, limit=limit, deadline=deadline
                 )
             except RunError as error:
                 limit = None
-                yield Outcome(recipe, error.args[0], error=error.args[1])
+                yield Outcome(config, error.args[0], error=error.args[1])
             else:
-                yield Outcome(recipe, seconds=seconds, default_seconds=default)
+                yield Outcome(config, seconds=seconds, default_seconds=default)
 
     def _prepare(
         self,

@@ -53,7 +53,7 @@ class Operand:
         factors = 1 + 0.2 * self._accuracy.tolerance * rng.uniform(-1, 1, values.size)
         return np.asarray(values * factors).astype(self.dtype.numpy).view(np.uint8)
 
-    def allowances(self, expected: np.ndarray) -> np.ndarray:
+    def tolerances(self, expected: np.ndarray) -> np.ndarray:
         """Each element's absolute tolerance, by the rule of `packager verify`."""
         allowed = np.zeros(self.bytes // self.dtype.size, self.dtype.arithmetic.numpy)
         if self.dtype.is_float:
@@ -65,14 +65,14 @@ class Operand:
             view[...] = self._accuracy.tolerance * scales
         return allowed
 
-    def mismatches(self, actual: np.ndarray, expected: np.ndarray, allowances: np.ndarray) -> int:
+    def mismatches(self, actual: np.ndarray, expected: np.ndarray, tolerances: np.ndarray) -> int:
         """How many elements differ, counting the margins and the gaps between strides."""
         ours, theirs = (memory.view(self.dtype.numpy) for memory in (actual, expected))
         if not self.dtype.is_float:
             return int(np.count_nonzero(ours != theirs))
         ours, theirs = (a.astype(self.dtype.arithmetic.numpy, copy=False) for a in (ours, theirs))
         with np.errstate(all="ignore"):
-            suspects = np.flatnonzero(~(np.abs(ours - theirs) <= allowances))
+            suspects = np.flatnonzero(~(np.abs(ours - theirs) <= tolerances))
         ours, theirs = ours[suspects], theirs[suspects]
         return int(np.count_nonzero((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))))
 

@@ -20,7 +20,7 @@ from packager.topi.workload import Workload
 from packager.tune.measure.budget import Deadline
 from packager.tune.measure.child import Child
 from packager.tune.measure.operands import Operand
-from packager.tune.measure.runner import KernelRecipe, Problem, RunError
+from packager.tune.measure.runner import KernelConfig, Problem, RunError
 from packager.tune.records import Status
 
 SYMBOL = "candidate"
@@ -29,7 +29,7 @@ _MAX_WORKERS = 8
 _COMPILE_SECONDS = 120
 _MAX_CACHED = 4096  # programs, of a few kB each
 
-_CompileKey: TypeAlias = tuple[Workload, Target, KernelRecipe | None]
+_CompileKey: TypeAlias = tuple[Workload, Target, KernelConfig | None]
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,10 @@ class _KernelCompiler:
     def __init__(self) -> None:
         self._compiler = cache(Compiler)  # its worker ends when this process closes the pipe
 
-    def compile(self, workload: Workload, target: Target, recipe: KernelRecipe | None) -> Program:
+    def compile(self, workload: Workload, target: Target, config: KernelConfig | None) -> Program:
         choice = Choice(workload)
-        if recipe:
-            choice = Choice(workload, recipe.template(workload, target), recipe.schedule)
+        if config:
+            choice = Choice(workload, config.template(workload, target), config.schedule)
         try:
             if target.gpu:
                 code = gpu_code(choice, target, SYMBOL, _unaligned_arguments(workload))
@@ -88,13 +88,13 @@ class Programs:
         self._cache: dict[_CompileKey, Program] = {}
 
     def compile(
-        self, problem: Problem, recipes: Iterable[KernelRecipe | None], deadline: Deadline
-    ) -> dict[KernelRecipe | None, Program | RunError]:
-        """The recipe None is the generic tier's kernel. Returns once every worker is idle."""
+        self, problem: Problem, configs: Iterable[KernelConfig | None], deadline: Deadline
+    ) -> dict[KernelConfig | None, Program | RunError]:
+        """The config None is the generic tier's kernel. Returns once every worker is idle."""
         if len(self._cache) > _MAX_CACHED:
             self._cache.clear()
-        distinct = list(dict.fromkeys(recipes))
-        keys = [(problem.workload, problem.target, recipe) for recipe in distinct]
+        distinct = list(dict.fromkeys(configs))
+        keys = [(problem.workload, problem.target, config) for config in distinct]
         programs = self._threads.map(lambda key: self._compile(key, deadline), keys)
         return dict(zip(distinct, programs, strict=True))
 

@@ -22,7 +22,7 @@ from packager.tune.measure.cpu_bench import CpuBench
 from packager.tune.measure.programs import Program
 from packager.tune.measure.race import race_bundles
 from packager.tune.measure.remote_harness import RemoteHarness
-from packager.tune.measure.runner import KernelRecipe, Problem, Race, RunError
+from packager.tune.measure.runner import KernelConfig, Problem, Race, RunError
 from packager.tune.records import Status
 
 _ASK_SECONDS = 120
@@ -52,10 +52,10 @@ class _RemoteBench(CpuBench):
             return super().prepare(problem, reference, default)
 
     def measure(
-        self, recipe: KernelRecipe, program: Program, is_thorough: bool
+        self, config: KernelConfig, program: Program, is_thorough: bool
     ) -> tuple[float, float]:
         with _crash_as_outcome():
-            return super().measure(recipe, program, is_thorough)
+            return super().measure(config, program, is_thorough)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from packager.tune.records import Status
 
 
 @dataclass(frozen=True)
-class KernelRecipe:
+class KernelConfig:
     """How to write one candidate's kernel."""
 
     template: type[Template[Any]]
@@ -31,19 +31,19 @@ class Problem:
     threads: int
     packed: tuple[int, ...]  # the arguments that the template packs
     footprint: int  # bytes that the model touches between two calls of this kernel
-    default: KernelRecipe
+    default: KernelConfig
 
 
 @dataclass(frozen=True)
 class Job:
     problem: Problem
-    recipes: tuple[KernelRecipe, ...]
+    configs: tuple[KernelConfig, ...]
     is_thorough: bool = False  # take several times as many samples
 
 
 @dataclass(frozen=True)
 class Outcome:
-    recipe: KernelRecipe
+    config: KernelConfig
     status: Status = Status.OK
     seconds: float | None = None
     default_seconds: float | None = None
@@ -76,7 +76,7 @@ class Runner(Protocol):
         """How many jobs can run at once."""
 
     def measure(self, jobs: Sequence[Job], deadline: Deadline) -> Generator[tuple[int, Outcome]]:
-        """Compile, check and time each recipe. Yields the job's number with each outcome.
+        """Compile, check and time each config. Yields the job's number with each outcome.
 
         If the default fails, nothing can be compared with it: that outcome is its job's last.
         """

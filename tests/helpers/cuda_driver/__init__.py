@@ -3,7 +3,6 @@
 c/ is the driver API and the block scheduler; ptx/ translates PTX. README.md says what it checks.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -18,6 +17,7 @@ from importlib import metadata
 from pathlib import Path
 
 import ziglang
+from filelock import FileLock
 from llvmlite import binding as llvm
 from paths import ROOT
 
@@ -40,8 +40,7 @@ def built(architecture=None):
         digest.update(path.read_bytes())
     folder = BUILDS / f"{architecture}-{digest.hexdigest()[:16]}"
     BUILDS.mkdir(parents=True, exist_ok=True)
-    with (BUILDS / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(BUILDS / "lock"):
         if not (folder / LIBRARY).exists():
             _build(folder, architecture)
     return folder
