@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Mapping
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
@@ -14,7 +15,7 @@ from packager.commands.console.terminal import plural
 
 _TICKS = (0.25, 0.5, 0.7, 1, 1.4, 2, 3, 4, 6, 8)
 _WIN, _LOSS, _INK = "#5b9bd5", "#e8803a", "#222"
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 8}
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 8}
 
 
 def chart(groups: Mapping[str, Races], setting: str) -> str:

@@ -64,6 +64,17 @@ def test_tune_then_build(tmp_path):
     assert not own_children()
 
 
+def test_a_stem_that_was_split_into_phases_is_tuned(tmp_path):
+    net = Net()
+    y = net.conv(
+        net.input("x", net.randn(1, 3, 32, 32)), 3, 32, [7, 7], strides=[2, 2], pads=[3] * 4
+    )
+    packager.autotune(net.model(y), tmp_path / "a.log", cost_model="random", threads=1, trials=2)
+
+    lines = lines_of(tmp_path / "a.log", "search")
+    assert [(line["algorithm"][:8], line["status"]) for line in lines] == [("winograd", "ok")] * 2
+
+
 def test_faults_are_logged_as_such_and_the_search_goes_on(tmp_path):
     model, feeds = one_conv(kernel=1)
     log = tmp_path / "a.log"

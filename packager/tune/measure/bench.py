@@ -16,8 +16,10 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from packager.kernel import expr as e
 from packager.plan.arena import aligned
 from packager.support.tolerance import SINGLE, Accuracy
+from packager.topi.operators.convolution import is_phase_tap
 from packager.topi.workload import Workload
 from packager.tune.measure.operands import UNWRITTEN, Operand, with_margins
 from packager.tune.measure.programs import Loaded, Program
@@ -159,6 +161,11 @@ class Bench(ABC, Generic[_AnyHarness]):
             rng = np.random.default_rng(0)
             inputs = enumerate(self._inputs)
             data = _Data([each.random(rng, is_weight=n in problem.packed) for n, each in inputs])
+            if (anchor := problem.workload.anchor) and (
+                taps := dict(anchor.attrs).get("phase_taps")
+            ):
+                number = anchor.inputs[1] or 0
+                _zero_added_taps(self._inputs[number].tensor(data.inputs[number]), taps)
         self._cache[problem] = data
         return data
 
@@ -262,3 +269,10 @@ class Bench(ABC, Generic[_AnyHarness]):
 
 def _ratio(pairs: Sequence[tuple[float, float]]) -> float:
     return statistics.median(own / default for own, default in pairs)
+
+
+def _zero_added_taps(weights: np.ndarray, phase_taps: Sequence[int]) -> None:
+    """As they are in a convolution that was split into phases, whose templates rely on it."""
+    for channel, *tap in np.ndindex(weights.shape[1:]):
+        if not is_phase_tap(phase_taps, e.index(channel), tap).payload:
+            weights[:, channel, *tap] = 0
