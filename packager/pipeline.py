@@ -92,11 +92,11 @@ def compile_model(provenance: Provenance, destination: Destination, progress: Pr
 
 @_explain_lack_of_memory()
 def lower_shapes(
-    source: Source, dim: Mapping[str, int | Sequence[int]], options: LoweringOptions
+    source: Source, dim: Mapping[str, int | str | Sequence[int]], options: LoweringOptions
 ) -> list[Lowered]:
     """Lower the model once for each combination of the sizes in `dim`."""
     combinations, pool = each_combination(dim), WeightPool()
-    shapes: dict[tuple[tuple[int, ...], ...], Lowered] = {}
+    shapes: dict[str, Lowered] = {}
     for number, sizes in enumerate(combinations):
         own = replace(options, bindings=replace(options.bindings, dim=sizes))
         if len(combinations) > 1:
@@ -107,7 +107,7 @@ def lower_shapes(
             if len(combinations) == 1:
                 raise
             raise PackagerError(f"with {describe_dim(sizes)}, {error}") from None
-        twin = shapes.setdefault(tuple(value.shape for value in lowered.graph.inputs), lowered)
+        twin = shapes.setdefault(str([value.shape for value in lowered.graph.inputs]), lowered)
         if twin is not lowered:
             raise PackagerError(
                 f"{describe_dim(twin.dim)} and {describe_dim(sizes)} give the inputs the same "
@@ -129,7 +129,8 @@ def lower(model: PathLike | onnx.ModelProto | Source, options: LoweringOptions) 
         options.dump.graph(number, stage, graph)
     constants = {value.name: value.data.tolist() for value in fixed if value.data is not None}
     calls = plan_calls(graph, share=options.opt_level > 0)
-    return Lowered(graph, calls, constants, options.bindings.dim, source.metadata)
+    dim = {name: size for name, size in options.bindings.dim.items() if not isinstance(size, str)}
+    return Lowered(graph, calls, constants, dim, source.metadata)
 
 
 def emit(

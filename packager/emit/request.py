@@ -25,8 +25,8 @@ class Flags:
     precision: str
     opt_level: int
     name: str
-    input_shapes: Mapping[str, Sequence[int]]
-    dim: Mapping[str, int | Sequence[int]]
+    input_shapes: Mapping[str, Sequence[int | str]]
+    dim: Mapping[str, int | str | Sequence[int]]
     const: Mapping[str, ArrayLike]
     input_names: Sequence[str]
     output_names: Sequence[str]

@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from packager.import_.size_arithmetic import MAX_ELEMENTS, evaluate_sizes
 from packager.import_.tensors import check_size
-from packager.ir.graph import Node, TensorType, Value
+from packager.ir import sizes
+from packager.ir.dtype import DType
+from packager.ir.graph import SIZES, Node, TensorType, Value
 from packager.ir.limits import NODES
 from packager.kernel import expr as e
 from packager.kernel.llvm.execute import local_kernel
@@ -30,6 +33,8 @@ class GraphBuilder:
         self._producers: dict[Value, Node] = {}
         self._types: dict[Hashable, tuple[TensorType, ...]] = {}
         self._from_constants: set[Value] = set()
+        self._from_sizes: set[Value] = set()  # and constants, but no input's elements
+        self._sizes: dict[Value, np.ndarray] = {}
         self._evaluated: dict[Value, np.ndarray | None] = {}
 
     def add(
@@ -48,18 +53,61 @@ class GraphBuilder:
             self._types[key] = _checked_types(node, count)
         types = self._types[key]
         node = replace(node, outputs=tuple(map(Value, output_names, types)))
+        if not any(map(self.depends_on_data, node.operands)):
+            if not node.is_ranged and self._from_sizes.isdisjoint(node.operands):
+                self._from_constants.update(node.outputs)
+            elif resolved := self._resolve_sizes(node):
+                return resolved
+            else:
+                self._from_sizes.update(node.outputs)
+        return self._append(node)
+
+    def _append(self, node: Node) -> tuple[Value, ...]:
         self.nodes.append(node)
         self._producers.update(dict.fromkeys(node.outputs, node))
-        if all(map(self.is_constant, node.operands)):
-            self._from_constants.update(node.outputs)
         return node.outputs
+
+    def _resolve_sizes(self, node: Node) -> tuple[Value, ...]:
+        """Outputs that need no such node, as it is arithmetic on sizes. Empty if there are none."""
+        shapes = [value.shape for value in (*node.operands, *node.outputs)]
+        if sizes.is_ranged(shapes) or any(v.type.size > MAX_ELEMENTS for v in node.outputs):
+            return ()
+        results = evaluate_sizes(node, [value and self.contents(value) for value in node.inputs])
+        if results is None:
+            return ()
+        if any(
+            value.dtype.is_float for value in node.outputs
+        ):  # a run must round as the model does
+            self._sizes.update(zip(node.outputs, results, strict=True))
+            return ()
+        pairs = zip(node.outputs, results, strict=True)
+        return tuple(self.of_sizes(value.name, data, value.dtype) for value, data in pairs)
+
+    def of_sizes(self, name: str, elements: Any, dtype: DType) -> Value:
+        """An integer tensor, which is a constant if none of the sizes is ranged."""
+        data = np.array(elements, object)
+        if not sizes.is_ranged(values := tuple(data.flat)):
+            return Value.constant(name, data.astype(dtype.numpy))
+        value = Value(name, TensorType(dtype, data.shape))
+        self._sizes[value] = data
+        self._from_sizes.add(value)
+        attrs = {"values": values, "shape": data.shape, "to": dtype.value}
+        return self._append(Node(SIZES, name, (), (value,), attrs))[0]
+
+    def contents(self, value: Value) -> np.ndarray | None:
+        """As `evaluate`, and as an array of objects for a small tensor of ranged sizes."""
+        return self._sizes[value] if value in self._sizes else self.evaluate(value)
+
+    def depends_on_data(self, value: Value) -> bool:
+        return not self.is_constant(value) and value not in self._from_sizes
 
     def make_room(self, count: int) -> None:
         NODES.check(len(self.nodes) + count, "the model expands to {} nodes or more")
 
     def is_constant(self, value: Value) -> bool:
         """Whether it is the same in every run."""
-        return value.data is not None or value in self._from_constants or not value.type.size
+        is_empty = not value.type.size and not sizes.is_ranged(value.shape)
+        return value.data is not None or value in self._from_constants or is_empty
 
     def evaluate(self, root: Value) -> np.ndarray | None:
         """The value's contents, or None if they are known only at run time.
@@ -97,7 +145,7 @@ class GraphBuilder:
         seen, pending = {root: None}, [root]
         while pending:
             if node := self._producers.get(pending.pop()):
-                fresh = [v for v in node.operands if v not in seen and not self.is_constant(v)]
+                fresh = [v for v in node.operands if v not in seen and self.depends_on_data(v)]
                 seen.update(dict.fromkeys(fresh))
                 pending += fresh
         return [value.name for value in seen if value not in self._producers]

@@ -7,6 +7,7 @@ A handler takes the `OperatorCall` and the node's checked inputs, and returns it
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,10 +21,12 @@ from numpy.typing import ArrayLike
 from packager.import_.bodies import Body
 from packager.import_.builder import GraphBuilder
 from packager.import_.refusals import listed
+from packager.import_.size_arithmetic import as_number
 from packager.import_.tensors import read_tensor
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
 from packager.ir.limits import FOLDED, FOLDING_WORK, LIST
+from packager.ir.sizes import equal, upper
 from packager.topi.tensor import OperatorError, require
 
 Tensors: TypeAlias = tuple[Value, ...]  # an ONNX sequence
@@ -62,6 +65,9 @@ class OperatorCall:
     def constant(self, data: ArrayLike, dtype: DType | None = None) -> Value:
         return Value.constant(self.outputs[0], np.asarray(data, dtype and dtype.numpy))
 
+    def sizes(self, elements: object) -> Value:
+        return self.builder.of_sizes(self.outputs[0], elements, DType.INT64)
+
     def stored(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> np.ndarray:
         return read_tensor(tensor, self.model, self.builder.budget)
 
@@ -74,13 +80,18 @@ class OperatorCall:
 
     def number(self, value: Value, what: str) -> Any:
         require(value.type.size == 1, f"its {what} is {value.type}, not a single number")
-        return self.known(value, what).item()
+        return self.numbers(value, what)[0]
 
     def numbers(self, value: Value, what: str) -> tuple[Any, ...]:
         """Exporters, and ONNX's own function bodies, give a scalar for a list of one."""
-        require(sum(n > 1 for n in value.shape) <= 1, f"its {what} is {value.type}, not a list")
+        require(
+            sum(upper(n) > 1 for n in value.shape) <= 1, f"its {what} is {value.type}, not a list"
+        )
         LIST.check(value.type.size, f"its {what} has {{}} entries")
-        return tuple(self.known(value, what).reshape(-1).tolist())
+        data = self.builder.contents(value)
+        return tuple(
+            map(as_number, (self.known(value, what) if data is None else data).ravel().tolist())
+        )
 
     def way_to_fix(self, value: Value) -> str:
         """How the user can make a value known at build time."""
@@ -88,6 +99,11 @@ class OperatorCall:
             return (
                 f", but it is past the limit on {FOLDED.name} ({FOLDED}) or on "
                 f"{FOLDING_WORK.name} ({FOLDING_WORK})\n  {FOLDED.way_out}"
+            )
+        if not self.builder.depends_on_data(value):
+            return (
+                ", or be plain arithmetic on sizes\n"
+                "  give the dimensions that it comes from one size or a list of sizes"
             )
         sources = self.builder.sources(value)
         return (
@@ -106,12 +122,11 @@ class OperatorCall:
         self.builder.make_room(parts)
 
     def split(self, x: Value, axis: int, lengths: Sequence[int]) -> Tensors:
-        require(
-            sum(lengths) == x.shape[axis] and min(lengths, default=0) >= 0,
-            f"axis {axis} of {x.type} cannot be split into {list(lengths)}",
-        )
+        misfit = f"axis {axis} of {x.type} cannot be split into {list(lengths)}"
+        for holds in (equal(sum(lengths), x.shape[axis]), *(length >= 0 for length in lengths)):
+            require(holds, misfit)
         self.make_room(len(lengths))
-        ends = np.cumsum(lengths).tolist()
+        ends = itertools.accumulate(lengths)
         return tuple(
             self.emit("Slice", x, starts=(end - length,), ends=(end,), axes=(axis,))
             for end, length in zip(ends, lengths, strict=True)

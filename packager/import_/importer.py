@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,9 +16,11 @@ from packager.import_.cuts import check_tensor_names, cut_at_inputs
 from packager.import_.divergences import divergences
 from packager.import_.inputs import Bindings, bind_inputs
 from packager.import_.model_file import check_model
+from packager.import_.ranges import Ranges
 from packager.import_.refusals import Cause, Refused, causes, refusal_text
 from packager.import_.source import Source
 from packager.import_.walker import Slot, Walker
+from packager.ir import sizes
 from packager.ir.graph import Graph, Value
 from packager.ir.limits import CONSTANT, CONSTANTS, MOST_GROWTH, PORT
 from packager.support.notices import logger
@@ -29,6 +32,7 @@ class Attempt:
     graph: Graph  # less what was refused
     fixed: list[Value]
     causes: list[Cause]
+    notes: Sequence[str] = ()
 
 
 def import_model(source: Source, bindings: Bindings) -> tuple[Graph, list[Value]]:
@@ -36,7 +40,7 @@ def import_model(source: Source, bindings: Bindings) -> tuple[Graph, list[Value]
     attempt = attempt_import(source.take(), source.path, bindings)
     if attempt.causes:
         raise PackagerError(refusal_text(attempt.causes))
-    for warning in divergences(attempt.graph):
+    for warning in (*attempt.notes, *divergences(attempt.graph)):
         if warning not in source.warnings:
             source.warnings.add(warning)
             logger.warning("%s", warning)
@@ -56,14 +60,22 @@ def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings
         model = copy.deepcopy(model)  # it may be the caller's, or be imported again
         bindings = cut_at_inputs(model, bindings)
     body = graph_body(model.graph, bindings.output_names)
-    inputs = bind_inputs(model.graph, bindings)
-    walker = Walker(model, path)
-    outputs = dict(map(_output, body.outputs, walker.walk(body, inputs)))
+    ranges = Ranges()
+    while True:
+        with sizes.collect_requirements() as requirements:
+            inputs = bind_inputs(model.graph, bindings, ranges)
+            walker = Walker(model, path)
+            outputs = dict(map(_output, body.outputs, walker.walk(body, inputs)))
+        if not ranges.narrow(requirements):
+            break
+        del inputs, walker, outputs  # with the weights, which the next attempt reads again
     bound = [value for value in inputs.values() if isinstance(value, Value)]
     graph = Graph(
         tuple(value for value in bound if value.data is None),
         {name: value for name, value in outputs.items() if isinstance(value, Value)},
         (),
+        tuple(ranges.dimensions),
+        tuple({each.condition: each for each in reversed(requirements)}.values())[::-1],
     ).rewritten(walker.builder.nodes)
     found = causes([x for x in (*inputs.values(), *outputs.values()) if isinstance(x, Refused)])
     _check_sizes(graph, walker.builder)
@@ -72,9 +84,8 @@ def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings
             check_constants(node, walker.builder.evaluate, walker.builder.budget)
         except PackagerError as error:
             found.append(str(error))
-    return Attempt(
-        graph, [value for value in bound if value.data is not None], [*dict.fromkeys(found)]
-    )
+    fixed = [value for value in bound if value.data is not None]
+    return Attempt(graph, fixed, [*dict.fromkeys(found)], ranges.notes())
 
 
 def _check_sizes(graph: Graph, builder: GraphBuilder) -> None:
@@ -83,7 +94,7 @@ def _check_sizes(graph: Graph, builder: GraphBuilder) -> None:
     for node in graph.nodes:
         size = sum(value.type.nbytes for value in node.outputs)
         # Weights may grow by as much as dequantising them takes.
-        if size > MOST_GROWTH * builder.budget.stored_bytes and builder.is_constant(node.output):
+        if builder.is_constant(node.output) and size > MOST_GROWTH * builder.budget.stored_bytes:
             label = f"node {node.name!r}"  # its operator may no longer be the model's
             CONSTANT.check(size, f"{label} computes a constant of {{}}")
             if size > sum(value.type.nbytes for value in set(node.operands)):

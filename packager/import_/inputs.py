@@ -1,4 +1,4 @@
-"""Gives each of the model's inputs a fixed shape, or a fixed value."""
+"""Gives each of the model's inputs a shape, fixed or ranged, or a fixed value."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from numpy.typing import ArrayLike
 
 from packager.errors import PackagerError, escape, quote
 from packager.import_.bodies import weights_of
+from packager.import_.ranges import Ranges, parse_range, size_from_text
 from packager.import_.refusals import OpenShape, Refused, listed
 from packager.import_.tensors import check_size, element_type
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType, Value
 from packager.ir.limits import PORT, SHAPES, TABLE
+from packager.ir.sizes import demand, is_ranged
 
 Shape: TypeAlias = tuple[int | str, ...]
 UNNAMED = "?"
@@ -28,25 +30,29 @@ UNNAMED = "?"
 
 @dataclass(frozen=True)
 class Bindings:
-    """What the user fixed, by the flags of the same names."""
+    """What the user gave, by the flags of the same names. A size that is text is a range."""
 
-    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    dim: Mapping[str, int] = field(default_factory=dict)
+    input_shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    dim: Mapping[str, int | str] = field(default_factory=dict)
     const: Mapping[str, ArrayLike] = field(default_factory=dict)
     output_names: Sequence[str] = ()
     input_names: Sequence[str] = ()
 
 
-def each_combination(dim: Mapping[str, int | Sequence[int]]) -> list[dict[str, int]]:
-    """A size for every dimension, in all ways. The last dimension changes fastest."""
-    choices = []
+def each_combination(dim: Mapping[str, int | str | Sequence[int]]) -> list[dict[str, int | str]]:
+    """A size or a range for every dimension, in all ways. The last dimension changes fastest."""
+    choices: list[Collection[int | str]] = []
     for name, given in dim.items():
+        if isinstance(given, str):
+            choices.append([given])
+            continue
         is_list = isinstance(given, list | tuple | range) or np.ndim(given) > 0
         each: Any = given if is_list else [given]
         SHAPES.check(len(sizes := list(each[: SHAPES.most + 1])), "--dim gives {} sizes or more")
         if not sizes or not all(map(is_size, sizes)):
             raise PackagerError(
-                f"--dim gives {name!r} the size {given!r}\n  give a whole number, or a list of them"
+                f"--dim gives {name!r} the size {given!r}\n  "
+                "give a whole number, a list of them, or a range such as '1..512'"
             )
         choices.append(dict.fromkeys(map(int, sizes)))
     SHAPES.check(math.prod(map(len, choices)), "--dim gives {} combinations of sizes")
@@ -77,7 +83,9 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [info for info in graph.input if info.name not in weights]
 
 
-def bind_inputs(graph: onnx.GraphProto, bindings: Bindings) -> dict[str, Value | Refused]:
+def bind_inputs(
+    graph: onnx.GraphProto, bindings: Bindings, ranges: Ranges
+) -> dict[str, Value | Refused]:
     """The inputs by name. `--const` can also replace a weight that is listed among them."""
     fed = {info.name for info in fed_inputs(graph)}
     infos = [info for info in graph.input if info.name in fed or info.name in bindings.const]
@@ -87,7 +95,7 @@ def bind_inputs(graph: onnx.GraphProto, bindings: Bindings) -> dict[str, Value |
     _refuse_unknown("--input-shapes", "input", bindings.input_shapes, names)
     _refuse_unknown("--const", "input", bindings.const, names)
     _refuse_unknown("--dim", "open dimension", bindings.dim, dimension_names([*declared.values()]))
-    shapes = _shapes(declared, bindings)
+    shapes = _shapes(declared, bindings, ranges)
     is_fixed = {name: _is_fixed(shape) for name, shape in shapes.items()}
     unfixed = Refused(None if all(is_fixed.values()) else _open_shapes(shapes))
     inputs: dict[str, Value | Refused] = {}
@@ -101,11 +109,17 @@ def bind_inputs(graph: onnx.GraphProto, bindings: Bindings) -> dict[str, Value |
         if not is_fixed[name]:
             inputs[name] = unfixed
             continue
-        type_ = TensorType(dtype, tuple(map(int, shape or ())))
+        type_ = TensorType(dtype, tuple(size for size in shape or () if not isinstance(size, str)))
         check_size(type_, f"input {name!r}")
         PORT.check(type_.nbytes, f"input {name!r} is {type_}, which takes {{}}")
         is_const = name in bindings.const
         inputs[name] = Value(name, type_, _constant(name, type_, bindings) if is_const else None)
+    for dimension in ranges.dimensions:
+        if not any(dimension.size in (shape or ()) for shape in shapes.values()):
+            raise PackagerError(
+                f"no input has an axis of the size {quote(dimension.name)}, so a run could not "
+                "tell it\n  give it one size, or give the range to the axes that depend on it"
+            )
     return inputs
 
 
@@ -152,36 +166,70 @@ def _text(shape: Sequence[object]) -> str:
     return escape(f"[{', '.join(map(str, shape))}]")
 
 
-def _shapes(declared: Mapping[str, Shape | None], bindings: Bindings) -> dict[str, Shape | None]:
-    shapes = {name: _filled(shape, bindings.dim) for name, shape in declared.items()}
-    given = {name: _given_shape(name, s, shapes[name]) for name, s in bindings.input_shapes.items()}
+def _shapes(
+    declared: Mapping[str, Shape | None], bindings: Bindings, ranges: Ranges
+) -> dict[str, Shape | None]:
+    def resolved(name: str, size: int | str, subject: str) -> int:
+        return ranges.size_of(name, parse_range(size, subject)) if isinstance(size, str) else size
+
+    # In the model's order, whatever that of the flags.
+    names = (name for name in dimension_names([*declared.values()]) if name in bindings.dim)
+    dim = {name: resolved(name, bindings.dim[name], f"--dim gives {name!r}") for name in names}
+    shapes = {name: _filled(shape, dim) for name, shape in declared.items()}
+    given: dict[str, tuple[int, ...]] = {}
+    for name in filter(bindings.input_shapes.__contains__, declared):
+        sizes: Shape = _given_shape(name, bindings.input_shapes[name], shapes[name])
+        axes = shapes[name] or [UNNAMED] * len(sizes)
+        given[name] = tuple(
+            resolved(
+                d if isinstance(d, str) and d != UNNAMED else f"{name}[{axis}]",
+                size,
+                f"--input-shapes gives {name!r}",
+            )
+            for axis, (d, size) in enumerate(zip(axes, sizes, strict=True))
+        )
     for name, value in bindings.const.items():
         own, shape = _array(name, value).shape, shapes[name]
         if name not in given and not _is_fixed(shape) and _fits(own, shape):
             given[name] = own
     # A dimension that one input's shape fixes is fixed in the others that name it.
     implied = defaultdict(set)
-    for name, sizes in given.items():
-        for dimension, size in zip(shapes[name] or (), sizes, strict=False):
+    for name, shape in given.items():
+        for dimension, size in zip(shapes[name] or (), shape, strict=False):
             if isinstance(dimension, str) and dimension != UNNAMED:
                 implied[dimension].add(size)
-    agreed = {dimension: min(sizes) for dimension, sizes in implied.items() if len(sizes) == 1}
+    agreed = dim | {
+        dimension: sizes.pop() for dimension, sizes in implied.items() if len(sizes) == 1
+    }
     return {name: given.get(name, _filled(shape, agreed)) for name, shape in shapes.items()}
 
 
 def _filled(shape: Shape | None, sizes: Mapping[str, int]) -> Shape | None:
-    return shape and tuple(int(sizes[d]) if isinstance(d, str) and d in sizes else d for d in shape)
+    """An exporter may name a dimension by others, as in `past_length + length`."""
+
+    def filled(name: str) -> int | str:
+        size = (
+            sizes[name]
+            if name in sizes
+            else None
+            if name.isdecimal()
+            else size_from_text(name, sizes)
+        )
+        return name if size is None or not demand(size >= 0, f"{quote(name)} is negative") else size
+
+    return shape and tuple(filled(d) if isinstance(d, str) else d for d in shape)
 
 
-def _fits(sizes: Sequence[int], shape: Shape | None) -> bool:
+def _fits(sizes: Sequence[int | str], shape: Shape | None) -> bool:
     return shape is None or (
         len(sizes) == len(shape)
         and all(isinstance(d, str) or d == size for d, size in zip(shape, sizes, strict=True))
     )
 
 
-def _given_shape(name: str, sizes: Sequence[int], shape: Shape | None) -> tuple[int, ...]:
-    if not isinstance(sizes, Collection) or not all(map(is_size, sizes)):
+def _given_shape(name: str, sizes: Sequence[int | str], shape: Shape | None) -> Shape:
+    is_list = isinstance(sizes, Collection) and not isinstance(sizes, str)
+    if not is_list or not all(is_size(size) or isinstance(size, str) for size in sizes):
         raise PackagerError(
             f"--input-shapes gives {name!r} the shape {sizes!r}\n  give a list of whole numbers"
         )
@@ -195,7 +243,7 @@ def _given_shape(name: str, sizes: Sequence[int], shape: Shape | None) -> tuple[
             f"--input-shapes gives {name!r} the shape {_text(sizes)}, "
             f"but it is {_text(shape or ())}\n  {fix}"
         )
-    return tuple(map(int, sizes))
+    return tuple(size if isinstance(size, str) else int(size) for size in sizes)
 
 
 def _array(name: str, value: ArrayLike) -> np.ndarray:
@@ -211,6 +259,11 @@ def _array(name: str, value: ArrayLike) -> np.ndarray:
 
 
 def _constant(name: str, type_: TensorType, bindings: Bindings) -> np.ndarray:
+    if is_ranged(type_.shape):
+        raise PackagerError(
+            f"--const fixes {name!r}, whose shape {_text(type_.shape)} has a range\n"
+            "  give its dimensions one size or a list of sizes, or leave it an input"
+        )
     given = _array(name, bindings.const[name])
     with np.errstate(all="ignore"):
         data = given.astype(type_.dtype.numpy)

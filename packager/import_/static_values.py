@@ -11,7 +11,8 @@ import numpy as np
 from packager.import_.call import Item, OperatorCall, handles
 from packager.import_.tensors import element_type
 from packager.ir.dtype import DType
-from packager.ir.graph import Value
+from packager.ir.graph import COUNTING, Value
+from packager.ir.sizes import Ratio, is_ranged, maximum
 from packager.topi.tensor import normalize_axis, require
 
 # These are refused unless the input at this position, which decides the size, is a constant.
@@ -38,18 +39,22 @@ def constant_of_shape(call: OperatorCall, shape: Value) -> Sequence[Item]:
 
 @handles("Shape")
 def shape_of(call: OperatorCall, x: Value) -> Sequence[Item]:
-    return [call.constant(x.shape[call.attrs.get("start") : call.attrs.get("end")], DType.INT64)]
+    return [call.sizes(x.shape[call.attrs.get("start") : call.attrs.get("end")])]
 
 
 @handles("Size")
 def size_of(call: OperatorCall, x: Value) -> Sequence[Item]:
-    return [call.constant(x.type.size, DType.INT64)]
+    return [call.sizes(x.type.size)]
 
 
 @handles("Range")
 def range_(call: OperatorCall, start: Value, limit: Value, delta: Value) -> Sequence[Item]:
     first, stop = call.number(start, "start"), call.number(limit, "limit")
     step = call.number(delta, "delta")
+    if is_ranged((first, stop, step)):
+        require(step, f"it never gets from {first} to {stop}")
+        count = maximum(math.ceil((Ratio.of(stop) - first) / step), 0)
+        return [call.emit(COUNTING, start, delta, count=count)]
     require(step and math.isfinite(stop - first + step), f"it never gets from {first} to {stop}")
     if start.dtype.is_integer:
         count = max(-((first - stop) // step), 0)

@@ -16,6 +16,7 @@ from packager.import_.foreign import HEAD_BYTES, refuse_lfs_pointer
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
 from packager.ir.limits import RANK, TENSOR
+from packager.ir.sizes import is_ranged, upper
 from packager.topi.folding import FoldingBudget
 
 _DTYPES = {dtype.value: dtype for dtype in DType if dtype is not DType.INDEX}
@@ -41,9 +42,10 @@ def element_type(number: int, owner: str) -> DType:
 def check_size(type_: TensorType, owner: str) -> None:
     RANK.check(len(type_.shape), f"{owner} has {{}} axes")
     # The other axes of an empty tensor count too, since strides are made from them.
-    span = math.prod(filter(None, type_.shape)) * type_.dtype.size
+    span = math.prod(filter(None, map(upper, type_.shape))) * type_.dtype.size
     if span > TENSOR.most:
-        raise TENSOR.error(f"{owner} is {type_}")
+        largest = f", which takes up to {TENSOR.amount(span)}" * is_ranged(type_.shape)
+        raise TENSOR.error(f"{owner} is {type_}{largest}")
 
 
 def read_tensor(

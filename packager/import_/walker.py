@@ -31,6 +31,7 @@ from packager.import_.schemas import (
 from packager.import_.tensors import read_tensor
 from packager.ir.graph import Value
 from packager.ir.limits import LIST, NESTING, NODES, LimitError
+from packager.ir.sizes import RangeError, collect_requirements, demand
 from packager.topi.registry import OPERATORS
 from packager.topi.tensor import OperatorError, require
 
@@ -68,6 +69,7 @@ class Walker:
         self._constants: dict[tuple[int, ...], tuple[Attributes, Sequence[Item]]] = {}
         self._min_nodes_of: dict[Body, int] = {}
         self._walked = 0
+        self._reasons: set[str] = set()
 
     def walk(self, body: Body, inputs: Mapping[str, Slot]) -> list[Slot]:
         return self._run(body, inputs, _Scope(self._opsets))
@@ -143,7 +145,12 @@ class Walker:
         inputs = [scope.names[name] if name else None for name in node.proto.input]
         label = f"{node} in {scope.within}" if scope.within else str(node)
         try:
-            results = self._import(node, inputs, scope)
+            with collect_requirements() as found:
+                results = self._import(node, inputs, scope)
+            for each in found:  # a node within this one has named itself
+                is_named = each.reason in self._reasons
+                self._reasons.add(reason := each.reason if is_named else f"{label}: {each.reason}")
+                demand(each.condition, reason)
             if not isinstance(results, Refused):
                 wanted = node.proto.output[len(results) :]
                 require(not any(wanted), f"it gives only {len(results)} outputs")
@@ -154,7 +161,7 @@ class Walker:
             raise
         except LimitError as error:
             raise _StopError(f"{label}: {error}") from None
-        except OperatorError as error:
+        except (OperatorError, RangeError) as error:
             message = f"{label}: {error}"
         except PackagerError as error:
             message = str(error)

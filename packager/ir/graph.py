@@ -12,10 +12,12 @@ import numpy as np
 
 from packager.ir.dtype import DType
 from packager.ir.layout import Layout, row_major
+from packager.ir.sizes import Dimension, Requirement, is_ranged
 
 FUSED = "Fused"
 LAYOUT_TRANSFORM = "LayoutTransform"
 WIDEN = "Widen"  # a Cast that is never folded, so that its half constant is stored as half
+SIZES, COUNTING = "Sizes", "Counting"  # Shape and Range, where the sizes are ranged
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,12 @@ class Node:
         """The member that a template computes, if any."""
         return next((member for member in self.members if member.algorithms), None)
 
+    @property
+    def is_ranged(self) -> bool:
+        """Whether its work depends on the run's sizes."""
+        shapes = [value.shape for value in (*self.operands, *self.outputs)]
+        return is_ranged([*shapes, *self.attrs.values()]) or any(m.is_ranged for m in self.body)
+
     def substitute(self, new: Mapping[Value, Value]) -> Node:
         """This node with some of its inputs and outputs exchanged."""
         if not any(value in new for value in (*self.inputs, *self.outputs)):
@@ -118,6 +126,8 @@ class Graph:
     inputs: tuple[Value, ...]
     outputs: Mapping[str, Value]  # by the model's names, which outlast any rewrite
     nodes: tuple[Node, ...]  # each after those that it reads from
+    dimensions: tuple[Dimension, ...] = ()  # the ranged ones, by index
+    requirements: tuple[Requirement, ...] = ()  # of their sizes together, which a run checks
 
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}
@@ -144,4 +154,4 @@ class Graph:
             if not needed.isdisjoint(node.outputs):
                 kept.append(node)
                 needed.update(node.operands)
-        return Graph(self.inputs, outputs, tuple(reversed(kept)))
+        return replace(self, outputs=outputs, nodes=tuple(reversed(kept)))

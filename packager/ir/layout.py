@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from packager.ir.sizes import upper
+
 Layout: TypeAlias = tuple[int, ...]
 
 
@@ -18,16 +20,16 @@ def with_innermost(axis: int, rank: int) -> Layout:
 
 
 def from_strides(strides: Sequence[int]) -> Layout:
-    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -upper(abs(strides[axis]))))
 
 
 def long_axes(layout: Layout, shape: Sequence[int]) -> Layout:
     """The part of a layout that matters, since an axis of one element can go anywhere."""
-    return tuple(axis for axis in layout if shape[axis] > 1)
+    return tuple(axis for axis in layout if upper(shape[axis]) > 1)
 
 
 def is_innermost(axis: int, layout: Layout, shape: Sequence[int]) -> bool:
-    return shape[axis] <= 1 or long_axes(layout, shape)[-1] == axis
+    return upper(shape[axis]) <= 1 or long_axes(layout, shape)[-1] == axis
 
 
 def is_row_major(layout: Layout, shape: Sequence[int]) -> bool:
@@ -47,4 +49,4 @@ def dense_strides(layout: Layout, shape: Sequence[int]) -> tuple[int, ...]:
 def honours(strides: Sequence[int], layout: Layout, shape: Sequence[int]) -> bool:
     """Whether a strided view has the layout: gaps are allowed, except in the innermost axis."""
     steps = [strides[axis] for axis in long_axes(layout, shape)]
-    return steps == sorted(steps, reverse=True) and steps[-1:] in ([], [1])
+    return steps == sorted(steps, key=upper, reverse=True) and steps[-1:] in ([], [1])

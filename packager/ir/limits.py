@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from packager.errors import PackagerError
+from packager.ir.sizes import is_ranged, upper
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _CHECK_SHAPES = "check the shapes that the model and the flags give"
@@ -37,9 +38,10 @@ class Limit:
 
     def check(self, number: int, subject: str) -> None:
         """`subject` says what has that number, with a `{}` for it at its last such place."""
-        if number > self.most:
+        if upper(number) > self.most:
             before, _, after = subject.rpartition("{}")
-            raise self.error(f"{before}{self.amount(number)}{after}")
+            largest = " at the top of the range" * is_ranged(number)
+            raise self.error(f"{before}{self.amount(upper(number))}{largest}{after}")
 
     def error(self, excess: str) -> LimitError:
         return LimitError(f"{excess}, and the limit on {self.name} is {self}\n  {self.way_out}")
@@ -62,6 +64,7 @@ WINDOW = Limit("a window", 1 << 24, "check the node's kernel, strides, dilations
 TABLE = Limit("a table", 1 << 24, _CHECK_SHAPES)
 TRANSFORM = Limit("a Fourier transform", 1 << 24, _CHECK_SHAPES)
 SHAPES = Limit("shapes in a bundle", 1024, "give --dim fewer sizes, or build several bundles")
+DIMENSIONS = Limit("ranged dimensions", 64, "give equal dimensions one name, or fix some")
 
 _STORE_IT = "check the shapes, or store the constant in the model"
 CONSTANT = Limit("a computed constant", 4 * _GIB, _STORE_IT, is_bytes=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.access import Failure
@@ -18,7 +19,8 @@ from packager.target import Target
 Statement: TypeAlias = (
     "Loop | Branch | Get | Set | Load | Store | Prefetch | Fence | Fail | DeviceStatement"
 )
-# Which lanes of a vector touch memory: all, the first few, or those where a vector is true.
+# Which lanes of a vector touch memory: all, the first few, or those where a vector is true. The
+# builder turns a count that only a run knows into such a vector.
 Mask: TypeAlias = Expr | int | None
 
 
@@ -105,6 +107,7 @@ class Kernel:
         self.previous_task = Expr("value", DType.INDEX)  # on this thread; -1 for none
         self.scratch_bytes = 0
         self.failures: list[Failure] = []
+        self.sizes_argument: int | None = None  # which argument lists the dimensions' sizes
         self._block = self.body
 
     def parallel(self, *extents: int) -> tuple[Expr, ...]:
@@ -119,7 +122,7 @@ class Kernel:
         if end - first is e.index(1):
             yield first
             return
-        variable = e.variable(end.high - first.low, first.low)
+        variable = e.variable(end.limit - first.low, first.low)
         with self._nested(Loop(variable, first, end)):
             yield variable
 
@@ -136,6 +139,10 @@ class Kernel:
     def when(self, condition: Expr) -> Iterator[None]:
         with self._nested(Branch(condition)):
             yield
+
+    def unless_zero(self, size: int) -> AbstractContextManager[None]:
+        """For code that a size needs only if it is above zero. A fixed one must be."""
+        return nullcontext() if sizes.lower(size) > 0 else self.when(e.index(size) > 0)
 
     @contextmanager
     def _nested(self, statement: Loop | Branch) -> Iterator[None]:
@@ -192,13 +199,15 @@ class Kernel:
         """Thread-local memory, which lasts from one of its tasks to the next."""
         buffer = Buffer(dtype, MemorySpace.SCRATCH, self.scratch_bytes)
         line = self.target.cache_line
-        self.scratch_bytes += math.ceil(math.prod(shape) * dtype.size / line) * line
+        self.scratch_bytes += math.ceil(sizes.upper(math.prod(shape)) * dtype.size / line) * line
         return View.dense(buffer, shape)
 
     def stack(self, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> View:
         """A few kilobytes at most, for one task."""
-        return View.dense(Buffer(dtype, MemorySpace.STACK, math.prod(shape)), shape)
+        return View.dense(Buffer(dtype, MemorySpace.STACK, sizes.upper(math.prod(shape))), shape)
 
 
 def _partial(mask: Mask, lanes: int) -> Mask:
+    if isinstance(mask, sizes.Dim) or (isinstance(mask, Expr) and mask.dtype is DType.INDEX):
+        return None if e.index(mask).low >= lanes else e.iota(lanes) < mask
     return None if isinstance(mask, int) and mask >= lanes else mask

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel, Local
@@ -38,7 +39,7 @@ class BlockedSums:
         self._earlier = {
             each: k.local(e.splat(e.const(0, each.dtype), each.lanes))
             for each in accumulators
-            if terms > MAX_UNBLOCKED_TERMS and each.dtype is DType.FLOAT32
+            if sizes.upper(terms) > MAX_UNBLOCKED_TERMS and each.dtype is DType.FLOAT32
         }
         self._pending = k.local(e.index(0)) if self._earlier else None
 

@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from packager.ir import sizes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel, Local, Mask
@@ -172,22 +173,26 @@ class Emitter:
         """A scalar result, from vectors that run along one of the reduction's own variables."""
         k = self.k
         neutral = access.identity(kind, body.dtype)
-        count = min(_PARTIAL_RESULTS, -(-along.payload // k.lanes))
+        count = min(_PARTIAL_RESULTS, -(-sizes.upper(along.payload) // k.lanes))
         totals = [k.local(e.splat(neutral, k.lanes)) for _ in range(count)]
         outer = [variable for variable in variables if variable is not along]
         terms = math.prod(v.payload for v in outer) * math.ceil(along.payload / (count * k.lanes))
         blocks = BlockedSums(k, totals if kind == "sum" else [], terms)
 
+        def add_vector(total: Local, start: Expr, length: int) -> None:
+            lane = e.variable(length)
+            term = access.substitute(body, {along: start + lane})
+            if length != k.lanes:
+                live = e.iota(k.lanes) < length
+                value = e.select(live, self.across(lane).emit(term), neutral)
+                k.set(total, access.COMBINE[kind](k.get(total), value))
+            else:
+                self.across(lane)._accumulate(kind, total, term)
+
         def add_run(start: Expr, length: int) -> None:
-            for total, first in zip(totals, range(0, length, k.lanes), strict=False):
-                lane = e.variable(min(k.lanes, length - first))
-                term = access.substitute(body, {along: start + first + lane})
-                if lane.payload < k.lanes:
-                    live = e.iota(k.lanes) < lane.payload
-                    value = e.select(live, self.across(lane).emit(term), neutral)
-                    k.set(total, access.COMBINE[kind](k.get(total), value))
-                else:
-                    self.across(lane)._accumulate(kind, total, term)
+            for total, first in zip(totals, range(0, sizes.upper(length), k.lanes), strict=False):
+                with k.unless_zero(sizes.maximum(length - first, 0)):
+                    add_vector(total, start + first, sizes.minimum(k.lanes, length - first))
             blocks.count(1)
 
         runs, rest = divmod(along.payload, count * k.lanes)
@@ -217,8 +222,8 @@ def unguarded_reductions(root: Expr) -> list[Expr]:
 def contiguous_variable(body: Expr, variables: Sequence[Expr]) -> Expr | None:
     """The longest of `variables` along which `body` can be computed with plain vector loads."""
     offsets = [load.args[0] for load in access.loads(body)]
-    for variable in sorted(variables, key=lambda variable: -variable.payload):
+    for variable in sorted(variables, key=lambda variable: -sizes.typical(variable.payload)):
         strides = {access.stride_along(offset, variable) for offset in offsets}
-        if variable.payload >= 4 and 1 in strides and strides <= {0, 1}:
+        if sizes.typical(variable.payload) >= 4 and 1 in strides and strides <= {0, 1}:
             return variable
     return None

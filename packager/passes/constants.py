@@ -48,7 +48,7 @@ def _weights_and_their_sources(graph: Graph) -> set[Value]:
 
 
 def _is_foldable(node: Node, is_weight: bool) -> bool:
-    if node.op == WIDEN:
+    if node.op == WIDEN or node.is_ranged:
         return False
     most = _MAX_REPEATED if has_trait(node, Trait.REPEATS) and not is_weight else _MAX_ELEMENTS
     limit = max([most, *(value.type.size for value in node.operands)])

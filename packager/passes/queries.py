@@ -21,10 +21,10 @@ class Uses:
 
 
 def variables_of(graph: Graph) -> set[Value]:
-    """The model's inputs, and all that depends on them."""
+    """The model's inputs, and all that depends on them or on their sizes."""
     variables = set(graph.inputs)
     for node in graph.nodes:
-        if not variables.isdisjoint(node.operands):
+        if not variables.isdisjoint(node.operands) or node.is_ranged:
             variables.update(node.outputs)
     return variables
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from packager.errors import PackagerError
+from packager.ir.sizes import upper
 from packager.plan.plan import Port
 from packager.target import Target
 
@@ -29,7 +30,7 @@ def check_fits(
         ("its weights take", params_bytes),
         ("its intermediate tensors take", working_bytes),
         *(
-            (f"{role} {port.name!r} takes", math.prod(port.shape) * port.dtype.size)
+            (f"{role} {port.name!r} takes", upper(math.prod(port.shape)) * port.dtype.size)
             for role, ports in (("input", inputs), ("output", outputs))
             for port in ports
         ),

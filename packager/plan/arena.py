@@ -5,10 +5,11 @@ from __future__ import annotations
 import bisect
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from packager.ir.limits import ARENA
-from packager.plan.plan import ALIGNMENT, Region
+from packager.ir.sizes import upper
+from packager.plan.plan import ALIGNMENT, ArenaBlock, Region
 from packager.plan.storage import Allocation, KernelCall
 
 
@@ -21,7 +22,7 @@ def plan_arena(calls: Sequence[KernelCall]) -> tuple[dict[Allocation, int], int]
     last_use = {
         placement.allocation: n for n, call in enumerate(calls) for placement in call.placements
     }
-    lengths = {b: aligned(b.value.type.nbytes) for b in last_use if b.region is Region.ARENA}
+    lengths = {b: aligned(upper(b.value.type.nbytes)) for b in last_use if b.region is Region.ARENA}
     offsets: dict[Allocation, int] = {}
     endings: defaultdict[int, list[Allocation]] = defaultdict(list)
     free = _FreeList(lengths.values())
@@ -33,8 +34,22 @@ def plan_arena(calls: Sequence[KernelCall]) -> tuple[dict[Allocation, int], int]
         for allocation in endings.pop(number, ()):
             free.release(offsets[allocation], lengths[allocation])
     size = max((offsets[allocation] + length for allocation, length in lengths.items()), default=0)
-    ARENA.check(size, "the tensors between the model's kernels take {}")
+    largest = " at the top of the range" * any(call.workload.is_ranged for call in calls)
+    ARENA.check(size, f"the tensors between the model's kernels take {{}}{largest}")
     return offsets, size
+
+
+def arena_blocks(
+    calls: Sequence[KernelCall], offsets: Mapping[Allocation, int]
+) -> dict[Allocation, ArenaBlock]:
+    steps: defaultdict[Allocation, list[int]] = defaultdict(list)
+    for number, call in enumerate(calls):
+        for placement in call.placements:
+            steps[placement.allocation].append(number)
+    return {
+        each: ArenaBlock(offset, aligned(each.value.type.nbytes), steps[each][0], steps[each][-1])
+        for each, offset in sorted(offsets.items(), key=lambda item: item[1])
+    }
 
 
 class _FreeList:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from packager.ir.graph import Graph, Value
+from packager.ir.sizes import upper
 from packager.plan.plan import BufferInfo, Dataflow, Region, StepFlow, TensorView
 from packager.plan.storage import Allocation, KernelCall, Placement, whole_of
 from packager.topi.workload import distinct_inputs
@@ -73,5 +74,5 @@ def _buffer(
     value = allocation.value
     name = output_names[allocation.index] if allocation.region is Region.OUTPUT else value.name
     return BufferInfo(
-        name, allocation.region.name.lower(), arena.get(allocation, 0), value.type.nbytes
+        name, allocation.region.name.lower(), arena.get(allocation, 0), upper(value.type.nbytes)
     )

@@ -9,6 +9,7 @@ from enum import IntEnum
 import numpy as np
 
 from packager.ir.dtype import DType
+from packager.ir.sizes import Dimension, Requirement
 from packager.target import Target
 
 ALIGNMENT = 64  # of every buffer in the arena and in the params
@@ -19,13 +20,28 @@ class Region(IntEnum):
     PARAMS = 1
     INPUT = 2
     OUTPUT = 3
+    SIZES = 4  # the run's size of each ranged dimension, as int64
 
 
 @dataclass(frozen=True)
 class Address:
     region: Region
     offset: int  # bytes
-    index: int = 0  # which input or output
+    index: int = 0  # which input or output; with ranges, also which of the arena's blocks
+
+
+@dataclass(frozen=True)
+class ArenaBlock:
+    """A tensor's memory in a variant with ranges, where each run packs the blocks anew.
+
+    They come by rising `offset`, which is for the largest sizes. A run puts each in turn right
+    above those before it that are alive in one of its steps. So none moves up.
+    """
+
+    offset: int
+    bytes: int  # a multiple of ALIGNMENT at every size
+    first_step: int
+    last_step: int
 
 
 @dataclass(frozen=True)
@@ -124,7 +140,11 @@ class Dataflow:
 
 @dataclass(frozen=True)
 class Variant:
-    """The model's code for one CPU level and one set of shapes."""
+    """The model's code for one CPU level and one set of shapes.
+
+    With `dimensions`, these may be ranged: shapes, strides, offsets, and counts of tasks and
+    blocks. Flops and traffic are for the typical sizes, and the memory for the largest.
+    """
 
     target: Target
     inputs: tuple[Port, ...]
@@ -135,6 +155,9 @@ class Variant:
     constants: Mapping[str, object] = field(default_factory=dict)  # inputs fixed by --const
     dim: Mapping[str, int] = field(default_factory=dict)  # the sizes that --dim gave
     dataflow: Dataflow | None = None
+    dimensions: tuple[Dimension, ...] = ()  # each is the size of an axis of some input
+    requirements: tuple[Requirement, ...] = ()
+    arena: tuple[ArenaBlock, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from packager.ir.graph import Graph, Node
 from packager.kernel.llvm.compiler import Compiled, Compiler
 from packager.plan.address_space import check_fits
-from packager.plan.arena import plan_arena
+from packager.plan.arena import arena_blocks, plan_arena
 from packager.plan.code import Code, cpu_code, gpu_code, unaligned_arguments
 from packager.plan.dataflow import trace_dataflow
 from packager.plan.dump import NO_DUMP, Dump
@@ -61,12 +61,17 @@ class _Function:
 def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
     """`shapes` is one model, lowered for each set of shapes."""
     calls = [call for shape in shapes for call in shape.calls]
-    arena: dict[Allocation, int] = {}
+    arena: dict[Allocation, Address] = {}
     blanks = []
     for shape in shapes:
         offsets, arena_bytes = plan_arena(shape.calls)
-        arena |= offsets
         blanks.append(_blank_variant(shape, settings.target, offsets, arena_bytes))
+        if shape.graph.dimensions:
+            blocks = arena_blocks(shape.calls, offsets)
+            blanks[-1] = replace(blanks[-1], arena=tuple(blocks.values()))
+            arena |= {each: Address(Region.ARENA, 0, n) for n, each in enumerate(blocks)}
+        else:
+            arena |= {each: Address(Region.ARENA, offset) for each, offset in offsets.items()}
         # Packing takes long, and only enlarges weights.
         _check_fits(blanks[-1], unpacked_bytes(shape.calls))
     weights = PackedWeights(unpacked_bytes(shapes[0].calls))
@@ -115,7 +120,10 @@ def _blank_variant(
     inputs = tuple(Port(value.name, value.dtype, value.shape) for value in shape.graph.inputs)
     outputs = tuple(Port(name, v.dtype, v.shape) for name, v in shape.graph.outputs.items())
     flow = trace_dataflow(shape.graph, shape.calls, arena)
-    return Variant(target, inputs, outputs, (), arena_bytes, 0, shape.constants, shape.dim, flow)
+    ranges = shape.graph.dimensions, shape.graph.requirements
+    return Variant(
+        target, inputs, outputs, (), arena_bytes, 0, shape.constants, shape.dim, flow, *ranges
+    )
 
 
 def _check_fits(variant: Variant, params_bytes: int) -> None:
@@ -159,22 +167,22 @@ def packed_arguments(node: Node, choice: Choice) -> tuple[int, ...]:
 
 
 def _addresses(
-    call: KernelCall, choice: Choice, arena: Mapping[Allocation, int], weights: PackedWeights
+    call: KernelCall, choice: Choice, arena: Mapping[Allocation, Address], weights: PackedWeights
 ) -> tuple[Address, ...]:
     packed = packed_arguments(call.node, choice)
     addresses = []
     for number, placement in enumerate(call.placements):
-        allocation, start = placement.allocation, 0
+        allocation, start, index = placement.allocation, 0, placement.allocation.index
         if allocation.region is Region.ARENA:
-            start = arena[allocation]
+            start, index = arena[allocation].offset, arena[allocation].index
         elif allocation.value.data is not None:
             pack: Callable[[np.ndarray], np.ndarray] = np.asarray
             if choice.template and number in packed:
                 pack = partial(choice.template.pack_argument, number)
             start = weights.add(allocation.value.data.transpose(allocation.value.layout), pack)
         offset = start + placement.offset * allocation.value.dtype.size
-        addresses.append(Address(allocation.region, offset, allocation.index))
-    return tuple(addresses)
+        addresses.append(Address(allocation.region, offset, index))
+    return (*addresses, *[Address(Region.SIZES, 0)] * call.workload.is_ranged)
 
 
 def _step(

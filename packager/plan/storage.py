@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from packager.ir.graph import Graph, Node, Value
 from packager.ir.layout import dense_strides, honours
+from packager.ir.sizes import upper
 from packager.plan.plan import Region
 from packager.topi.registry import Kind, kind_of
 from packager.topi.views import even_readings
@@ -91,7 +92,9 @@ def _concat_in_place(node: Node, placements: dict[Value, Placement], share: bool
     whole, axis = _placement(node.output, placements), node.attrs["axis"]
     copies, start = [], 0
     for part in node.operands:
-        strides = tuple(s if n > 1 else 0 for s, n in zip(whole.strides, part.shape, strict=True))
+        strides = tuple(
+            s if upper(n) > 1 else 0 for s, n in zip(whole.strides, part.shape, strict=True)
+        )
         placement = Placement(whole.allocation, whole.offset + start * whole.strides[axis], strides)
         start += part.shape[axis]
         has_own_memory = not share or part in placements or part.data is not None

@@ -175,7 +175,7 @@ def shapes_of(manifest: Mapping[str, Any], level: int = 0) -> list[dict[str, Any
     return [variant for variant in variants_of(manifest) if variant["target"] == targets[level]]
 
 
-def describe_dim(dim: Mapping[str, int]) -> str:
+def describe_dim(dim: Mapping[str, int | str]) -> str:
     return " ".join(f"{escape(name)}={size}" for name, size in dim.items())
 
 

@@ -91,7 +91,7 @@ def check_constants(node: Node, contents: _Contents, budget: FoldingBudget) -> N
 
     `contents` gives a value's elements where they are known at build time.
     """
-    if not may_fail(node) or not any(value.type.size for value in node.outputs):
+    if not may_fail(node) or node.is_ranged or not any(value.type.size for value in node.outputs):
         return
     demands: dict[Expr, str] = {}
 

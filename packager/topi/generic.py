@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from packager.ir import sizes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
@@ -38,7 +39,8 @@ def write_generic(k: Kernel, workload: Workload) -> None:
 
 
 def operation_count(workload: Workload) -> int:
-    """Floating-point operations, roughly."""
+    """Floating-point operations at the typical sizes, roughly."""
+    workload = workload.at()
     result = workload.define()
     if isinstance(result, Routine):
         return 0
@@ -118,9 +120,9 @@ def _distribute(
 
 def _transposing_tasks(k: Kernel, nest: Nest, written: Expr, read: Expr, wanted: int) -> _NestTasks:
     """For inputs that are contiguous along another axis than the output: square tiles."""
-    shorter, longer = sorted((written, read), key=lambda variable: variable.payload)
+    shorter, longer = sorted((written, read), key=lambda variable: sizes.typical(variable.payload))
     size = math.prod(variable.payload for variable in nest.variables)
-    is_large = 4 * size * nest.buffer.dtype.size > k.target.l2_bytes
+    is_large = 4 * sizes.typical(size) * nest.buffer.dtype.size > k.target.l2_bytes
 
     def prefetch(part: Nest, across: tuple[Expr, Expr], along: Expr) -> None:
         loads = [(load.payload, load.args[0]) for load in access.loads(part.value)]
@@ -129,7 +131,7 @@ def _transposing_tasks(k: Kernel, nest: Nest, written: Expr, read: Expr, wanted:
             if 1 in steps and all(steps) and not access.loads(offset):
                 first = access.substitute(offset, {shorter: across[0], longer: along})
                 count = across[1].payload if steps[1] == 1 else k.lanes
-                for line in range(count):
+                for line in range(sizes.upper(count)):
                     k.prefetch(buffer, first + line * math.prod(filter(None, steps)), level=1)
 
     def write_unit(part: Nest, first: Expr, stop: Expr) -> None:
@@ -140,20 +142,24 @@ def _transposing_tasks(k: Kernel, nest: Nest, written: Expr, read: Expr, wanted:
                 if is_large:
                     prefetch(part, across, along[0] + _TRANSPOSED_AHEAD)
                 emitter = Emitter.at(k).across(columns)
+                lines = (
+                    sizes.minimum(n, rows.payload - 1) for n in range(sizes.upper(rows.payload))
+                )
                 values = [
                     access.substitute(part.value, {written: row + n, read: column + columns})
-                    for n in range(rows.payload)
+                    for n in lines
                 ]
                 square = [emitter.vector(value) for value in values]
-                for n, vector in enumerate(transpose(square)[: columns.payload]):
+                for n, vector in enumerate(transpose(square)[: sizes.upper(columns.payload)]):
                     offset = access.substitute(part.offset, {written: row, read: column + n})
-                    k.store(part.buffer, offset, vector, rows.payload)
+                    with k.unless_zero(columns.payload - n):
+                        k.store(part.buffer, offset, vector, rows.payload)
 
     others = [v for v in nest.variables if v is not written and v is not read]
     vectors = math.ceil(longer.payload / k.lanes)
     if is_large:
-        runs = size // (shorter.payload * min(longer.payload, _TRANSPOSED_RUN))
-        wanted = min(wanted, max(runs + runs % 2, 4))
+        runs = size // (shorter.payload * sizes.minimum(longer.payload, _TRANSPOSED_RUN))
+        wanted = sizes.minimum(wanted, sizes.maximum(runs + runs % 2, 4))
     return _distribute(k, nest, others, vectors, True, wanted, write_unit)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import nullcontext
 
+from packager.ir import sizes
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
@@ -15,7 +16,7 @@ _MAX_TASKS = 1024
 
 def task_count(work: int, finer: int = 1) -> int:
     """For that many element operations. With `finer`, tasks are so many times as small."""
-    return min(max(work * finer // _TASK_WORK, 1), _MAX_TASKS * finer)
+    return sizes.minimum(sizes.maximum(work * finer // _TASK_WORK, 1), _MAX_TASKS * finer)
 
 
 def each_vector(
@@ -31,5 +32,5 @@ def each_vector(
         with k.loop(e.minimum(stop, whole), first) as number:
             yield number * k.lanes, e.variable(k.lanes)
     if rest:
-        with k.when(stop > whole) if numbers else nullcontext():
+        with k.when(stop > whole) if numbers else nullcontext(), k.unless_zero(rest):
             yield e.index(whole * k.lanes), e.variable(rest)

@@ -33,7 +33,7 @@ ALL_TEMPLATES: Mapping[str, type[Template[Any]]] = ChainMap(TEMPLATES, CUDA_TEMP
 @dataclass(frozen=True)
 class Choice:
     workload: Workload
-    template: Template[Any] | None = None  # None for the generic tier
+    template: Template[Any] | None = None  # at the typical sizes; None for the generic tier
     schedule: Any = None
     source: str = "default"
 
@@ -51,8 +51,9 @@ class Choice:
 
     def kernel(self, target: Target) -> Kernel:
         k = Kernel(target)
+        k.sizes_argument = len(self.workload.views) if self.workload.is_ranged else None
         if self.template:
-            self.template.write(k, self.schedule)
+            type(self.template)(self.workload, target).write(k, self.schedule)
         elif sum(bool(stage.algorithms) for stage in self.workload.stages) > 1:
             write_sequentially(k, self.workload)
         else:
@@ -74,7 +75,7 @@ Chooser: TypeAlias = Callable[[Workload, Target], Choice]
 def candidates(workload: Workload, target: Target) -> list[Template[Any]]:
     """The templates that the passes allow for a workload."""
     allowed = workload.anchor.algorithms if workload.anchor else ()
-    return [ALL_TEMPLATES[algorithm](workload, target) for algorithm in allowed]
+    return [ALL_TEMPLATES[algorithm](workload.at(), target) for algorithm in allowed]
 
 
 def default_choice(workload: Workload, target: Target) -> Choice:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -34,7 +35,11 @@ class Needs:
 
 
 class Template(ABC, Generic[Schedule]):
-    """One algorithm, applied to one workload on one target."""
+    """One algorithm, applied to one workload on one target.
+
+    Only `write` meets ranged sizes. Schedules and estimates come from the template of a fixed
+    workload, and any schedule of that must serve every size.
+    """
 
     algorithm: ClassVar[str]
     # Raise it when the same knobs come to mean another kernel: builds then skip old records.
@@ -47,6 +52,11 @@ class Template(ABC, Generic[Schedule]):
         assert stage is not None
         self.workload, self.target, self.stage = workload, target, stage
         self.attrs = dict(stage.attrs)
+
+    @cached_property
+    def typical(self) -> Self:
+        """The same for the typical sizes."""
+        return type(self)(self.workload.at(), self.target) if self.workload.is_ranged else self
 
     @classmethod
     @abstractmethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, final
@@ -10,6 +9,7 @@ from typing import TypeAlias, final
 import numpy as np
 
 from packager.errors import PackagerError
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
 from packager.ir.limits import TABLE
@@ -43,7 +43,7 @@ class Tensor:
     def normalized(self, position: Sequence[Index]) -> Position:
         """Any index along an axis of size 1 means its one element, which is how to broadcast."""
         pairs = zip(position, self.shape, strict=True)
-        return tuple(e.index(i if extent > 1 else 0) for i, extent in pairs)
+        return tuple(e.index(i if sizes.upper(extent) > 1 else 0) for i, extent in pairs)
 
     def stored(self, position: Sequence[Index]) -> Expr:
         """An element, in the tensor's own type."""
@@ -79,9 +79,10 @@ class Routine:
 
 def compute(shape: Sequence[int], dtype: DType, element: Callable[..., Expr]) -> Tensor:
     """The tensor whose elements are `element(*position)`, converted to `dtype`."""
-    if any(extent < 0 for extent in shape):
-        raise OperatorError(f"its output would have the shape {list(shape)}")
-    type_ = TensorType(dtype, tuple(map(int, shape)))
+    for extent in shape:
+        if not sizes.is_sure(extent >= 0):
+            require(extent >= 0, f"its output would have the shape {list(shape)}")
+    type_ = TensorType(dtype, tuple(n if isinstance(n, sizes.Dim) else int(n) for n in shape))
     return Tensor(type_, lambda position: e.cast(element(*position), dtype))
 
 
@@ -102,8 +103,16 @@ def require_tabled(length: int) -> None:
 
 
 def require(condition: object, reason: str) -> None:
-    if not condition:
+    """A comparison of ranged sizes that only a run can decide is checked before each run."""
+    if not sizes.demand(condition, reason):
         raise OperatorError(reason)
+
+
+def require_equal(a: Sequence[int], b: Sequence[int], reason: str) -> None:
+    """Of two shapes, which may be ranged."""
+    require(len(a) == len(b), reason)
+    for x, y in zip(a, b, strict=True):
+        require(sizes.equal(x, y), reason)
 
 
 def require_one_of(name: str, value: object, choices: Iterable[object]) -> None:
@@ -121,12 +130,17 @@ def normalize_axis(axis: int, rank: int) -> int:
 def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
-    choices = [set(extents) - {1} for extents in zip(*padded, strict=True)]
-    require(
-        all(len(extents) <= 1 for extents in choices),
-        f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast",
-    )
-    return tuple(math.prod(extents) for extents in choices)
+    result = []
+    for extents in zip(*padded, strict=True):
+        # A ranged extent never broadcasts, even where it is 1. Fixed ones come first.
+        first, *others = sorted(
+            dict.fromkeys(n for n in extents if n != 1), key=sizes.is_ranged
+        ) or [1]
+        if others:
+            texts = " and ".join(str(list(shape)) for shape in shapes)
+            require_equal([first] * len(others), others, f"the shapes {texts} do not broadcast")
+        result.append(first)
+    return tuple(result)
 
 
 def placed(position: Sequence[Index], axes: Sequence[int], values: Sequence[Index]) -> Position:

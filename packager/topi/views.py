@@ -34,6 +34,7 @@ def even_readings(workload: Workload) -> list[Reading]:
         strides = [access.stride_along(offset, i) for i in position]
         if load.payload in inputs and None not in strides:
             atoms, constant = e.linear_form(offset)
+            constant += atoms.pop(e.UNIT, 0)
             is_whole = (
                 load is element and len(workload.outputs) == 1 and set(atoms) <= set(position)
             )

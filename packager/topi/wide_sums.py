@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import access
 from packager.kernel import expr as e
@@ -17,7 +18,7 @@ SMALLEST_SAFE_SUM = 2.0**-100  # of powers; below it, those that underflowed may
 
 def headroom(terms: int) -> float:
     """The power of two that keeps so many terms' sum finite. In a multiply-add it is free."""
-    return 0.5 ** terms.bit_length()
+    return 0.5 ** sizes.upper(terms).bit_length()
 
 
 def in_float64(x: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ def from_sum(
 
     def element(*i: Expr) -> Expr:
         exact = e.cast(finish(wide[i], i), dtype)
-        if terms > MAX_FLOAT32_REDUCTION_TERMS:  # it accumulates in float64 anyway
+        if sizes.upper(terms) > MAX_FLOAT32_REDUCTION_TERMS:  # it accumulates in float64 anyway
             return exact
         fits = is_finite(narrow[i])
         if may_underflow:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from packager.ir import sizes
 from packager.ir.limits import WINDOW
 from packager.kernel.expr import Expr, clamp
 from packager.topi.tensor import require, require_one_of
@@ -83,15 +84,18 @@ def window_axes(
         span = (taps - 1) * dilation + 1
         before, after = pads[axis], pads[rank + axis]
         if auto_pad.startswith("SAME"):
-            total = max(0, (-(-extent // stride) - 1) * stride + span - extent)
+            total = sizes.maximum(0, (-(-extent // stride) - 1) * stride + span - extent)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             after = total - before
         room = before + extent + after - span
         steps = (-(-room // stride) if ceil_mode else room // stride) + 1
-        if ceil_mode and (steps - 1) * stride >= before + extent:
-            steps -= 1  # no window may start beyond the input
-        require(steps > 0 or not extent, f"its window of {span} is larger than the padded input")
-        result.append(WindowAxis(extent, taps, stride, dilation, before, after, max(steps, 0)))
+        if ceil_mode:  # no window may start beyond the input
+            steps -= sizes.indicator((steps - 1) * stride >= before + extent)
+        is_enough = sizes.maximum(steps, sizes.indicator(extent <= 0)) > 0
+        require(is_enough, f"its window of {span} is larger than the padded input")
+        result.append(
+            WindowAxis(extent, taps, stride, dilation, before, after, sizes.maximum(steps, 0))
+        )
     return tuple(result)
 
 

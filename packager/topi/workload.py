@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.graph import Node, TensorType, Value
 from packager.ir.layout import dense_strides
 from packager.kernel import expr as e
@@ -38,11 +39,17 @@ class Stage:
 
 @dataclass(frozen=True)
 class Workload:
-    """The kernel's arguments are its inputs, then the last stage's outputs."""
+    """The kernel's arguments are its inputs, then the last stage's outputs.
+
+    If it is ranged, the list of the dimensions' sizes comes last.
+    """
 
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
     stages: tuple[Stage, ...]
+    ranged: Workload | None = field(
+        default=None, compare=False, repr=False, kw_only=True
+    )  # which `at` fixed to this
 
     @staticmethod
     def of(node: Node, strides: Mapping[Value, tuple[int, ...]] | None = None) -> Workload:
@@ -66,6 +73,36 @@ class Workload:
             stages.append(Stage(member.op, attrs, reads, types, member.algorithms))
             numbers.update({value: len(numbers) + i for i, value in enumerate(member.outputs)})
         return Workload(inputs, tuple(map(argument, node.outputs)), tuple(stages))
+
+    @cached_property
+    def dimensions(self) -> tuple[sizes.Dimension, ...]:
+        arguments = [(each.type.shape, each.strides) for each in (*self.inputs, *self.outputs)]
+        stages = [(stage.attrs, [each.shape for each in stage.outputs]) for stage in self.stages]
+        return sizes.dimensions_in([arguments, stages])
+
+    @property
+    def is_ranged(self) -> bool:
+        return bool(self.dimensions)
+
+    def at(self, given: Mapping[int, int] | None = None) -> Workload:
+        """Fixed to these sizes of the dimensions, by their index, or else to the typical ones."""
+        if not self.is_ranged:
+            return self
+
+        def fixed(type_: TensorType) -> TensorType:
+            return TensorType(type_.dtype, sizes.at(type_.shape, given))
+
+        def argument(each: Argument) -> Argument:
+            type_ = fixed(each.type)
+            pairs = zip(sizes.at(each.strides, given), type_.shape, strict=True)
+            return replace(each, type=type_, strides=tuple(s if n > 1 else 0 for s, n in pairs))
+
+        def stage(each: Stage) -> Stage:
+            outputs = tuple(map(fixed, each.outputs))
+            return replace(each, attrs=sizes.at(each.attrs, given), outputs=outputs)
+
+        inputs, outputs = (tuple(map(argument, side)) for side in (self.inputs, self.outputs))
+        return Workload(inputs, outputs, tuple(map(stage, self.stages)), ranged=self)
 
     @cached_property
     def views(self) -> tuple[View, ...]:

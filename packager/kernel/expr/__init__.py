@@ -6,9 +6,11 @@ therefore not overloaded: use `equal`. Python numbers take the type of the other
 
 from packager.kernel.expr.casts import bitcast, cast, truncation_type
 from packager.kernel.expr.core import (
+    UNIT,
     Expr,
     Index,
     Operand,
+    as_size,
     binary,
     compare,
     const,
@@ -35,10 +37,12 @@ from packager.kernel.expr.functions import (
 from packager.kernel.expr.positions import assumed_below, axis, ravel, unravel, variable, within
 
 __all__ = [
+    "UNIT",
     "Expr",
     "Index",
     "Operand",
     "all_of",
+    "as_size",
     "assumed_below",
     "axis",
     "binary",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeGuard
@@ -10,7 +9,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
+from packager.ir.sizes import Dim, is_sure
 
 Operand: TypeAlias = "Expr | float"
 Index: TypeAlias = "Expr | int"
@@ -20,9 +21,14 @@ _NO_VARIABLES: frozenset[Expr] = frozenset()
 
 
 class Expr:
-    """One node. `low` and `high` bound an index; `free` holds the variables it depends on."""
+    """One node. `low` and `high` bound an index; `free` holds the variables it depends on.
 
-    __slots__ = ("__weakref__", "args", "dtype", "free", "high", "lanes", "low", "op", "payload")
+    `limit` is an index's upper bound as a size, which for a ranged one says more than `high`.
+    """
+
+    __slots__ = (
+        *("__weakref__", "args", "dtype", "free", "high", "lanes", "limit", "low", "op", "payload"),
+    )
 
     def __init__(
         self,
@@ -34,7 +40,8 @@ class Expr:
         bounds: tuple[int, int] = _UNBOUNDED,
     ) -> None:
         self.op, self.dtype, self.args, self.payload, self.lanes = op, dtype, args, payload, lanes
-        self.low, self.high = bounds
+        self.low, self.limit = bounds
+        self.high = sizes.upper(self.limit)
         self.free = _NO_VARIABLES
         for arg in args:
             if not arg.free <= self.free:
@@ -135,7 +142,16 @@ def node(
     return found
 
 
+# A ranged size is this index, which is 1, with that size as its weight.
+UNIT = Expr("unit", DType.INDEX, bounds=(1, 1))
+
+
 def const(value: float, dtype: DType) -> Expr:
+    if isinstance(value, Dim):
+        size = weighted_sum((), value)
+        return size if dtype is DType.INDEX else node("cast", dtype, (size,))
+    if isinstance(value, sizes.Ratio):
+        return const(value.numerator, dtype) / const(value.denominator, dtype)
     if dtype.is_float:
         with np.errstate(over="ignore"):
             return node("const", dtype, payload=float(dtype.numpy.type(value)))
@@ -146,6 +162,12 @@ def const(value: float, dtype: DType) -> Expr:
 
 def index(value: Index) -> Expr:
     return value if isinstance(value, Expr) else const(value, DType.INDEX)
+
+
+def as_size(value: Expr) -> int | None:
+    """The value of an index that depends on nothing but the run's sizes."""
+    atoms, constant = linear_form(value)
+    return atoms.get(UNIT, 0) + constant if atoms.keys() <= {UNIT} else None
 
 
 def splat(value: Expr, lanes: int) -> Expr:
@@ -177,8 +199,9 @@ def binary(op: str, left: Operand, right: Operand) -> Expr:
     if _is_scalar_index(a):
         if op in ("add", "sub"):
             return weighted_sum(((a, 1), (b, 1 if op == "add" else -1)))
-        if op == "mul" and "const" in (a.op, b.op):
-            return weighted_sum([(a, b.payload) if b.op == "const" else (b, a.payload)])
+        for term, factor in ((a, b), (b, a)) if op == "mul" else ():
+            if (weight := as_size(factor)) is not None:
+                return weighted_sum([(term, weight)])
     for known, other in ((a, b), (b, a)):
         if known.op != "const":
             continue
@@ -219,7 +242,7 @@ def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
     return node("select", a.dtype, args, None, lanes, (min(a.low, b.low), max(a.high, b.high)))
 
 
-# Index arithmetic is kept as a sum of atoms with integer weights. That shows which loads are
+# Index arithmetic is kept as a sum of atoms with sizes as weights. That shows which loads are
 # contiguous, and lets the // and % of a reshape cancel against the strides of a load.
 
 
@@ -240,7 +263,10 @@ def weighted_sum(terms: Iterable[tuple[Index, int]], constant: int = 0) -> Expr:
         constant += offset * weight
         for atom, inner_weight in atoms.items():
             total[atom] = total.get(atom, 0) + inner_weight * weight
-    ordered = sorted((term for term in total.items() if term[1]), key=lambda term: -term[1])
+    if isinstance(constant := constant + total.pop(UNIT, 0), Dim):
+        total[UNIT] = constant - constant.terms.get((), 0)
+        constant = constant.terms.get((), 0)
+    ordered = sorted((t for t in total.items() if t[1]), key=lambda t: -sizes.typical(t[1]))
     for atom, weight in ordered:
         if atom.op == "mod":  # n * (x // n) + x % n is x
             whole, divisor = atom.args[0], atom.payload
@@ -253,10 +279,23 @@ def weighted_sum(terms: Iterable[tuple[Index, int]], constant: int = 0) -> Expr:
         return index(constant)
     if len(ordered) == 1 and ordered[0][1] == 1 and not constant:
         return ordered[0][0]
-    low = constant + sum(w * (atom.low if w > 0 else atom.high) for atom, w in ordered)
-    high = constant + sum(w * (atom.high if w > 0 else atom.low) for atom, w in ordered)
+    low = limit = constant
+    for atom, weight in ordered:
+        least, most = _weighted_bounds(atom, weight)
+        low, limit = low + least, limit + most
     args, weights = zip(*ordered, strict=True)
-    return node("affine", DType.INDEX, args, (weights, constant), 1, (low, high))
+    return node("affine", DType.INDEX, args, (weights, constant), 1, (sizes.lower(low), limit))
+
+
+def _weighted_bounds(atom: Expr, weight: int) -> tuple[int, int]:
+    if atom is UNIT or sizes.lower(weight) >= 0:
+        return weight * atom.low, weight * atom.limit
+    if sizes.upper(weight) <= 0:
+        return weight * atom.limit, weight * atom.low
+    ends = [
+        w * x for w in (sizes.lower(weight), sizes.upper(weight)) for x in (atom.low, atom.high)
+    ]
+    return min(ends), max(ends)
 
 
 def _is_scalar_index(value: Operand) -> TypeGuard[Expr]:
@@ -269,40 +308,55 @@ def _shifted(value: Expr, by: int) -> Expr:
         return value
     if value.op != "affine" or len(value.args) == 1:
         return weighted_sum(((value, 1),), by)
-    (weights, constant), bounds = value.payload, (value.low + by, value.high + by)
+    (weights, constant), bounds = value.payload, (value.low + by, value.limit + by)
     return node("affine", DType.INDEX, value.args, (weights, constant + by), 1, bounds)
 
 
 def _split_multiples(value: Expr, divisor: int) -> tuple[Expr, Expr]:
     """Return q and r with value = divisor * q + r, moving into q all that plainly divides."""
     atoms, constant = linear_form(value)
-    whole = [(atom, w // divisor) for atom, w in atoms.items() if w % divisor == 0]
-    rest = [(atom, w) for atom, w in atoms.items() if w % divisor]
-    return weighted_sum(whole, constant // divisor), weighted_sum(rest, constant % divisor)
+    carry, constant = sizes.split_multiple(constant + atoms.pop(UNIT, 0), divisor)
+    if not isinstance(divisor, Dim):
+        more = (constant.terms.get((), 0) if isinstance(constant, Dim) else constant) // divisor
+        carry, constant = carry + more, constant - more * divisor
+    parts = [(atom, sizes.split_multiple(weight, divisor)) for atom, weight in atoms.items()]
+    whole, rest = ([(atom, both[n]) for atom, both in parts] for n in (0, 1))
+    return weighted_sum(whole, carry), weighted_sum(rest, constant)
 
 
 @lru_cache(maxsize=1024)
 def divide_index(value: Expr, divisor: int) -> tuple[Expr, Expr]:
-    """Floor quotient and remainder."""
-    if value.dtype is not DType.INDEX or divisor <= 0:
+    """Floor quotient and remainder. A ranged divisor that is zero counts as one."""
+    if value.dtype is not DType.INDEX or sizes.upper(divisor) <= 0:
         raise TypeError("// and % take an index and a positive number")
     if value.lanes > 1:
         quotient = node("floordiv", DType.INDEX, (value,), divisor, value.lanes)
         return quotient, value - quotient * divisor
+    if (size := as_size(value)) is not None:
+        return index(size // divisor), index(size % divisor)
     whole, rest = _split_multiples(value, divisor)
-    low, high = rest.low // divisor, rest.high // divisor
-    if low == high:
+    if isinstance(divisor, Dim):
+        low = min(rest.low // max(end, 1) for end in divisor.bounds)
+        limit = 0 if is_sure(rest.limit < divisor) else rest.limit // divisor
+    else:
+        low, limit = rest.low // divisor, rest.limit // divisor
+    if low == limit:
         return whole + low, rest - low * divisor
-    factors = {math.gcd(weight, divisor) for weight in linear_form(rest)[0].values()}
-    for factor in sorted(factors - {1}, reverse=True):
+    for factor in _shared_factors(linear_form(rest)[0].values(), divisor):
         coarse, fine = _split_multiples(rest, factor)
-        if fine.low >= 0 and fine.high < factor:
+        if fine.low >= 0 and is_sure(fine.limit < factor):
             quotient, remainder = divide_index(coarse, divisor // factor)
             return whole + quotient, remainder * factor + fine
     remainder = node("mod", DType.INDEX, (rest,), divisor, 1, (0, divisor - 1))
     if rest.op == "floordiv":
         return whole + rest.args[0] // (rest.payload * divisor), remainder
-    return whole + node("floordiv", DType.INDEX, (rest,), divisor, 1, (low, high)), remainder
+    return whole + node("floordiv", DType.INDEX, (rest,), divisor, 1, (low, limit)), remainder
+
+
+def _shared_factors(weights: Iterable[int], divisor: int) -> list[int]:
+    """Those above 1 that the divisor has in common with a weight, largest first."""
+    factors = dict.fromkeys(sizes.common_factor(weight, divisor) for weight in weights)
+    return sorted((factor for factor in factors if factor != 1), key=sizes.typical, reverse=True)
 
 
 def walk(

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel.expr.core import (
     Expr,
     Operand,
+    as_size,
     const,
     equal,
     node,
@@ -58,8 +60,13 @@ def _extreme(op: str, a: Expr, b: Expr) -> Expr:
         for smaller, larger in ((a, b), (b, a)):
             if (smaller <= larger) is const(True, DType.BOOL):
                 return larger if op == "max" else smaller
+    if (x := as_size(a)) is not None and (y := as_size(b)) is not None and a.dtype is DType.INDEX:
+        return const(sizes.maximum(x, y) if op == "max" else sizes.minimum(x, y), DType.INDEX)
     pick = max if op == "max" else min
-    return node(op, a.dtype, (a, b), None, a.lanes, (pick(a.low, b.low), pick(a.high, b.high)))
+    limit = pick(a.high, b.high)
+    if op == "min" and sizes.is_ranged((a.limit, b.limit)):  # either is one: keep the likelier
+        limit = min(a.limit, b.limit, key=sizes.typical)
+    return node(op, a.dtype, (a, b), None, a.lanes, (pick(a.low, b.low), limit))
 
 
 def _is_number(value: Expr) -> bool:

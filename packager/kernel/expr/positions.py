@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel.expr.core import (
     Expr,
@@ -16,11 +17,17 @@ from packager.kernel.expr.core import (
 )
 
 
-def variable(extent: int, start: int = 0) -> Expr:
-    """A fresh index variable that takes `extent` values."""
-    fresh = Expr("var", DType.INDEX, payload=extent, bounds=(start, start + max(extent, 1) - 1))
+def variable(extent: Index, start: int = 0) -> Expr:
+    """A fresh index variable that takes `extent` values. Only a lane's may be an expression."""
+    most = _nonzero(extent.limit if isinstance(extent, Expr) else extent)
+    fresh = Expr("var", DType.INDEX, payload=extent, bounds=(start, start + most - 1))
     fresh.free = frozenset((fresh,))
     return fresh
+
+
+def _nonzero(extent: int) -> int:
+    """A ranged one stays as it is: where it is zero, nothing that depends on it runs."""
+    return extent if sizes.upper(extent) > 0 else 1
 
 
 def axis(extent: int) -> Expr:
@@ -30,7 +37,7 @@ def axis(extent: int) -> Expr:
 
 def assumed_below(value: Expr, stop: int) -> Expr:
     """An index with a tighter bound, for code that runs only where the bound holds."""
-    if value.high < stop or value.low >= stop:
+    if sizes.is_sure(value.limit < stop) or value.low >= sizes.upper(stop):
         return value
     if value.low == stop - 1:
         return index(value.low)
@@ -45,7 +52,7 @@ def unravel(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     """The row-major position of element number `flat`."""
     position = []
     for extent in reversed(shape[1:]):
-        flat, coordinate = divide_index(flat, max(extent, 1))
+        flat, coordinate = divide_index(flat, _nonzero(extent))
         position.append(coordinate)
     if shape:
         position.append(index(0) if shape[0] == 1 else flat)

@@ -46,6 +46,12 @@ class _FunctionWriter(ControlWriter):
             self.bind(kernel.task, "%task")
 
     def finish(self, symbol: str) -> str:
+        if self.sizes.lines:
+            assert self.kernel.sizes_argument is not None
+            pointer = self._base(
+                Buffer(DType.INT64, MemorySpace.ARGUMENT, self.kernel.sizes_argument), True
+            )
+            self.entry += self.sizes.prologue(pointer)
         # The body is a function of its own so that its pointers can be declared noalias.
         declared = "".join(f"ptr noalias {name}, " for name in self.parameters)
         passed = "".join(f"ptr {name}, " for name in self.parameters)
@@ -105,10 +111,11 @@ class _FunctionWriter(ControlWriter):
             return self.assign(self.call(kind, f"fma.{suffix}", operands))
         return super()._write(expr)
 
-    def _base(self, buffer: Buffer) -> str:
+    def _base(self, buffer: Buffer, is_parameter: bool = False) -> str:
         if buffer in self.pointers:
             return self.pointers[buffer]
-        if buffer.space is MemorySpace.ARGUMENT and len(self.parameters) >= _MAX_PARAMETERS:
+        is_crowded = len(self.parameters) >= _MAX_PARAMETERS and not is_parameter
+        if buffer.space is MemorySpace.ARGUMENT and is_crowded:
             self.parameters["%slots"] = "  %slots = getelementptr ptr, ptr %arguments, i32 0"
             slot = self.assign(f"getelementptr ptr, ptr %slots, i32 {buffer.position}")
             return self.assign(f"load volatile ptr, ptr {slot}")  # or it is hoisted out of loops

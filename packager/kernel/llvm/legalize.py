@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from packager.ir.dtype import DType
+from packager.ir.sizes import Dim
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.maths.floats import with_sign
@@ -34,7 +35,7 @@ def _as(value: Expr, dtype: DType) -> Expr:
 
 def _divided_as_words(expr: Expr) -> Expr | None:
     value, divisor = expr.args[0], expr.payload
-    if divisor >= _WORD:
+    if isinstance(divisor, Dim) or divisor >= _WORD:
         return None
     borrowed = max(0, -(value.low // divisor))  # whole divisors that make the value positive
     word = _as(value + borrowed * divisor, DType.UINT32)

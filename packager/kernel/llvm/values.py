@@ -6,10 +6,12 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.llvm import half
+from packager.kernel.llvm.size_values import SizeWriter
 
 # For each operation, the instruction for floats, for signed and for unsigned integers.
 _INSTRUCTIONS = {
@@ -82,6 +84,7 @@ class ValueWriter:
         self.declarations: dict[str, None] = {}
         self._names: dict[Expr, str] = {}
         self._count = 0
+        self.sizes = SizeWriter()
 
     def fresh(self, prefix: str) -> str:
         self._count += 1
@@ -151,13 +154,15 @@ class ValueWriter:
                 return self.assign(f"icmp ne i{args[0].lanes} {bits}, 0")
             case "affine":
                 return self._affine(expr)
+            case "unit":
+                return "1"
             case "floordiv":
                 return self._floor_divide(args[0], expr.payload)
             case "mod" if args[0].low >= 0:
-                return self.assign(f"urem {self.typed(args[0])}, {expr.payload}")
+                return self.assign(f"urem {self.typed(args[0])}, {self._divisor(expr.payload)}")
             case "mod":
                 quotient = self._floor_divide(args[0], expr.payload)
-                multiple = self.assign(f"mul i64 {quotient}, {expr.payload}")
+                multiple = self.assign(f"mul i64 {quotient}, {self._divisor(expr.payload)}")
                 return self.assign(f"sub {self.typed(args[0])}, {multiple}")
             case "bitcast":
                 return self.assign(f"bitcast {self.typed(args[0])} to {kind}")
@@ -175,18 +180,23 @@ class ValueWriter:
 
     def _affine(self, expr: Expr) -> str:
         weights, constant = expr.payload
-        terms = [
-            self.name(atom) if w == 1 else self.assign(f"mul {self.typed(atom)}, {w}")
-            for atom, w in zip(expr.args, weights, strict=True)
-        ]
+        terms = list(map(self._weighted, expr.args, weights))
         total = terms[0]
         for term in [*terms[1:], *([str(constant)] if constant else [])]:
             total = self.assign(f"add i64 {total}, {term}")
         return total
 
+    def _weighted(self, atom: Expr, weight: int) -> str:
+        if atom is e.UNIT or weight == 1:
+            return self.sizes.name(weight) if atom is e.UNIT else self.name(atom)
+        return self.assign(f"mul {self.typed(atom)}, {self.sizes.name(weight)}")
+
+    def _divisor(self, divisor: int) -> str:
+        return self.sizes.name(sizes.maximum(divisor, 1))
+
     def _floor_divide(self, value: Expr, divisor: int) -> str:
         kind = type_name(value.dtype, value.lanes)
-        by = self.name(e.splat(e.index(divisor), value.lanes))
+        by = self.name(e.splat(e.index(sizes.maximum(divisor, 1)), value.lanes))
         if value.low >= 0:
             return self.assign(f"udiv {self.typed(value)}, {by}")
         # For negative x, floor(x / n) is ~(~x / n).

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Node, TensorType
 from packager.kernel import access
@@ -58,12 +59,14 @@ class Attention(Template[AttentionSchedule]):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        if node.op != ATTENTION:
+        if node.op != ATTENTION or sizes.is_ranged([node.operands[n].shape[-1] for n in (0, 2)]):
             return None
         ranks = [len(value.shape) for value in node.operands]
         axes = {0: ranks[0] - 1, 1: ranks[1] - 2, 2: ranks[2] - 1}
         for slot, value in enumerate(node.operands[3:], 3):
-            if ranks[slot] > 1 and value.shape[-2] > 1:  # a mask that differs between queries
+            if (
+                ranks[slot] > 1 and sizes.upper(value.shape[-2]) > 1
+            ):  # a mask that differs between queries
                 axes[slot] = ranks[slot] - 2
         return Needs(len(node.output.shape) - 1, axes)
 
@@ -78,14 +81,14 @@ class Attention(Template[AttentionSchedule]):
         return tuple(shape[perm.index(axis)] for axis in range(len(shape) - 2))
 
     @cached_property
-    def sizes(self) -> tuple[int, int, int, int]:
+    def extents(self) -> tuple[int, int, int, int]:
         """The queries, the keys, the head size of both, and the head size of a value."""
         q, k, v = self.inputs[:3]
         return q.shape[-2], k.shape[-1], q.shape[-1], v.shape[-1]
 
     @property
     def flops(self) -> int:
-        queries, keys, depth, channels = self.sizes
+        queries, keys, depth, channels = self.extents
         return 2 * math.prod(self.heads) * queries * keys * (depth + channels)
 
     def most_rows(self, vectors: int) -> int:
@@ -95,14 +98,14 @@ class Attention(Template[AttentionSchedule]):
         )
 
     def space(self) -> Iterator[AttentionSchedule]:
-        queries, _, _, channels = self.sizes
+        queries, _, _, channels = self.extents
         for query_vectors, _ in register_tile_shapes(self.target, queries):
             for value_vectors, _ in register_tile_shapes(self.target, channels):
                 if max(query_vectors, value_vectors) <= _MAX_VECTORS:
                     yield AttentionSchedule(query_vectors, value_vectors)
 
     def cycles(self, schedule: AttentionSchedule) -> float:
-        target, (queries, keys, depth, channels) = self.target, self.sizes
+        target, (queries, keys, depth, channels) = self.target, self.extents
 
         def groups(total: int, vectors: int) -> list[int]:
             whole, rest = divmod(total, vectors * target.lanes)
@@ -146,7 +149,7 @@ def _held(position: Position) -> Expr:
 class _AttentionNest:
     def __init__(self, k: Kernel, template: Attention, schedule: AttentionSchedule) -> None:
         self.k, self.template = k, template
-        self.queries, self.keys, self.depth, self.channels = template.sizes
+        self.queries, self.keys, self.depth, self.channels = template.extents
         self.width = schedule.query_vectors * k.lanes
         self.value_width = schedule.value_vectors * k.lanes
         self.blocks = math.ceil(self.queries / self.width)
@@ -214,7 +217,11 @@ class _AttentionNest:
     def _scale_huge_values(self, largest_bits: Expr) -> None:
         """Values are summed with weights of up to 1 each, so the sum can overflow where their
         mean does not. Only then are they scaled down, as that would cost tiny ones digits."""
-        k, copy, scale = self.k, self.packed_values, 2.0 ** (self.keys.bit_length() + 1)
+        k, copy, scale = (
+            self.k,
+            self.packed_values,
+            2.0 ** (sizes.upper(self.keys).bit_length() + 1),
+        )
         limit = bits_of(k.vector(2.0**128 / scale))
         k.store(self.value_scale, 0, e.const(1, DType.FLOAT32))
         with k.when(any_lane(largest_bits >= limit)):
@@ -276,7 +283,10 @@ class _AttentionNest:
         each = max(1, (self.k.target.registers // 4 + 2) // vectors)
         with self.k.loop(self.keys // each) as trip:
             yield [(trip * each + key, n) for key in range(each) for n in range(vectors)]
-        if rest := range(self.keys - self.keys % each, self.keys):
+        if sizes.is_ranged(self.keys):
+            with self.k.loop(self.keys, self.keys - self.keys % each) as key:
+                yield [(key, n) for n in range(vectors)]
+        elif rest := range(self.keys - self.keys % each, self.keys):
             yield [(e.index(key), n) for key in rest for n in range(vectors)]
 
     def _softmax(self, first: Expr, counts: Sequence[int]) -> None:

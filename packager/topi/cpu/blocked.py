@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
+from packager.ir import sizes
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
@@ -28,7 +29,7 @@ from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators, PackedPanels, register_tile_shapes
 from packager.topi.cpu.tile_output import OutputPosition, prefetch_tile, store_tile
-from packager.topi.cpu.tiles import each_group, each_tile_from, tile_runs, tile_sizes
+from packager.topi.cpu.tiles import Blocks, each_group, each_tile_from, tile_runs, tile_sizes
 from packager.topi.window import WindowAxis
 
 KR = 8  # floats of one row that are contiguous in packed A; K is a multiple of it
@@ -163,7 +164,8 @@ class _BlockedNest:
         self.groups = math.ceil(gemm.columns / self.width)
         self.k_blocks = math.ceil(gemm.depth / s.depth)
         self.chunks = math.ceil(self.groups / s.groups)
-        self.blocks = math.ceil(math.ceil(gemm.rows / s.rows) / s.block)
+        blocks = Blocks(1, sum(run.count for run in self.runs), s.block)
+        self.blocks, self.block_tiles = math.ceil(blocks.tiles / s.block), blocks.piece_tiles
         self.block, chunk = k.parallel(self.blocks, self.chunks)
         self.first_group = chunk * s.groups
         self.stop_group = e.minimum(self.first_group + s.groups, self.groups)
@@ -185,8 +187,8 @@ class _BlockedNest:
                         self._write_tile(tile, k_block, group, column, counts)
 
     def _tiles(self) -> Iterator[_Tile]:
-        first = self.block * self.s.block
-        for tile, start, tile_run in each_tile_from(self.k, self.runs, first, self.s.block):
+        first = self.block * self.block_tiles
+        for tile, start, tile_run in each_tile_from(self.k, self.runs, first, self.block_tiles):
             yield tile - first, start, tile_run.size
 
     def _trips_in(self, k_block: Expr) -> Index:
@@ -243,7 +245,7 @@ class _BlockedNest:
         k, s, b, (slot, start, _) = self.k, self.s, self.operands.b, tile
         line, panel = k.target.cache_line // FLOAT_BYTES, k.target.panel
         # Each of the block's tiles prefetches a share of the weights that come next.
-        pace = math.ceil(KR * panel / max(1, s.block - (self.blocks > 1)))
+        pace = math.ceil(KR * panel / max(1, s.block - (sizes.typical(self.blocks) > 1)))
         next_column, next_depth = self._next_panels(k_block, group)
         cursors = [
             b.offset(0, next_column + within, next_depth) + slot * (s.depth // KR * pace)

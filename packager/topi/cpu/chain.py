@@ -22,6 +22,7 @@ from functools import cached_property
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
@@ -43,6 +44,7 @@ from packager.topi.wide_sums import headroom
 from packager.topi.workload import Workload
 
 _GROUP_VECTORS = 4  # in a group of channels, where no GEMM sets its width
+_MAX_PLANE = 1 << 17  # pixels that scratch memory is set aside for, at the top of a range
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class _LineBuffer(View):
 
     def offset(self, position: Sequence[Index]) -> Expr:
         _, channel, row, column = map(e.index, position)
-        slot = row if self.depth >= self.shape[2] else row % self.depth
+        slot = row if sizes.is_sure(self.depth >= self.shape[2]) else row % self.depth
         place = super().offset((0, channel % self.width, slot, column))
         return channel // self.width * self.group_stride + place
 
@@ -141,14 +143,22 @@ class Chain(Template[ChainSchedule]):
         lasts = list(dict(links.last.register_tiles())) if links.last else [0]
         bands = halvings(image.down.steps)
         plane = image.down.extent * image.along.extent * FLOAT_BYTES
-        for band in (0, *bands) if links.first and not links.last else bands:
+        by_groups = links.first and not links.last and self._largest_plane <= _MAX_PLANE
+        for band in (0, *bands) if by_groups else bands:
             first = self._unplaced_links[band > 0].first
             for vectors, rows in first.register_tiles() if first else [(_GROUP_VECTORS, 1)]:
                 if band or plane * vectors * self.target.lanes <= self.target.l2_bytes:
                     yield from (ChainSchedule(rows, vectors, band, last) for last in lasts)
 
+    @property
+    def _largest_plane(self) -> int:
+        """In pixels, of the first convolution's output."""
+        assert self._first is not None
+        stage = (self.workload.ranged or self.workload).stages[self._first[-1]]
+        return sizes.upper(math.prod(stage.outputs[0].shape[2:]))
+
     def _last_rows(self, vectors: int) -> int:
-        last = self._unplaced_links[True].last
+        last = self.typical._unplaced_links[True].last
         assert last is not None
         return dict(last.register_tiles())[vectors]
 
@@ -257,7 +267,7 @@ class Chain(Template[ChainSchedule]):
     ) -> None:
         """One row of some channels. The next call is `onward` by (channels, rows), for prefetch."""
         (n, first, row), image, epilogue = place, window.image, window.epilogue(k)
-        runs = tile_runs(image.along, window.best_columns)
+        runs = tile_runs(image.along, self.typical._unplaced_links[True].window.best_columns)
         means, scale = self.workload.output_views[1:], headroom(image.along.steps)
         for offset, (count,) in each_group(k, channels, k.lanes):
             channel, total = first + offset, k.local(k.vector(0))

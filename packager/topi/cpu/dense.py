@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Node
 from packager.kernel import access
@@ -41,7 +42,7 @@ class Dense(GemmTemplate):
             return None
         columns = len(node.output.shape) - 1
         depth = len(a.shape) - (2 if node.attrs.get("transa") else 1)
-        inputs = {0: depth} if node.output.shape[-1] >= _MANY_COLUMNS else {}
+        inputs = {0: depth} if sizes.typical(node.output.shape[-1]) >= _MANY_COLUMNS else {}
         if has_packable_b(node):
             return Needs(columns, inputs, packed_input=1)
         return Needs(columns, {**inputs, 1: 0 if node.attrs.get("transb") else len(b.shape) - 1})
@@ -105,7 +106,7 @@ class BlockedDense(Dense):
         depth = node.operands[0].shape[needs.input_axes[0]]
         rows = math.prod(node.output.shape[:-1])
         fits = depth % KR == 0 and depth <= serial_terms(depth) ** 2
-        return needs if rows >= _MANY_ROWS and fits else None
+        return needs if sizes.upper(rows) >= _MANY_ROWS and fits else None
 
     @cached_property
     def _blocked(self) -> BlockedGemm:

@@ -150,7 +150,10 @@ class Direct(GemmTemplate):
         with k.loop(*((1,) if self.is_one_line else (stop, first))) as tap_row:
             for rows, group in itertools.groupby(range(along.taps), tile.run.inside.__getitem__):
                 taps = list(group)
-                if rows and are_contiguous:
+                if tile.run.meets_padding:
+                    with k.loop(*along.taps_between(tile.start, 0, along.extent)[::-1]) as tap:
+                        add_taps(tap_row, tap, 1, rows)
+                elif rows and are_contiguous:
                     add_taps(tap_row, taps[0], len(taps), rows)
                 elif rows:
                     with k.loop(taps[-1] + 1, taps[0]) as tap:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from packager.ir import sizes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
@@ -26,7 +27,7 @@ def _residual_view(load: Expr, axes: Sequence[Expr]) -> View | None:
     atoms, start = e.linear_form(load.args[0])
     if start or atoms.keys() != {axis for axis in axes if axis.op == "var"}:
         return None
-    shape = tuple(axis.high + 1 for axis in axes)
+    shape = tuple(axis.limit + 1 for axis in axes)
     return View(load.payload, shape, tuple(atoms.get(axis, 0) for axis in axes))
 
 
@@ -93,7 +94,7 @@ class Epilogue:
     @property
     def is_planar(self) -> bool:
         """Whether the output is row-major (NCHW), and so needs `store_row`."""
-        return self._view.strides[self._axis] > 1
+        return sizes.upper(self._view.strides[self._axis]) > 1
 
     def store_row(self, position: Sequence[Index], raws: Sequence[Expr], count: int) -> None:
         """Like `store`, for neighbours along the last axis of a planar output."""

@@ -22,6 +22,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
@@ -87,7 +88,7 @@ class PanelPrefetcher:
         """Over `steps` K steps, fetches `length` floats from `start` plus each of `streams`."""
         self._k, self._buffer, self._streams = k, buffer, streams
         self._cursor = k.local(start)
-        self._floats_per_step = length / steps
+        self._floats_per_step = length / sizes.typical(steps)
 
     def advance(self, steps: int) -> None:
         cursor, length = self._k.get(self._cursor), math.ceil(self._floats_per_step * steps)
@@ -134,10 +135,10 @@ class Accumulators:
         """The micro-kernel: add A·B to the tile, or to `rows` of it where others read padding."""
         k = self._k
         active = range(self.rows) if rows is None else rows
-        probe = e.variable(depth)
+        probe, longest = e.variable(depth), sizes.upper(depth)
         is_contiguous = access.stride_along(a(active[0], probe)[1], probe) == 1
         # NEON loads a vector of A along K once, and each FMA takes its scalar from a lane.
-        by_lane = k.target.multiplies_by_lane and is_contiguous and depth >= k.lanes
+        by_lane = k.target.multiplies_by_lane and is_contiguous and longest >= k.lanes
 
         def unrolled_steps(first: Expr, count: int) -> None:
             loads_vectors = by_lane and count == k.lanes
@@ -156,15 +157,20 @@ class Accumulators:
                 prefetcher.advance(count)
 
         wanted_unroll = 2 ** int(math.log2(1.5 * unrolled_fmas / self.rows / self.vectors))
-        unroll = k.lanes if by_lane else depth if depth < 4 else min(4, wanted_unroll)
+        unroll = k.lanes if by_lane else longest if longest < 4 else min(4, wanted_unroll)
         trips, rest = divmod(depth, unroll)
-        block_trips = BLOCK_TERMS // unroll if self._blocked_sums.is_blocked else max(trips, 1)
+        block_trips = (
+            BLOCK_TERMS // unroll if self._blocked_sums.is_blocked else max(longest // unroll, 1)
+        )
         with k.loop(math.ceil(trips / block_trips)) as block:
             count = e.minimum(block_trips, trips - block * block_trips)
             with k.loop(count) as trip:
                 unrolled_steps((block * block_trips + trip) * unroll, unroll)
             self._blocked_sums.count(count * unroll + rest)
-        if rest:
+        if sizes.is_ranged(rest):
+            with k.loop(depth, depth - rest) as step:
+                unrolled_steps(step, 1)
+        elif rest:
             unrolled_steps(e.index(depth - rest), rest)
 
 

@@ -22,6 +22,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from packager.ir import sizes
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
@@ -128,15 +129,15 @@ class GemmTemplate(Template[GemmSchedule]):
         g = self.gemm
         for vectors, most in register_tile_shapes(self.target, g.columns):
             # Without a constant stride, each row of A needs an address register.
-            sizes = tile_sizes(g.along.steps, most if g.row_stride is not None else min(most, 8))
-            yield from ((vectors, rows) for rows in sizes[len(sizes) // 2 :])
+            choices = tile_sizes(g.along.steps, most if g.row_stride is not None else min(most, 8))
+            yield from ((vectors, rows) for rows in choices[len(choices) // 2 :])
 
     def space(self) -> Iterator[GemmSchedule]:
         g = self.gemm
         for vectors, rows in self.register_tiles():
             has_groups = vectors * self.target.lanes < g.columns
             tiles = math.ceil(g.along.steps / rows)
-            for block in Blocks.sizes(g.lines, tiles):
+            for block in Blocks.choices(g.lines, tiles):
                 yield GemmSchedule(rows, vectors, block, BY_BLOCK)
                 if has_groups and block < g.lines * tiles:
                     yield GemmSchedule(rows, vectors, block, BY_GROUP)
@@ -231,7 +232,7 @@ class GemmTemplate(Template[GemmSchedule]):
         panels = self.panels(k)
         for column, counts in each_group(k, g.columns, width, group):
             prefetcher = None
-            if panels and g.matrices * groups > 1 and steps > g.depth:
+            if panels and g.matrices * groups > 1 and sizes.typical(steps) > g.depth:
                 length = width * g.depth
                 following = column + (len(counts) * k.lanes + k.target.panel - 1)
                 first = panels.offset(matrix, following - following % k.target.panel)

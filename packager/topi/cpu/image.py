@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Node
 from packager.kernel.builder import Kernel
@@ -53,7 +54,7 @@ class Image:
     def outgrows(self, target: Target, filters: int) -> bool:
         """Whether the input and output together overflow the core's caches."""
         floats = math.prod(self.source.shape) + self.outputs * filters
-        return floats * DType.FLOAT32.size > target.l2_bytes
+        return sizes.typical(floats) * DType.FLOAT32.size > target.l2_bytes
 
     def position(self, n: Index, channel: Index, row: Index, column: Index) -> tuple[Index, ...]:
         """In the operator's output."""
@@ -62,8 +63,12 @@ class Image:
 
 def is_float_image(node: Node) -> bool:
     tensors = (node.operands[0], node.output)
-    return _unrolled_taps(node) <= _MAX_UNROLLED_TAPS and all(
-        t.dtype is DType.FLOAT32 and len(t.shape) in (3, 4) and t.type.size for t in tensors
+    return (
+        _unrolled_taps(node) <= _MAX_UNROLLED_TAPS
+        and all(
+            t.dtype is DType.FLOAT32 and len(t.shape) in (3, 4) and t.type.size for t in tensors
+        )
+        and not sizes.is_ranged([t.shape[CHANNELS] for t in tensors])
     )
 
 
@@ -73,7 +78,11 @@ def _unrolled_taps(node: Node) -> int:
     taps = (node.operands[1].shape if is_conv else attrs.get("kernel_shape", [1]))[-1]
     stride, dilation = ((attrs.get(name) or [1])[-1] for name in ("strides", "dilations"))
     is_padded = any(attrs.get("pads", ())) or attrs.get("auto_pad", "").startswith("SAME")
-    at_edges = min(node.output.shape[-1], taps * min(dilation, _TILE) // stride) if is_padded else 0
+    at_edges = (
+        min(sizes.upper(node.output.shape[-1]), taps * min(dilation, _TILE) // stride)
+        if is_padded
+        else 0
+    )
     is_gemm = is_conv and not is_depthwise(node)
     return int(taps * (at_edges + (1 if is_gemm else _TILE)))
 
@@ -86,7 +95,7 @@ def is_packable_conv(node: Node) -> bool:
 def writes_planes(conv: Node) -> bool:
     """Whether the implicit-GEMM templates can also write a row-major (NCHW) output."""
     # A kernel of one tap may run its tiles on from one row of the image to the next.
-    return min(math.prod(conv.operands[1].shape[2:]), conv.output.shape[-1]) > 1
+    return min(math.prod(conv.operands[1].shape[2:]), sizes.upper(conv.output.shape[-1])) > 1
 
 
 def conv_epilogue(k: Kernel, template: Template[Any]) -> Epilogue:

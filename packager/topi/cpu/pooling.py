@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Node
 from packager.kernel import access
@@ -71,18 +72,21 @@ class Pooling(SlidingTemplate):
     def compute(self, k: Kernel, strip: Strip) -> list[Expr]:
         kind, down = _REDUCTIONS[self.stage.op], self.image.down
         combine = _largest if kind == "max" else _sum
-        neutral = e.splat(access.identity(kind, DType.FLOAT32), k.lanes)
+        padding = access.identity(kind, DType.FLOAT32).payload
+        neutral = k.vector(padding)
         scale = headroom(down.taps * self.image.along.taps)
         columns = {column: k.local(neutral) for column in strip.readers}
         if kind == "max" and self._may_repeat_rows:
             first, stop = down.taps_between(strip.row, 0, down.extent)
             tap_rows = [e.clamp(e.index(tap), first, stop - 1) for tap in range(down.taps)]
             for column, total in columns.items():
-                k.set(total, combine([strip.load(tap_row, column) for tap_row in tap_rows]))
+                k.set(
+                    total, combine([strip.load(tap_row, column, padding) for tap_row in tap_rows])
+                )
         else:
             for tap_row in strip.tap_rows():
                 for column, total in columns.items():
-                    so_far, pixel = k.get(total), strip.load(tap_row, column)
+                    so_far, pixel = k.get(total), strip.load(tap_row, column, padding)
                     if kind == "sum":
                         k.set(total, e.fma(pixel, scale, so_far))
                     else:
@@ -101,7 +105,16 @@ class Pooling(SlidingTemplate):
         """Whether the window is short, and always has a row to take again in place of padding."""
         down = self.image.down
         taps = range(down.taps)
-        meets = (any(down.inside(step, tap) for tap in taps) for step in range(down.steps))
+        meets: Iterable[bool]
+        if sizes.is_ranged(down.extent):
+            reaches = (
+                down.before < down.taps,
+                down.source(down.steps - 1, 0) < down.extent,
+                down.extent > 0,
+            )
+            meets = map(sizes.is_sure, (down.dilation == 1, *reaches))
+        else:
+            meets = (any(down.inside(step, tap) for tap in taps) for step in range(down.steps))
         return down.taps <= _UNROLLED_ROWS and all(meets)
 
     def _count(self, strip: Strip, output: int) -> Expr:

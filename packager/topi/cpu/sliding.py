@@ -80,15 +80,16 @@ class Strip:
         """Of one of the tile's outputs."""
         return self.image.position(self.n, self.channel, self.row, self.start + column)
 
-    def load(self, tap_row: Expr, column: int) -> Expr:
-        source, down, along = self.image.source, self.image.down, self.image.along
-        at = (
-            self.n,
-            self.channel,
-            down.source(self.row, tap_row),
-            self.start * along.stride + column,
-        )
-        return self.k.load(source.buffer, source.offset(at), self.k.lanes, self.count)
+    def load(self, tap_row: Expr, column: int, padding: float = 0) -> Expr:
+        k, source, down, along = self.k, self.image.source, self.image.down, self.image.along
+        x = self.start * along.stride + column
+        offset = source.offset((self.n, self.channel, down.source(self.row, tap_row), x))
+        if not self.run.meets_padding:
+            return k.load(source.buffer, offset, k.lanes, self.count)
+        pixel = k.local(k.vector(padding))
+        with k.when(e.within(x, along.extent)):
+            k.set(pixel, k.load(source.buffer, offset, k.lanes, self.count))
+        return k.get(pixel)
 
 
 class SlidingTemplate(Template[SlidingSchedule]):
@@ -116,8 +117,8 @@ class SlidingTemplate(Template[SlidingSchedule]):
 
     def _tile_widths(self) -> list[int]:
         available = self.target.registers
-        sizes = tile_sizes(self.image.along.steps, available // 2)
-        return [size for size in sizes if size == 1 or self.registers(size) <= available]
+        choices = tile_sizes(self.image.along.steps, available // 2)
+        return [size for size in choices if size == 1 or self.registers(size) <= available]
 
     @cached_property
     def best_columns(self) -> int:
@@ -125,7 +126,7 @@ class SlidingTemplate(Template[SlidingSchedule]):
 
     def space(self) -> Iterator[SlidingSchedule]:
         for columns in self._tile_widths():
-            for block in Blocks.sizes(self._lines, math.ceil(self.image.along.steps / columns)):
+            for block in Blocks.choices(self._lines, math.ceil(self.image.along.steps / columns)):
                 yield SlidingSchedule(columns, block)
 
     def arithmetic(self, most_columns: int) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Index
 from packager.topi.cpu.epilogue import Epilogue, Result
@@ -17,7 +18,7 @@ def prefetch_tile(
     k: Kernel, epilogue: Epilogue, rows: int, counts: Sequence[int], position: OutputPosition
 ) -> None:
     for row in range(rows):
-        for column in range(0, sum(counts), k.target.cache_line // FLOAT_BYTES):
+        for column in range(0, e.index(sum(counts)).high, k.target.cache_line // FLOAT_BYTES):
             epilogue.prefetch(position(row, column))
 
 

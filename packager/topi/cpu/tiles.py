@@ -6,6 +6,9 @@ size. Edge tiles get code of their own, so the interior has no tests for padding
     for line in the block's lines:      # Blocks.each_tile
         for run in runs:                # unrolled: left edge, interior, right edge
             for tile in run:
+
+A ranged line has whole tiles, and then tiles of half, a quarter and so on of that size, each of
+which a run uses once or not at all.
 """
 
 from __future__ import annotations
@@ -13,9 +16,11 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from packager.ir import sizes
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
@@ -31,6 +36,7 @@ class TileRun:
     start: int  # output position
     size: int
     inside: tuple[tuple[int, ...], ...]  # for each tap, the tile's outputs that read no padding
+    meets_padding: bool = False  # despite `inside`: each tile is one output, and tests its taps
 
 
 def tile_sizes(width: int, most: int) -> list[int]:
@@ -45,6 +51,8 @@ def halvings(total: int) -> list[int]:
 
 def tile_runs(axis: WindowAxis, most: int) -> list[TileRun]:
     """Cover an axis with the fewest tiles of at most `most` outputs, as even as can be."""
+    if isinstance(axis.steps, Expr) or sizes.is_ranged((axis.steps, axis.extent, axis.before)):
+        return _ranged_runs(axis, most)
     count = math.ceil(axis.steps / most)
     small, larger = divmod(axis.steps, count)
 
@@ -74,6 +82,77 @@ def tile_runs(axis: WindowAxis, most: int) -> list[TileRun]:
     return runs
 
 
+def _halves(size: int) -> list[int]:
+    """Down to 1. Each used once at most, they add up to any number below `size`."""
+    half = math.ceil(size / 2)
+    return [half, *_halves(half)] if size > 1 else []
+
+
+def _ranged_runs(axis: WindowAxis, most: int) -> list[TileRun]:
+    """Without padding, the axis's length may also be an expression."""
+    runs: list[TileRun] = []
+
+    def add(count: Any, size: int, inside: Any = None, *, meets_padding: bool = False) -> Any:
+        """Returns where the tiles end."""
+        last = runs[-1] if runs else TileRun(0, 0, 0, 0, ())
+        first, start = last.first + last.count, last.start + last.count * last.size
+        if e.index(count).high > 0:
+            inside = inside or (tuple(range(size)),) * axis.taps
+            runs.append(TileRun(first, count, start, size, inside, meets_padding))
+        return start + count * size
+
+    def add_interior(length: Any, smallest: int) -> Any:
+        """Returns how much is left."""
+        for size in (most, *_halves(most)):
+            if size >= smallest:
+                add(length // size, size)
+                length %= size
+        return length
+
+    def pattern(size: int, is_inside: Callable[[int, int], object]) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(n for n in range(size) if is_inside(n, tap)) for tap in range(axis.taps))
+
+    steps = axis.steps
+    if isinstance(steps, Expr) or (
+        sizes.is_sure(axis.source(steps - 1, axis.taps - 1) < axis.extent) and not axis.before
+    ):
+        add_interior(steps, 1)
+        return runs
+    # The outputs from `clear` up to `stop` read no padding.
+    clear = math.ceil(axis.before / axis.stride)
+    stop = sizes.minimum((axis.extent + axis.before - axis.span) // axis.stride + 1, steps)
+    # An edge has a tile of its own if the line is long enough, and its padding is known.
+    edge = max(1, min(most, sizes.typical(steps) // 2))
+    is_known = edge > 1 and not sizes.is_ranged(axis.before)
+    start = 0
+    if is_known and 0 < clear <= edge:
+        start = add(
+            sizes.indicator(stop >= edge),
+            edge,
+            pattern(edge, lambda n, tap: axis.source(n, tap) >= 0),
+        )
+    start = add(sizes.maximum(sizes.minimum(clear, steps) - start, 0), 1, meets_padding=True)
+    overhang = axis.source(steps - edge, 0) - axis.extent
+    has_right = 0
+    if (
+        is_known
+        and isinstance(overhang, int)
+        and sizes.is_sure(stop >= steps - edge)
+        and stop != steps
+    ):
+        has_right = sizes.indicator(steps - edge >= sizes.maximum(start, clear))
+    end = steps - edge * has_right
+    interior = sizes.maximum(sizes.minimum(stop, end) - start, 0)
+    add(end - start - interior + add_interior(interior, 2), 1, meets_padding=True)
+    if has_right:
+        add(
+            has_right,
+            edge,
+            pattern(edge, lambda n, tap: overhang + axis.source(n, tap) + axis.before < 0),
+        )
+    return runs
+
+
 def each_tile(k: Kernel, runs: Sequence[TileRun]) -> Iterator[tuple[Expr, TileRun]]:
     """Loop over a line's tiles: yields the first output and the tile's run."""
     for run in runs:
@@ -100,16 +179,21 @@ class Blocks:
     size: int
 
     @staticmethod
-    def sizes(lines: int, tiles: int) -> list[int]:
+    def choices(lines: int, tiles: int) -> list[int]:
         return sorted({*halvings(tiles), *(tiles * count for count in halvings(lines))})
 
     @property
     def _lines_each(self) -> int:
-        return max(1, self.size // self.tiles)
+        return sizes.maximum(1, self.size // self.tiles)
 
     @property
     def _pieces(self) -> int:
         return math.ceil(self.tiles / self.size)
+
+    @property
+    def piece_tiles(self) -> int:
+        """No schedule can cut a ranged line evenly, so a run does."""
+        return math.ceil(self.tiles / self._pieces) if sizes.is_ranged(self.tiles) else self.size
 
     @property
     def count(self) -> int:
@@ -120,19 +204,20 @@ class Blocks:
     ) -> Iterator[tuple[Expr, Expr, TileRun]]:
         """Loop over a block's tiles: yields the line, the first output and the tile's run."""
         first_line = block // self._pieces * self._lines_each
-        first_tile = block % self._pieces * self.size
+        first_tile = block % self._pieces * self.piece_tiles
         stop_line = first_line + self._lines_each
         with k.loop(e.minimum(stop_line, self.lines), first_line) as line:
-            for _, start, run in each_tile_from(k, runs, first_tile, self.size):
+            for _, start, run in each_tile_from(k, runs, first_tile, self.piece_tiles):
                 yield line, start, run
 
 
 def each_group(
     k: Kernel, channels: int, size: int, only: Expr | None = None
-) -> Iterator[tuple[Expr, list[int]]]:
+) -> Iterator[tuple[Expr, list[Any]]]:
     """Loop over groups of `size` channels, or run just group `only`.
 
-    Yields the first channel, and how many channels each of the group's vectors holds.
+    Yields the first channel, and how many channels each of the group's vectors holds. Where
+    `channels` is ranged, the last count of a partial group is an expression.
     """
 
     def counts(total: int) -> list[int]:
@@ -145,6 +230,16 @@ def each_group(
     elif whole and only is not None:
         with k.when(only < whole):
             yield only * size, counts(size)
-    if rest:
-        with k.when(e.equal(whole if only is None else only, whole)):
+    if not rest:
+        return
+    with k.when(e.equal(whole if only is None else only, whole)):
+        if not sizes.is_ranged(rest):
             yield e.index(whole * size), counts(rest)
+            return
+        start, vectors = whole * size, math.ceil(rest / k.lanes)
+        for width in _halves(size // k.lanes) or [1]:
+            if trips := vectors // width:
+                with k.loop(trips) as trip:
+                    first, front = start + trip * (width * k.lanes), (width - 1) * k.lanes
+                    yield first, [*counts(front), e.clamp(channels - first - front, 1, k.lanes)]
+            start, vectors = start + trips * width * k.lanes, vectors % width

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
@@ -97,7 +98,10 @@ class WinogradTiles:
         """One row of a tile, as far as the image goes."""
         (n, channel, y, x), width = first, self.image.along.steps
         if epilogue.is_planar:
-            for length in sorted({len(raws), width % len(raws)} - {0}):
+            rest = width % len(raws)
+            for length in sorted(
+                {len(raws), *range(sizes.lower(rest), sizes.upper(rest) + 1)} - {0}
+            ):
                 with k.when(e.equal(e.minimum(width - x, len(raws)), length)):
                     epilogue.store_row(self.image.position(n, channel, y, x), raws[:length], lanes)
             return
@@ -127,6 +131,16 @@ class WinogradTiles:
                     epilogue.prefetch(self.image.position(n, channel + at[0], *at[1:]))
 
 
+def _meets_padding(axis: WindowAxis, matrices: Transform, tap: int) -> bool:
+    """Whether that cell of some tile does."""
+    first, stop = (axis.source(step, tap) for step in (0, axis.steps))
+    if sizes.is_ranged((first, stop)):
+        return bool(axis.after) or not sizes.is_sure(first >= 0)
+    places = range(first, stop, axis.stride * matrices.outputs)
+    beyond = places[bisect.bisect_left(places, axis.extent) :]
+    return first < 0 or any(p < axis.extent + axis.after for p in beyond[:1])
+
+
 def _input_positions(
     axis: WindowAxis, matrices: Transform, tile: Expr
 ) -> list[tuple[Expr, Callable[[Expr], Expr]]]:
@@ -137,10 +151,7 @@ def _input_positions(
     reach = []
     for tap in range(matrices.size):
         at = axis.source(tile * matrices.outputs, tap)
-        first, stop = (axis.source(step, tap) for step in (0, axis.steps))
-        places = range(first, stop, axis.stride * matrices.outputs)
-        beyond = places[bisect.bisect_left(places, axis.extent) :]
-        meets_padding = first < 0 or any(p < axis.extent + axis.after for p in beyond[:1])
+        meets_padding = _meets_padding(axis, matrices, tap)
         keep = 0 - e.cast(e.within(at, axis.extent), DType.INT32)
 
         def mask(value: Expr, keep: Expr = keep) -> Expr:

@@ -1,0 +1,184 @@
+"""The dimensions that have a range, narrowed to the sizes that the model takes.
+
+An import notes what the operators need of their sizes. A need of one dimension removes sizes from
+its range, and one that fixes a dimension by the others replaces it. The model is then imported
+again, now with those needs provable. Whatever is left is checked before each run.
+"""
+
+from __future__ import annotations
+
+import bisect
+import keyword
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from packager.errors import PackagerError, quote
+from packager.ir import sizes
+from packager.ir.limits import DIMENSIONS
+from packager.ir.sizes import Condition, Dim, Dimension, Requirement
+from packager.runtime.expressions import parse_size
+
+_RANGE = re.compile(r"\s*([0-9]{1,18})\s*\.\.\s*([0-9]{1,18})\s*(?:@\s*([0-9]{1,18})\s*)?")
+_FUNCTIONS = {"min": sizes.minimum, "max": sizes.maximum}
+
+
+@dataclass(frozen=True)
+class Range:
+    low: int
+    high: int
+    typical: int
+
+    def __str__(self) -> str:
+        return f"{self.low}..{self.high}"
+
+
+def parse_range(text: str, subject: str) -> Range:
+    """`LOW..HIGH` or `LOW..HIGH@TYPICAL`. `subject` says where it was given."""
+    if not (found := _RANGE.fullmatch(text)):
+        raise PackagerError(
+            f"{subject} the size {text!r}\n  give a whole number, or a range such as 1..512@64"
+        )
+    low, high = int(found[1]), int(found[2])
+    typical = int(found[3]) if found[3] else low + (high - low + 1) // 4
+    if not low <= typical <= high:
+        raise PackagerError(
+            f"{subject} the range {text.strip()}, which is out of order\n"
+            "  write LOW..HIGH or LOW..HIGH@TYPICAL, with TYPICAL between the two"
+        )
+    return Range(low, high, typical)
+
+
+def size_from_text(text: str, symbols: Mapping[str, int]) -> int | None:
+    """Of an expression over the symbols. None if it is none."""
+    try:
+        size: int = parse_size(text)({**symbols, **_FUNCTIONS})
+    except (ValueError, KeyError, TypeError, ZeroDivisionError):
+        return None
+    return size if isinstance(size, int | Dim) and not isinstance(size, bool) else None
+
+
+@dataclass(frozen=True)
+class _Domain:
+    given: Range
+    symbol: str
+    low: int
+    high: int
+    allowed: np.ndarray | None = None  # None for all
+    reason: str = ""  # of its first narrowing
+    formula: str | None = None  # by the symbols of earlier dimensions, if those decide it
+
+
+class Ranges:
+    def __init__(self) -> None:
+        self._domains: dict[str, _Domain] = {}
+        self._sizes: dict[str, int] = {}
+        self.dimensions: list[Dimension] = []
+
+    def size_of(self, name: str, given: Range) -> int:
+        """In this attempt. Ask in the same order in each."""
+        if name not in self._domains:
+            DIMENSIONS.check(len(self._domains) + 1, "{} dimensions or more have a range")
+            self._domains[name] = _Domain(given, self._symbol(name), given.low, given.high)
+        if name not in self._sizes:
+            self._sizes[name] = self._make(name, self._domains[name])
+        return self._sizes[name]
+
+    def _symbol(self, name: str) -> str:
+        is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        symbol = name if is_plain and name not in _FUNCTIONS else f"dim{len(self._domains)}"
+        while any(symbol == each.symbol for each in self._domains.values()):
+            symbol += "_"
+        return symbol
+
+    def _make(self, name: str, domain: _Domain) -> int:
+        if domain.formula is not None:
+            symbols = {self._domains[other].symbol: size for other, size in self._sizes.items()}
+            size = size_from_text(domain.formula, symbols)
+            assert size is not None
+            for within in (size >= domain.low, size <= domain.high):
+                sizes.demand(within, f"{quote(name)} is outside {domain.low}..{domain.high}")
+            if sizes.upper(size) < domain.low or sizes.lower(size) > domain.high:
+                raise _no_size(name, domain, f"it must be {size}")
+            return size
+        if domain.low == domain.high:
+            return domain.low
+        # A schedule cannot be chosen for an empty tensor.
+        typical = min(max(domain.given.typical, domain.low, 1), domain.high)
+        if (allowed := domain.allowed) is not None:
+            typical = int(allowed[np.searchsorted(allowed, typical)])
+        span, index = (domain.low, domain.high), len(self.dimensions)
+        self.dimensions.append(Dimension(name, domain.symbol, index, span, typical, allowed))
+        return self.dimensions[-1].size
+
+    def narrow(self, requirements: Iterable[Requirement]) -> bool:
+        """Whether they changed anything. Then the next attempt starts, with new dimensions."""
+        before = dict(self._domains)
+        for each in requirements:
+            dimension, *others = sizes.dimensions_in(each.condition.gap)
+            if not others:
+                self._restrict(dimension, each)
+        is_same = all(self._domains[name] is domain for name, domain in before.items())
+        if is_same and not any(self._eliminate(each.condition) for each in requirements):
+            return False
+        self._sizes, self.dimensions = {}, []
+        return True
+
+    def _restrict(self, dimension: Dimension, requirement: Requirement) -> None:
+        domain, condition = self._domains[dimension.name], requirement.condition
+        if dimension.allowed is None:
+            low, high = _bisected(domain, dimension.index, condition)
+            allowed = None
+        else:
+            old = dimension.allowed if domain.allowed is None else domain.allowed
+            allowed = old[condition.holds({dimension.index: old})]
+            if len(allowed) == len(old):
+                return
+            if not len(allowed):
+                raise _no_size(dimension.name, domain, requirement.reason)
+            low, high = int(allowed[0]), int(allowed[-1])
+        if allowed is not None or (low, high) != (domain.low, domain.high):
+            reason = domain.reason or requirement.reason
+            narrowed = replace(domain, low=low, high=high, allowed=allowed, reason=reason)
+            self._domains[dimension.name] = narrowed
+
+    def _eliminate(self, condition: Condition) -> bool:
+        """Solve an equality for its last dimension."""
+        *others, last = sizes.dimensions_in(condition.gap)
+        domain = self._domains[last.name]
+        for sign in (1, -1) if condition.is_equality and others else ():
+            if last not in sizes.dimensions_in(formula := last.size - sign * condition.gap):
+                # Its own needs show again in the next attempt, as those of the formula.
+                self._domains[last.name] = replace(domain, formula=str(formula))
+                return True
+        return False
+
+    def notes(self) -> list[str]:
+        """One for each dimension whose range holds sizes that the model does not take."""
+        found = {each.name: each for each in self.dimensions}
+        return [
+            f"of the range {domain.given}, the model takes only these sizes of {quote(name)}: "
+            f"{found[name].allowed_text if name in found else domain.low}\n  "
+            f"with others, {domain.reason}"
+            for name, domain in self._domains.items()
+            if domain.reason and domain.formula is None
+        ]
+
+
+def _bisected(domain: _Domain, index: int, condition: Condition) -> tuple[int, int]:
+    """For a range that is too wide to enumerate: its ends, moved to where an inequality holds."""
+    span = range(domain.low, domain.high + 1)
+    first, last = (bool(condition.holds({index: span[end]})) for end in (0, -1))
+    if condition.is_equality or first == last:
+        return domain.low, domain.high
+    edge = bisect.bisect(span, False, key=lambda size: condition.holds({index: size}) == last)
+    return (span[edge], domain.high) if last else (domain.low, span[edge - 1])
+
+
+def _no_size(name: str, domain: _Domain, reason: str) -> PackagerError:
+    return PackagerError(
+        f"the model takes no size of {quote(name)} in the range {domain.given}: {reason}\n"
+        "  give it another range"
+    )

@@ -1,0 +1,69 @@
+"""Polynomials with integer coefficients, as maps from monomials. They know nothing of sizes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Protocol, TypeAlias, TypeVar
+
+
+class Factor(Protocol):
+    text: str  # orders the factors
+    low: int
+    high: int
+
+
+F = TypeVar("F", bound=Factor)
+Terms: TypeAlias = Mapping[tuple[F, ...], int]  # the constant's monomial is ()
+
+
+def rank(monomial: tuple[Factor, ...]) -> tuple[int, list[str]]:
+    """The graded lexicographic order."""
+    return len(monomial), [factor.text for factor in monomial]
+
+
+def collected(terms: Iterable[tuple[tuple[F, ...], int]]) -> Terms[F]:
+    total: dict[tuple[F, ...], int] = {}
+    for monomial, coefficient in terms:
+        total[monomial] = total.get(monomial, 0) + coefficient
+    return {monomial: coefficient for monomial, coefficient in total.items() if coefficient}
+
+
+def add(a: Terms[F], b: Terms[F], times: int = 1) -> Terms[F]:
+    return collected([*a.items(), *((monomial, times * n) for monomial, n in b.items())])
+
+
+def multiply(a: Terms[F], b: Terms[F]) -> Terms[F]:
+    return collected(
+        (tuple(sorted(x + y, key=lambda factor: factor.text)) if x and y else x + y, m * n)
+        for x, m in a.items()
+        for y, n in b.items()
+    )
+
+
+def divide(a: Terms[F], b: Terms[F]) -> tuple[Terms[F], Terms[F]]:
+    """Long division: q and r with a = q * b + r. Terms that do not divide exactly stay in r."""
+    lead = max(b, key=rank)
+    quotient: Terms[F] = {}
+    while divisible := [m for m in a if Counter(lead) <= Counter(m) and a[m] % b[lead] == 0]:
+        monomial = max(divisible, key=rank)
+        term = {tuple((Counter(monomial) - Counter(lead)).elements()): a[monomial] // b[lead]}
+        quotient, a = add(quotient, term), add(a, multiply(term, b), -1)
+    return quotient, a
+
+
+def bounds(terms: Terms[F]) -> tuple[int, int]:
+    """With the factors taken as independent.
+
+    Each is counted from its lower bound, which shows that `n * m - m` is never negative.
+    """
+    shifted: Terms[F] = {}
+    for monomial, coefficient in terms.items():
+        term: Terms[F] = {(): coefficient}
+        for factor in monomial:
+            term = multiply(term, {(factor,): 1, (): factor.low})
+        shifted = add(shifted, term)
+    spans = [n * math.prod(f.high - f.low for f in m) for m, n in shifted.items() if m]
+    constant = shifted.get((), 0)
+    return constant + sum(min(n, 0) for n in spans), constant + sum(max(n, 0) for n in spans)
