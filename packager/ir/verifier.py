@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from packager.errors import PackagerError
+from packager.ir import sizes
 from packager.ir.graph import Graph, Node, TensorType, Value
 
 Infer: TypeAlias = Callable[[Node], Sequence[TensorType]]
@@ -55,10 +56,15 @@ def _node_faults(nodes: Sequence[Node], defined: set[Value], infer: Infer) -> It
 
 def _type_faults(node: Node, label: str, infer: Infer) -> Iterator[str]:
     try:
-        inferred = infer(node)
+        with sizes.collect_requirements() as found:
+            inferred = infer(node)
     except PackagerError as error:
         yield f"{label} is not valid: {error}"
         return
+    for each in found:  # the importer has narrowed the ranges by all such needs of the model's
+        dimension, *others = sizes.dimensions_in(each.condition.gap)
+        if not others and dimension.allowed is not None:
+            yield f"{label} is not valid at every size: {each.reason}"
     for value, actual in zip(node.outputs, inferred, strict=False):
         if value.type != actual:
             yield f"{label} gives {actual}, where the graph has {value.type}"

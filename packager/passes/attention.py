@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, Value
 from packager.passes.queries import Uses, permutation
@@ -88,8 +89,11 @@ class _AttentionMatcher:
 
         # Each thread copies a head's keys and values, which must not outweigh what it saves.
         copied = values.shape[-2] * (matmul.operands[0].shape[-1] + shape[-1])
-        if copied > max(_SMALL_COPY, matmul.output.type.size):
+        if sizes.upper(copied) > max(_SMALL_COPY, sizes.upper(matmul.output.type.size)):
             return None
+
+        if sizes.is_ranged((matmul.operands[0].shape[-1], shape[-1])):
+            return None  # the template unrolls a head's channels
 
         perm = tuple(range(len(shape)))
         after = self._uses.only_reader(last.output)
@@ -143,7 +147,8 @@ def _is_worthwhile(matmul: Node) -> bool:
     operands = matmul.operands
     return (
         all(v.dtype is DType.FLOAT32 and len(v.shape) > 1 and v.type.size for v in operands)
-        and matmul.output.shape[-2] >= _MIN_QUERIES
+        and sizes.upper(matmul.output.shape[-2]) >= _MIN_QUERIES
+        and sizes.lower(matmul.output.shape[-1]) > 0
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, Value
 from packager.passes.queries import Uses
@@ -50,6 +51,8 @@ def fold_batch_norm(graph: Graph) -> Graph:
 def _as_affine(node: Node) -> _Affine | None:
     variables = [value for value in node.operands if value.data is None]
     if len(variables) != 1 or len(node.output.shape) < 2 or node.output.dtype is not DType.FLOAT32:
+        return None
+    if sizes.is_ranged(node.output.shape[1]):
         return None
     constants = [value.data for value in node.operands if value.data is not None]
     affine = None

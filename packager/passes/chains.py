@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, TensorType, Value, fused
 from packager.ir.layout import is_innermost, with_innermost
@@ -68,7 +69,7 @@ class _Joiner:
             nodes.insert(0, before)
         if len(nodes) == 1 and window.members[0].op != "Conv":
             return
-        is_long = window.output.shape[-1] >= _LONG_ROW
+        is_long = sizes.typical(window.output.shape[-1]) >= _LONG_ROW
         if is_long and after and _is_plain_pointwise(after) and self._feeds_only(window, after):
             nodes.append(after)
         lead, *rest = (member for node in nodes for member in node.members)
@@ -87,7 +88,7 @@ class _Joiner:
             first = node.members[0]
             axes = {axis % 4 for axis in first.attrs.get("axes") or ()}
             is_mean = first.op == "GlobalAveragePool" or (first.op, axes) == ("ReduceMean", {2, 3})
-            if is_mean and first.inputs == (image,) and image.shape[-1] > 1:
+            if is_mean and first.inputs == (image,) and image.shape[-1] != 1:
                 return node
         return None
 

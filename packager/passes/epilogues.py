@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.graph import Graph, Node, TensorType, Value
 from packager.passes.queries import Uses, ignores_axes, permutation
 from packager.topi.registry import Trait, has_trait
@@ -99,11 +100,10 @@ def _constant_before(constant: Value, shape: Sequence[int], moves: Sequence[Node
     assert constant.data is not None
     if constant.data.size == 1:
         return Value.constant(constant.name, constant.data.reshape(()))
-    data = np.broadcast_to(constant.data, shape)
+    data = np.broadcast_to(constant.data, tuple(map(sizes.upper, shape)))
     for move in map(_undone, reversed(moves)):
         is_transpose = move.op == "Transpose"
-        data = (
-            data.transpose(permutation(move)) if is_transpose else data.reshape(move.output.shape)
-        )
+        largest = tuple(map(sizes.upper, move.output.shape))
+        data = data.transpose(permutation(move)) if is_transpose else data.reshape(largest)
     once = tuple(slice(None if stride else 1) for stride in data.strides)
     return Value.constant(constant.name, np.ascontiguousarray(data[once]))

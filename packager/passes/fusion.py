@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from packager.ir import sizes
 from packager.ir.graph import Graph, Node, Value, fused
 from packager.ir.layout import long_axes
 from packager.passes.queries import checks_data
@@ -93,6 +94,6 @@ def _can_join(node: Node, readers: Sequence[Node], group: _Group, epilogues: set
         not others
         and not has_trait(reader, Trait.BLEND)
         and kind_of(reader) in (Kind.ELEMENTWISE, Kind.MOVEMENT)
-        and (kind is Kind.MOVEMENT or reader.output.type.size <= size)
+        and (kind is Kind.MOVEMENT or sizes.upper(reader.output.type.size) <= sizes.upper(size))
         and reader.inputs.count(node.output) == 1
     )

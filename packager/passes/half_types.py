@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.graph import WIDEN, Graph, Node, Value
 from packager.passes.queries import variables_of
 from packager.topi.registry import Trait, has_trait
@@ -63,7 +64,7 @@ class _Widener:
             and slot == 1
         ):
             return value
-        is_large = value.type.size > _SMALL_CONSTANT
+        is_large = sizes.upper(value.type.size) > _SMALL_CONSTANT
         op = WIDEN if is_constant and is_read_at_run_time and is_large else "Cast"
         if (value, op) not in self._copies:
             self._copies[value, op] = as_float32(value)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from packager.ir import sizes
 from packager.ir.graph import Graph, Node, Value
 from packager.ir.layout import (
     Layout,
@@ -63,7 +64,7 @@ def _layout(node: Node, wanted: Layout | None) -> Layout:
     followed = []
     for reading in even_readings(Workload.of(node)):
         steps = [reading.strides[axis] for axis in axes]
-        if inputs[reading.input].data is None and all(step > 0 for step in steps):
+        if inputs[reading.input].data is None and all(sizes.upper(step) > 0 for step in steps):
             if reading.is_whole_output and 1 in steps:
                 return from_strides(reading.strides)  # free, as a view
             followed.append(from_strides(reading.strides))

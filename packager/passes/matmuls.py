@@ -13,6 +13,7 @@ from string import ascii_letters
 from typing import Any
 
 from packager.ir.graph import Graph, Node, Value
+from packager.ir.sizes import typical
 from packager.topi.operators.convolution import OVERLAP_ADD, transposed_window
 from packager.topi.operators.deformed import DEFORMED_PATCHES
 from packager.topi.operators.einsum import Labels, parse_equation
@@ -95,11 +96,11 @@ def _decompose_einsum(node: Node) -> list[Node]:
     new = _Replacement(node)
     equation = parse_equation(node.attrs["equation"], [value.shape for value in node.operands])
     extents = equation.extents
-    output = tuple(label for label in equation.output if extents[label] > 1)
+    output = tuple(label for label in equation.output if extents[label] != 1)
     factors = []
     for value, labels in zip(node.operands, equation.inputs, strict=True):
         # Without the axes of one element, nothing broadcasts any more.
-        long = tuple(label for label, n in zip(labels, value.shape, strict=True) if n > 1)
+        long = tuple(label for label, n in zip(labels, value.shape, strict=True) if n != 1)
         factors.append(_Factor(new.reshape(value, *(extents[label] for label in long)), long))
 
     def kept(pair: Sequence[_Factor]) -> Labels:
@@ -109,7 +110,9 @@ def _decompose_einsum(node: Node) -> list[Node]:
 
     while len(factors) > 1:
         pairs = itertools.combinations(factors, 2)
-        pair = min(pairs, key=lambda pair: math.prod(extents[label] for label in kept(pair)))
+        pair = min(
+            pairs, key=lambda pair: typical(math.prod(extents[label] for label in kept(pair)))
+        )
         product = _contracted(new, *pair, kept(pair), extents)
         factors = [product, *(factor for factor in factors if factor not in pair)]
     return new.finish(_summed(new, factors, output).value)

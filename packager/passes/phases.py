@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.graph import Node, Value
 from packager.topi.registry import infer
 from packager.topi.window import window_axes
@@ -30,7 +31,7 @@ def split_phases(conv: Node) -> list[Node] | None:
         or not set(taps) <= set(_TAPS)
         or channels > _MAX_CHANNELS
         or filters < _MIN_FILTERS
-        or conv.output.type.size < filters * _MIN_PIXELS
+        or sizes.typical(conv.output.type.size) < filters * _MIN_PIXELS
     ):
         return None
     assert weights.data is not None
@@ -50,7 +51,7 @@ def split_phases(conv: Node) -> list[Node] | None:
         axis.steps + n - 1 - axis.extent // _STRIDE - first
         for axis, n, first in zip(window, (down, along), before, strict=True)
     ]
-    if min(after) < 0:
+    if sizes.is_ranged(after) or min(after) < 0:
         return None
     gather = Node("SpaceToDepth", conv.name, (x,), (), {"blocksize": _STRIDE, "mode": "CRD"})
     gather = replace(gather, outputs=(Value(f"{x.name} phases", infer(gather)[0]),))

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.graph import Graph, Node, Value
 from packager.passes.queries import margins_of, permutation
 from packager.passes.transposes import sink_transposes
@@ -51,6 +52,8 @@ def _pad_in_conv(node: Node, producers: _Producers) -> Node | None:
     pad = producers.get(node.operands[0]) if node.op == "Conv" else None
     if pad is None or pad.op != "Pad" or not _fills_with_zeros(pad):
         return None
+    if sizes.is_ranged(margins_of(pad)):
+        return None
     margins = np.array(margins_of(pad))
     auto_pad = node.attrs.get("auto_pad", "NOTSET")
     if margins[:2].any() or margins.min() < 0 or auto_pad not in ("NOTSET", "VALID"):
@@ -67,7 +70,7 @@ def _fills_with_zeros(pad: Node) -> bool:
         pad.attrs.get("mode", "constant") == "constant"
         and not pad.attrs.get("value")
         and all(value.data is not None and not value.data.any() for value in fill)
-        and source.type.size > 0
+        and sizes.lower(source.type.size) > 0
     )
 
 

@@ -3,7 +3,6 @@
 A bundle packs its intermediates and its weights side by side, where a stray access shows nothing.
 """
 
-import math
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,6 +11,8 @@ import numpy as np
 from handmade import C_FILES
 
 from packager.emit.link import link_module
+from packager.import_.inputs import Bindings
+from packager.ir import sizes
 from packager.kernel.llvm.compiler import Compiler
 from packager.pipeline import LoweringOptions, lower
 from packager.plan.code import cpu_code
@@ -30,10 +31,10 @@ __attribute__((visibility("default"))) packager_kernel *const guarded_kernels[] 
 
 
 class Guarded:
-    def __init__(self, model, target, level=3, choose=None):
+    def __init__(self, model, target, level=3, choose=None, dim=None):
         """`choose(call, target)` gives a call its schedule."""
         self.target = resolve_target(target)
-        self.lowered = lower(model, LoweringOptions(opt_level=level))
+        self.lowered = lower(model, LoweringOptions(Bindings(dim=dim or {}), level))
         choose = choose or (lambda call, target: default_choice(call.workload, target))
         workloads = {call.workload: call for call in self.lowered.calls}
         self.choices = {workload: choose(call, self.target) for workload, call in workloads.items()}
@@ -79,6 +80,12 @@ class _Run:
             at_end,
         )
         self.blocks = {}
+        extents = [
+            pair
+            for v in self.graph.inputs
+            for pair in zip(v.shape, np.shape(feeds[v.name]), strict=True)
+        ]
+        self.sizes = [dict(extents)[each.size] for each in self.graph.dimensions]
         library = driver.load(guarded.library, "guarded.so")
         entry, table = (driver.symbol(library, f"guarded_{name}") for name in ("call", "kernels"))
         word = len(driver.words(0))
@@ -90,16 +97,18 @@ class _Run:
             choice, code = guarded.choices[call.workload], guarded.codes[call.workload]
             arguments = self.holding(driver.words(*self.addresses(call, choice)))
             scratch = self.empty(code.scratch_bytes)
+            tasks = self.at(code.tasks)
             try:
-                assert (
-                    driver.call(entry, kernels[call.workload], arguments, scratch, code.tasks) == 0
-                )
+                assert driver.call(entry, kernels[call.workload], arguments, scratch, tasks) == 0
             except Exception as crash:
                 operators = [member.op for member in call.node.members]
                 crash.add_note(
                     f"in {call.node.name}: {operators} {choice.algorithm} {choice.knobs}"
                 )
                 raise
+
+    def at(self, size):
+        return sizes.at(size, self.sizes)
 
     def empty(self, size):
         block = self.driver.map(size)
@@ -122,7 +131,9 @@ class _Run:
                 start = self.holding(data.tobytes())
             else:
                 start = self.start_of(place.allocation)
-            yield start + place.offset * value.dtype.size
+            yield start + self.at(place.offset) * value.dtype.size
+        if call.workload.is_ranged:
+            yield self.holding(np.int64(self.sizes).tobytes())
 
     def start_of(self, block):
         if block not in self.blocks:
@@ -130,14 +141,14 @@ class _Run:
             if block.region is Region.INPUT:
                 self.blocks[block] = self.holding(np.asarray(self.feeds[value.name]).tobytes())
             else:
-                self.blocks[block] = self.empty(value.type.size * value.dtype.size)
+                self.blocks[block] = self.empty(self.at(value.type.nbytes))
         return self.blocks[block]
 
     def outputs(self):
         starts = {b.index: at for b, at in self.blocks.items() if b.region is Region.OUTPUT}
         results = {}
         for number, (name, value) in enumerate(self.graph.outputs.items()):
-            size = math.prod(value.shape) * value.dtype.size
+            size = self.at(value.type.nbytes)
             content = self.driver.read(starts[number], size) if size else b""
-            results[name] = np.frombuffer(content, value.dtype.numpy).reshape(value.shape)
+            results[name] = np.frombuffer(content, value.dtype.numpy).reshape(self.at(value.shape))
         return results

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from numbers import Integral, Real
@@ -409,15 +409,15 @@ def common_factor(a: int, b: int) -> int:
 def _sizes_in(item: object) -> Iterator[Dim]:
     if isinstance(item, Dim):
         yield item
-    elif isinstance(item, Ratio):
-        yield from _sizes_in((item.numerator, item.denominator))
+    elif is_dataclass(item):
+        yield from _sizes_in([getattr(item, each.name) for each in fields(item)])
     elif isinstance(item, tuple | list):
         for each in item:
             yield from _sizes_in(each)
 
 
 def is_ranged(item: object) -> bool:
-    """Of a size, or of tuples and lists that hold sizes at any depth."""
+    """Of a size, or of tuples, lists and dataclasses that hold sizes at any depth."""
     return any(True for _ in _sizes_in(item))
 
 
@@ -435,6 +435,8 @@ def at(item: Any, sizes: Sequence[int] | Mapping[int, int] | None = None) -> Any
     if isinstance(item, tuple) and is_ranged(item):
         items = [at(each, sizes) for each in item]
         return item._make(items) if hasattr(item, "_make") else tuple(items)
+    if is_dataclass(item) and not isinstance(item, type) and is_ranged(item):
+        return replace(item, **{f.name: at(getattr(item, f.name), sizes) for f in fields(item)})
     return item
 
 

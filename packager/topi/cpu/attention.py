@@ -59,7 +59,7 @@ class Attention(Template[AttentionSchedule]):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        if node.op != ATTENTION or sizes.is_ranged([node.operands[n].shape[-1] for n in (0, 2)]):
+        if node.op != ATTENTION:
             return None
         ranks = [len(value.shape) for value in node.operands]
         axes = {0: ranks[0] - 1, 1: ranks[1] - 2, 2: ranks[2] - 1}

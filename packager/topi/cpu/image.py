@@ -62,13 +62,13 @@ class Image:
 
 
 def is_float_image(node: Node) -> bool:
-    tensors = (node.operands[0], node.output)
-    return (
-        _unrolled_taps(node) <= _MAX_UNROLLED_TAPS
-        and all(
-            t.dtype is DType.FLOAT32 and len(t.shape) in (3, 4) and t.type.size for t in tensors
-        )
-        and not sizes.is_ranged([t.shape[CHANNELS] for t in tensors])
+    return _unrolled_taps(node) <= _MAX_UNROLLED_TAPS and all(
+        t.dtype is DType.FLOAT32
+        and len(t.shape) in (3, 4)
+        and t.type.size
+        and not sizes.is_ranged(t.shape[CHANNELS])
+        and all(map(sizes.lower, t.shape[2:]))
+        for t in (node.operands[0], node.output)
     )
 
 
