@@ -30,6 +30,7 @@ from packager.runtime.manifest import describe_dim, read_manifest
 from packager.support.arguments import PathLike
 from packager.support.notices import Progress, ignore_progress, logger
 from packager.target import Target
+from packager.topi.cuda.slow_nodes import slow_nodes_warning
 from packager.topi.selection import default_choice
 from packager.tune.advice import Advice
 
@@ -78,6 +79,8 @@ def compile_model(provenance: Provenance, destination: Destination, progress: Pr
         shapes = lower_shapes(source, flags.dim, options)
 
     calls = [call for shape in shapes for call in shape.calls]
+    if best.gpu and level and (warning := slow_nodes_warning(call.node for call in calls)):
+        logger.warning("%s", warning)
     if fallbacks or len(shapes) > 1:
         choose = advice.shared_chooser(groups_sharing_weights(calls), (best, *fallbacks))
     else:

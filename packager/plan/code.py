@@ -33,10 +33,11 @@ def cpu_code(choice: Choice, target: Target, symbol: str) -> Code:
 
 def gpu_code(choice: Choice, target: Target, symbol: str, unaligned: tuple[int, ...]) -> Code:
     workload = choice.workload
-    if (count := len(workload.inputs) + len(workload.outputs)) > _MOST_ARGUMENTS:
+    count, most = len(workload.views), _MOST_ARGUMENTS - workload.is_ranged
+    if count > most:
         raise PackagerError(
             f"a {workload.stages[0].op} node has {count} inputs and outputs, and a GPU's kernel "
-            f"takes at most {_MOST_ARGUMENTS}\n  split the node, or build for the CPU"
+            f"takes at most {most}\n  split the node, or build for the CPU"
         )
     k = choice.gpu_kernel(target)
     text = ptx_module_text(k, symbol, unaligned)
@@ -49,7 +50,7 @@ def gpu_code(choice: Choice, target: Target, symbol: str, unaligned: tuple[int, 
 
 
 def unaligned_arguments(call: KernelCall) -> tuple[int, ...]:
-    """The views that start where a GPU's vector loads and stores would fault.
+    """The views that start, at any size, where a GPU's vector loads and stores would fault.
 
     Every allocation starts at a multiple of the widest access, the caller's too.
     """

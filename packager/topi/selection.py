@@ -61,9 +61,12 @@ class Choice:
         return k
 
     def gpu_kernel(self, target: Target) -> GpuKernel:
-        k = GpuKernel(target, len(self.workload.views))
+        views, is_ranged = len(self.workload.views), self.workload.is_ranged
+        k = GpuKernel(target, views + is_ranged)
+        k.sizes_argument = views if is_ranged else None
         if self.template:
-            self.template.write(k, self.schedule)
+            template = type(self.template)(self.workload, target) if is_ranged else self.template
+            template.write(k, self.schedule)
         else:
             write_generic_grid(k, self.workload)
         return k

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from packager.errors import PackagerError
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.builder import Branch, Kernel
@@ -44,11 +45,16 @@ class GpuKernel(Kernel):
         self._shared_used = 0
 
     def launch(self, blocks: int, threads: int, registers: int | None = None) -> tuple[Expr, Expr]:
-        """Begin the next launch. Returns the block's number, and the thread's within it."""
-        assert blocks > 0 and 0 < threads <= self.gpu.threads_per_block
-        if blocks > (most := self.gpu.largest_grid[0]):
+        """Begin the next launch. Returns the block's number, and the thread's within it.
+
+        A run whose sizes leave it no blocks skips it.
+        """
+        assert sizes.upper(blocks) > 0 and 0 < threads <= self.gpu.threads_per_block
+        # Not `upper`, which can be loose. Each run checks its own count too.
+        needed = sizes.at(blocks, {each.index: each.high for each in sizes.dimensions_in(blocks)})
+        if needed > (most := self.gpu.largest_grid[0]):
             raise PackagerError(
-                f"a kernel needs {blocks:,} blocks, and a GPU's grid has at most {most:,}\n"
+                f"a kernel needs {needed:,} blocks, and a GPU's grid has at most {most:,}\n"
                 "  build for smaller inputs, or for the CPU"
             )
         limit = register_limit(self.target, threads)
@@ -61,7 +67,7 @@ class GpuKernel(Kernel):
 
     def launch_each(self, count: int, threads: int) -> Expr:
         """Begin a launch with one thread for each of `count` items. Returns the thread's item."""
-        threads = min(threads, math.ceil(count / WARP) * WARP)
+        threads = min(threads, round_up(sizes.upper(count), WARP))
         block, thread = self.launch(math.ceil(count / threads), threads)
         item = block * threads + thread
         is_needed = Branch(item < count)

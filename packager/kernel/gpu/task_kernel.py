@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from packager.ir import sizes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Mask
@@ -56,7 +57,7 @@ class TaskKernel(GpuKernel):
         extents = [variable.payload for variable in independent]
         count = math.prod(extents)
         sums = _row_reductions(value, independent[-1]) if independent else []
-        self.most_shared = max(self.most_shared, count * (WARP if sums else 1))
+        self.most_shared = max(self.most_shared, sizes.typical(count) * (WARP if sums else 1))
         if self._threads == 1:
             sums = []
         team = Team(self, self._thread, self._threads, WARP if sums else 1)
@@ -82,7 +83,7 @@ def _row_reductions(value: Expr, innermost: Expr) -> list[Expr]:
 
     def is_contiguous(reduction: Expr) -> bool:
         return any(
-            variable.payload >= WARP // 2
+            sizes.typical(variable.payload) >= WARP // 2
             and smallest_stride(load, variable) == 1 < smallest_stride(load, innermost) < math.inf
             for load in access.loads(reduction)
             for variable in reduction.payload[1]

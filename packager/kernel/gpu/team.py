@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from packager.ir import sizes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
@@ -45,7 +46,8 @@ class Terms:
 
     @property
     def vectors(self) -> int:
-        return int(self.variable.payload) // self.width
+        terms: int = self.variable.payload
+        return terms // self.width
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Team:
             number = (e.index(part) * trips + trip) * self.size + self.member
             return e.minimum(number, count - 1), number < count
 
-        if trips <= MAX_UNROLLED_TRIPS:
+        if not sizes.is_ranged(trips) and trips <= MAX_UNROLLED_TRIPS:
             yield from map(item, range(trips))
         else:
             with self.k.loop(trips) as trip:

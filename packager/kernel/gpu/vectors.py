@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from packager.ir import sizes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
@@ -47,6 +48,6 @@ def emit_vector(emitter: Emitter, value: Expr, variable: Expr, first: Expr, widt
 
 
 def smallest_stride(value: Expr, variable: Expr) -> float:
-    """Of the loads that move along the variable."""
+    """Of the loads that move along the variable, at the typical sizes."""
     strides = (access.stride_along(load.args[0], variable) for load in access.loads(value))
-    return min((abs(stride) for stride in strides if stride), default=math.inf)
+    return min((abs(sizes.typical(stride)) for stride in strides if stride), default=math.inf)

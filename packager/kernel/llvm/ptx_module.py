@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import builder as b
 from packager.kernel import expr as e
@@ -73,7 +75,8 @@ class _EntryWriter(ControlWriter):
         for variable, register in ((launch.block, "ctaid"), (launch.thread, "tid")):
             if variable.op == "var":
                 call = self.call("i32", f"nvvm.read.ptx.sreg.{register}.x", [])
-                word = self.assign(call.replace("i32", f"range(i32 0, {variable.payload}) i32", 1))
+                stop = min(sizes.upper(variable.payload), kernel.gpu.largest_grid[0])
+                word = self.assign(call.replace("i32", f"range(i32 0, {stop}) i32", 1))
                 self.bind(variable, self.assign(f"zext nneg i32 {word} to i64"))
         start = self.typed(launch.scratch_start)
         self._instruction(f"%own = getelementptr i8, {_GLOBAL} %scratch, {start}")
@@ -86,6 +89,9 @@ class _EntryWriter(ControlWriter):
             f"{_GLOBAL} {'' if name in self._written else 'noalias readonly '}{name}"
             for name in names
         ]
+        if self.sizes.lines:
+            assert self._kernel.sizes_argument is not None
+            self.entry += self.sizes.prologue(names[self._kernel.sizes_argument], _GLOBAL)
         shared = f"[{launch.shared_bytes} x i8] undef, align {WIDEST_ACCESS}"
         return "\n".join(
             [
@@ -176,7 +182,8 @@ class _EntryWriter(ControlWriter):
         if buffer.space is MemorySpace.ARGUMENT and buffer.position in self._unaligned:
             return buffer.dtype.size
         atoms, constant = e.linear_form(offset)
-        return math.gcd(WIDEST_ACCESS, math.gcd(constant, *atoms.values()) * buffer.dtype.size)
+        steps = (weight * buffer.dtype.size for weight in (constant, *atoms.values()))
+        return functools.reduce(sizes.common_factor, steps, WIDEST_ACCESS)
 
     def _load(self, result: Expr, buffer: Buffer, offset: Expr) -> None:
         kind = type_name(stored_type(buffer.dtype), result.lanes)
@@ -251,19 +258,21 @@ class _EntryWriter(ControlWriter):
         if expr.op == "affine":
             weights, constant = expr.payload
             reach = sum(
-                abs(w) * max(-x.low, x.high) for x, w in zip(expr.args, weights, strict=True)
+                max(-sizes.lower(w), sizes.upper(w)) * max(-x.low, x.high)
+                for x, w in zip(expr.args, weights, strict=True)
             )
             if reach + abs(constant) > DType.INT32.highest:
                 return None
             total = "0"
             for atom, weight in zip(expr.args, weights, strict=True):
-                term = self.assign(f"mul nsw i32 {self._word(atom)}, {weight}")
+                term = self.assign(f"mul nsw i32 {self._word(atom)}, {self._size_word(weight)}")
                 total = self.assign(f"add nsw i32 {total}, {term}")
             return self.assign(f"add nsw i32 {total}, {constant}")
         if expr.op in ("floordiv", "mod") and expr.args[0].low >= 0:
             divide = "udiv" if expr.op == "floordiv" else "urem"
-            divisor = min(expr.payload, int(DType.INT32.highest))
-            return self.assign(f"{divide} i32 {self._word(expr.args[0])}, {divisor}")
+            divisor = sizes.minimum(sizes.maximum(expr.payload, 1), int(DType.INT32.highest))
+            operands = self._word(expr.args[0]), self._size_word(divisor)
+            return self.assign(f"{divide} i32 {', '.join(operands)}")
         if expr.op in ("lt", "le", "eq", "min", "max"):
             dtype = DType.BOOL if expr.dtype is DType.BOOL else DType.INT32
             return self.name(e.node(expr.op, dtype, tuple(map(_as_word, expr.args))))
@@ -271,6 +280,10 @@ class _EntryWriter(ControlWriter):
 
     def _word(self, index: Expr) -> str:
         return self.name(_as_word(index))
+
+    def _size_word(self, size: int) -> str:
+        name = self.sizes.name(size)
+        return self.assign(f"trunc i64 {name} to i32") if sizes.is_ranged(size) else name
 
 
 def _as_word(index: Expr) -> Expr:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
@@ -47,7 +48,8 @@ class ImplicitGemm(GemmTemplate):
     @property
     def _is_channels_last(self) -> bool:
         """K runs through taps and channels in the order in which the input has them."""
-        return self.view(0).strides[CHANNELS] == 1
+        workload = self.workload.ranged or self.workload  # as the weights are packed only once
+        return workload.views[self.argument(0)].strides[CHANNELS] == 1
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         ordered = np.moveaxis(weights, 1, -1) if self._is_channels_last else weights
@@ -84,7 +86,7 @@ class ImplicitGemm(GemmTemplate):
             (math.prod(pixels), depth),
             locate,
             run=inputs if self._is_channels_last else 1,
-            stored_bytes=math.prod(x.shape) * x.buffer.dtype.size,
+            stored_bytes=sizes.typical(math.prod(x.shape)) * x.buffer.dtype.size,
             locating=1 if depth == inputs else 2 + 2 * len(window),
         )
         if self.is_constant(1):

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.graph import Node
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
@@ -16,7 +17,7 @@ from packager.topi.cuda.epilogue import Epilogue
 from packager.topi.cuda.gemm import Gemm, pack_columns, packed_operand
 from packager.topi.cuda.sink import Sink
 from packager.topi.cuda.staging import ALWAYS, MatrixOperand
-from packager.topi.cuda.template import GemmTemplate, are_float_tensors
+from packager.topi.cuda.template import GemmTemplate, are_float_tensors, has_ranged_b
 from packager.topi.template import Needs
 
 
@@ -25,7 +26,7 @@ class Dense(GemmTemplate):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        if not is_matmul(node) or not are_float_tensors(*node.operands[:2]):
+        if not is_matmul(node) or not are_float_tensors(*node.operands[:2]) or has_ranged_b(node):
             return None
         return Needs(len(node.output.shape) - 1, packed_input=1 if has_packable_b(node) else None)
 
@@ -48,6 +49,6 @@ def _operand(view: View, rows: int, offset: Callable[[Expr, Expr, Expr], Expr]) 
     runs_down = view.strides[-2] == 1 != view.strides[-1]
     axis = -2 if runs_down else -1
     run = view.shape[axis] if view.strides[axis] == 1 else 1
-    size = math.prod(view.shape) * view.buffer.dtype.size
+    size = sizes.typical(math.prod(view.shape)) * view.buffer.dtype.size
     shape = (rows, view.shape[-1])
     return MatrixOperand(view.buffer, shape, lambda *i: (offset(*i), ALWAYS), run, size, runs_down)

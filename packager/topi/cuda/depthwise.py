@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -98,7 +98,8 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
         return (s for s in fitting if s.channels >= least)
 
     def _fits(self, s: DepthwiseSchedule) -> bool:
-        is_inside = s.channels <= self._epilogue.width and s.columns <= self._window[-1].steps
+        steps = max(self._window[-1].steps, 1)
+        is_inside = s.channels <= self._epilogue.width and s.columns <= steps
         return is_inside and self._registers(s) <= register_limit(self.target, s.threads)
 
     def cycles(self, s: DepthwiseSchedule) -> float:
@@ -117,6 +118,8 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
         )
 
     def write_launches(self, k: GpuKernel, s: DepthwiseSchedule) -> None:
+        # A stride that is 1 at the typical sizes need not be so at all.
+        s = replace(s, channels=min(s.channels, self._epilogue.width))
         *outer, along = self._window
         extents = self._extents(s)
         n, *steps, patch, vector = e.unravel(k.launch_each(math.prod(extents), s.threads), extents)

@@ -22,6 +22,7 @@ from functools import cached_property
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.gpu.builder import GpuKernel
@@ -111,22 +112,22 @@ class Gemm:
 
     @cached_property
     def _blocks(self) -> dict[tuple[int, ...], _ThreadBlock]:
-        """By the first six knobs."""
+        """Those that are worth trying, by the first six knobs."""
         tiles, blocks = self.tiles, {}
         least_rows, least_columns = tiles.unit_shapes[0]
         sides = (
-            _sides(self.rows, least_rows),
+            _sides(sizes.typical(self.rows), least_rows),
             _sides(self.columns, max(least_columns, _PACKED_COLUMNS)),
         )
         for rows, columns, unit, slices, each in itertools.product(
             *sides, tiles.unit_shapes, _SLICES, tiles.slice_depths
         ):
             knobs = (rows, columns, slices * each, *unit, slices)
-            threads = tiles.unit_threads * slices * (rows // unit[0]) * (columns // unit[1])
+            threads = self._threads(GemmSchedule(*knobs))
             is_least = each == tiles.slice_depths[0] and threads == WARP
             is_too_deep = slices * each >= max(2 * self.depth, tiles.slice_depths[0] + 1)
             if WARP <= threads <= _MAX_THREADS and (is_least or not is_too_deep):
-                blocks[knobs] = self._block(GemmSchedule(*knobs), threads)
+                blocks[knobs] = self._block(GemmSchedule(*knobs))
         return {
             knobs: block
             for knobs, block in blocks.items()
@@ -148,8 +149,12 @@ class Gemm:
         room = min(self._spare_registers(self._block_of(s)), _MAX_EARLY_REGISTERS)
         return needed if s.splits == 1 and stores <= MAX_UNROLLED_TRIPS and needed <= room else 0
 
-    def _block(self, s: GemmSchedule, threads: int) -> _ThreadBlock:
-        tiles = self.tiles
+    def _threads(self, s: GemmSchedule) -> int:
+        units = (s.rows // s.unit_rows) * (s.columns // s.unit_columns)
+        return self.tiles.unit_threads * s.slices * units
+
+    def _block(self, s: GemmSchedule) -> _ThreadBlock:
+        tiles, threads = self.tiles, self._threads(s)
         a = Staging(self.a, (s.rows, s.depth), tiles.dtype, threads, self.target)
         b = Staging(self.b, (s.depth, s.columns), tiles.dtype, threads, self.target)
         registers = tiles.registers(s) + a.registers + b.registers + _OTHER_REGISTERS
@@ -160,7 +165,9 @@ class Gemm:
         return _ThreadBlock(threads, a, b, registers, size, instructions, unit + size / (4 * WARP))
 
     def _block_of(self, s: GemmSchedule) -> _ThreadBlock:
-        return self._blocks[s.rows, s.columns, s.depth, s.unit_rows, s.unit_columns, s.slices]
+        """The schedule may be for the typical sizes, where loads can be wider."""
+        knobs = s.rows, s.columns, s.depth, s.unit_rows, s.unit_columns, s.slices
+        return self._blocks.get(knobs) or self._block(s)
 
     def _slot_shapes(self, s: GemmSchedule) -> tuple[tuple[int, int], ...]:
         a, b, _ = self.tiles.paddings
@@ -174,7 +181,7 @@ class Gemm:
         """Of each block."""
         return math.ceil(self.depth / (depth * splits))
 
-    def space(self) -> Iterator[GemmSchedule]:
+    def space(self, splits_for_speed: bool) -> Iterator[GemmSchedule]:
         for knobs, block in self._blocks.items():
             whole = GemmSchedule(*knobs)
             tiles, all_steps = math.prod(self._grid(whole)), self._steps(whole.depth, 1)
@@ -186,7 +193,8 @@ class Gemm:
             run = math.ceil(serial_terms(terms) * whole.slices / whole.depth)  # steps
             fewest = math.ceil(all_steps / run)
             for splits in (fewest * factor for factor in _SPLITS):
-                if splits > fewest and tiles * splits > 4 * self._gpu.multiprocessors:
+                is_useful = splits_for_speed and tiles * splits <= 4 * self._gpu.multiprocessors
+                if splits > fewest and not is_useful:
                     break
                 steps = self._steps(whole.depth, splits)
                 if math.ceil(all_steps / steps) == splits:
@@ -208,8 +216,8 @@ class Gemm:
             waiting += (
                 math.ceil(self._stores_per_thread(s) / cost.LOADS_IN_FLIGHT) * cost.MEMORY_CYCLES
             )
-        sizes = (self.a.stored_bytes, self.b.stored_bytes)
-        reloaded = cost.uncached(gpu, min(sizes)) * (grid[2 if sizes[0] > sizes[1] else 3] - 1)
+        a, b = self.a.stored_bytes, self.b.stored_bytes
+        reloaded = cost.uncached(gpu, min(a, b)) * (grid[2 if a > b else 3] - 1)
         all_outputs = self.matrices * self.rows * self.columns
         cycles = cost.Grid(
             math.prod(grid),
@@ -217,7 +225,7 @@ class Gemm:
             _START_INSTRUCTIONS + steps * block.instructions + outputs / block.threads * finishing,
             cost.MEMORY_CYCLES + waiting + (steps + 2 * self._passes(s)) * 2 * cost.BARRIER_CYCLES,
             steps * moved + 4 * outputs,
-            sizes[1] + reloaded + cost.uncached(gpu, sizes[0] + 4 * all_outputs * s.splits),
+            b + reloaded + cost.uncached(gpu, a + 4 * all_outputs * s.splits),
             steps * block.unit_cycles + outputs * s.slices / 16,
             block.registers + early,
             s.stages * block.stage_bytes,
@@ -279,7 +287,7 @@ class Gemm:
         """Left to itself, the assembler may take so many that occupancy drops."""
         gpu, block = self._gpu, self._block_of(s)
         available = gpu.registers_per_multiprocessor // block.threads
-        wanted = math.ceil(math.prod(self._grid(s)) / gpu.multiprocessors)
+        wanted = math.ceil(sizes.typical(math.prod(self._grid(s))) / gpu.multiprocessors)
         needed = math.ceil((block.registers + self._early_registers(s)) / _FULLEST)
         resident = min(wanted, available // round_up(needed, 8))
         return available // max(resident, 1) // 8 * 8

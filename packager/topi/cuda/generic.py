@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from packager.ir import sizes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.gpu.builder import GpuKernel
@@ -61,9 +62,10 @@ def _in_vectors(nest: Nest) -> tuple[Nest, e.Expr]:
 def _read_variable(nest: Nest) -> e.Expr | None:
     """The inputs' contiguous axis, if transposing them through shared memory pays."""
     read = transposed_variable(nest, nest.variables[-1]) if nest.variables else None
-    if read is None or min(read.payload, nest.variables[-1].payload) < _SHORTEST_TRANSPOSED:
+    if read is None:
         return None
-    return read
+    shorter = min(sizes.typical(variable.payload) for variable in (read, nest.variables[-1]))
+    return read if shorter >= _SHORTEST_TRANSPOSED else None
 
 
 def _write_transposed(k: GpuKernel, nest: Nest, read: e.Expr) -> None:

@@ -13,12 +13,13 @@ from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.memory import View
 from packager.topi.common.convolution import CHANNELS, adding_bias, window_of
 from packager.topi.cuda.epilogue import Epilogue
-from packager.topi.cuda.template import CudaTemplate, are_float_tensors
+from packager.topi.cuda.template import CudaTemplate, are_float_tensors, has_ranged_b
 from packager.topi.window import WindowAxis
 
 
 def is_float_conv(node: Node) -> bool:
-    return node.op == "Conv" and are_float_tensors(*node.operands, node.output)
+    is_float = node.op == "Conv" and are_float_tensors(*node.operands, node.output)
+    return is_float and not has_ranged_b(node)
 
 
 def is_packable_conv(node: Node) -> bool:

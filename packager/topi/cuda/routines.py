@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from packager.ir import sizes
 from packager.kernel import expr as e
 from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import WARP, register_limit
@@ -30,4 +31,4 @@ def write_routine(k: GpuKernel, routine: Routine, outputs: Sequence[View]) -> No
     (launch,) = chosen.launches
     launch.scratch_start = e.index(chosen.task * chosen.scratch_bytes)
     k.launches, k.failures = [launch], chosen.failures
-    k.scratch_bytes = chosen.scratch_bytes * chosen.tasks
+    k.scratch_bytes = chosen.scratch_bytes * sizes.upper(chosen.tasks)

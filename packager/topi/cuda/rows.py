@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from packager.ir import sizes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
@@ -40,8 +41,12 @@ def shared_reductions(nest: Nest) -> list[Expr]:
     """The reductions of a nest, unless a thread for each output computes them better."""
     reductions = outermost_reductions(nest.value, frozenset(nest.variables))
     is_reused = any(all(v not in each.free for each in reductions) for v in nest.variables)
-    lengths = (math.prod(v.payload for v in each.payload[1]) for each in reductions)
+    lengths = (sizes.upper(math.prod(v.payload for v in each.payload[1])) for each in reductions)
     return reductions if is_reused or max(lengths, default=0) > _LONGEST_ALONE else []
+
+
+def _operations(value: Expr, variable: Expr) -> int:
+    return sum(1 for _ in e.walk(value, done=lambda term: variable not in term.free))
 
 
 class Rows:
@@ -63,6 +68,10 @@ class Rows:
         return math.prod(variable.payload for variable in self.outer)
 
     @cached_property
+    def _typical_count(self) -> int:
+        return sizes.typical(self._count)
+
+    @cached_property
     def _are_rows_interleaved(self) -> bool:
         """Whether neighbours in memory belong to different rows, as neighbouring threads must."""
         first = self._terms[0]
@@ -81,24 +90,24 @@ class Rows:
 
     @cached_property
     def _passes(self) -> list[tuple[int, int, int]]:
-        """For each reduction and then the output: vectors in a row, their width, operations."""
+        """For each reduction, then the output: a typical row's vectors, width and operations."""
         nest, flat, width = self._row
         passes = [(t.body, t.variable, t.width) for t in self._terms] + [(nest.value, flat, width)]
         return [
-            (v.payload // width, width, sum(1 for _ in e.walk(x, done=lambda t: v not in t.free)))  # noqa: B023
+            (max(sizes.typical(v.payload) // width, 1), width, _operations(x, v))
             for x, v, width in passes
         ]
 
     def space(self) -> Iterator[RowSchedule]:
         longest = max(vectors for vectors, _, _ in self._passes)
-        terms = max(each.variable.payload for each in self._terms)
+        terms = max(sizes.typical(each.variable.payload) for each in self._terms)
         for threads, parts in itertools.product(_BLOCKS, _PARTS):
             if register_limit(self.target, threads) < _REGISTERS:
                 continue
             for team in (1 << power for power in range(threads.bit_length())):
-                blocks = math.ceil(self._count * team / threads) * parts
+                blocks = math.ceil(self._typical_count * team / threads) * parts
                 is_too_wide = team >= 2 * longest
-                is_half_empty = threads > _BLOCKS[0] and self._count * team * 2 <= threads
+                is_half_empty = threads > _BLOCKS[0] and self._typical_count * team * 2 <= threads
                 is_too_fine = parts > 1 and (
                     terms < parts * _MIN_IN_PART or blocks > 16 * self.gpu.multiprocessors
                 )
@@ -118,7 +127,7 @@ class Rows:
             waiting += math.ceil(trips / cost.LOADS_IN_FLIGHT) * cost.MEMORY_CYCLES
             waiting += steps * _SHUFFLE_CYCLES + cost.BARRIER_CYCLES * (team > WARP)
             moved += teams * vectors * width * size * uncoalesced / parts
-        blocks = math.ceil(self._count / teams) * parts
+        blocks = math.ceil(self._typical_count / teams) * parts
         grid = cost.Grid(blocks, threads, instructions, waiting, moved)
         further = len(self.reductions) * (parts > 1)
         return grid.cycles(self.gpu) + further * (cost.LAUNCH_CYCLES + cost.MEMORY_CYCLES)
@@ -157,7 +166,8 @@ class Rows:
         """
         teams = schedule.threads // schedule.team
         groups = math.ceil(self._count / teams)
-        block, thread = k.launch(groups * schedule.parts, schedule.threads)
+        has_outputs = sizes.minimum(self._row[1].payload, 1)
+        block, thread = k.launch(has_outputs * groups * schedule.parts, schedule.threads)
         team = Team(
             k, thread, schedule.threads, schedule.team, teams if self._are_rows_interleaved else 1
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.builder import Local
@@ -30,14 +31,14 @@ class MatrixOperand:
     # Given a matrix, a row and a column: the offset, and whether it is there or stands for zero.
     locate: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]
     run: int  # contiguous runs are a multiple of this long
-    stored_bytes: int
+    stored_bytes: int  # at the typical sizes
     runs_down: bool = False  # column-major
     locating: int = 1  # instructions to compute an address
 
     @property
     def width(self) -> int:
         """Elements in one load."""
-        return math.gcd(self.run, WIDEST_ACCESS // self.buffer.dtype.size)
+        return sizes.common_factor(self.run, WIDEST_ACCESS // self.buffer.dtype.size)
 
 
 @dataclass(frozen=True)

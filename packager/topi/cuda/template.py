@@ -5,8 +5,9 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
-from packager.ir.graph import Value
+from packager.ir.graph import Node, Value
 from packager.kernel.builder import Kernel
 from packager.kernel.gpu.builder import GpuKernel
 from packager.target import Target
@@ -18,6 +19,12 @@ from packager.topi.workload import Workload
 
 def are_float_tensors(*values: Value) -> bool:
     return all(v.dtype in (DType.FLOAT32, DType.FLOAT16) and v.type.size for v in values)
+
+
+def has_ranged_b(node: Node) -> bool:
+    """Whether a matmul's K or N varies, or a convolution's filters. Only M and the batch may."""
+    shape = node.operands[1].shape
+    return sizes.is_ranged(shape if node.op == "Conv" else shape[-2:])
 
 
 class CudaTemplate(Template[Schedule]):
@@ -64,7 +71,8 @@ class GemmTemplate(CudaTemplate[GemmSchedule]):
         return 2 * g.matrices * g.rows * g.columns * g.depth
 
     def space(self) -> Iterator[GemmSchedule]:
-        return self.gemm.space()
+        # Partial sums would take scratch memory for the largest sizes.
+        return self.gemm.space(splits_for_speed=self.workload.ranged is None)
 
     def cycles(self, schedule: GemmSchedule) -> float:
         return self.gemm.cycles(schedule)

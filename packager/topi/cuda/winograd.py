@@ -64,6 +64,8 @@ class Winograd(GemmTemplate):
         steps = (*node.attrs.get("strides", ()), *node.attrs.get("dilations", ()))
         if not is_packable_conv(node) or {node.attrs.get("group", 1), *steps} != {1}:
             return None
+        if node.is_ranged:  # its scratch memory would be for the largest sizes
+            return None
         weights = node.operands[1]
         assert weights.data is not None
         taps = weights.shape[2:]
