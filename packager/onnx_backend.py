@@ -85,7 +85,8 @@ class PreparedModel(base.BackendRep):
         shapes = {name: array.shape for name, array in feeds.items()}
         const = {name: feeds.pop(name) for name in shape_inputs(graph)}
         with tempfile.TemporaryDirectory(prefix="packager-backend-") as folder:
-            build(self._model, folder, input_shapes=shapes, const=const, **self._options)
+            options: dict[str, Any] = {"input_shapes": shapes, **self._options}
+            build(self._model, folder, const=const, **options)
             with RemoteModel(folder, None, self._site) if self._site else load(folder) as bundle:
                 return tuple(bundle.run(feeds).values())
 

@@ -12,6 +12,7 @@
 #include "params.h"
 #include "pool.h"
 #include "runtime.h"
+#include "sizes.h"
 #include "system.h"
 #include "tensors.h"
 
@@ -21,6 +22,7 @@ struct packager_model {
     const packager_program *best;
     const packager_program *program; /* what runs: `best`, or one of its fallbacks */
     const packager_program *bound;   /* which of its shapes `arguments` are for */
+    packager_sized sized;            /* and at which sizes, if that one has ranges */
     packager_mapping params;
     packager_mapping memory; /* the arena, then each thread's scratch */
     char *scratch;           /* the calling thread's */
@@ -68,6 +70,7 @@ static int acquire_memory_and_threads(packager_model *model) {
     const packager_needs most = largest_needs(model->program);
     model->extents = packager_allocate_extents(model->program);
     if (!model->extents) return packager_fail(NO_HOST_MEMORY);
+    if (packager_sized_allocate(&model->sized, model->program)) return 1;
 
     /* Whole pages, because hardware prefetch would pull in a neighbour's lines within one. */
     uint64_t arena = whole_pages(most.arena_bytes);
@@ -117,23 +120,31 @@ int packager_open(const packager_program *best, const char *params_path,
     return 0;
 }
 
-static void bind_shape(packager_model *model, const packager_program *program) {
+static void bind_shape(packager_model *model, const packager_program *shape,
+                       const packager_sizes *sizes, packager_steps steps) {
     model->bound = NULL; /* for a child that another thread forks meanwhile */
     atomic_signal_fence(memory_order_seq_cst);
+    const packager_program *program = packager_resize(&model->sized, shape, sizes, steps);
     for (size_t i = 0; i < program->n_addresses; i++) {
         const packager_address *address = &program->addresses[i];
         if (address->region == PACKAGER_ARENA)
             model->arguments[i] = model->memory.data + address->offset;
         else if (address->region == PACKAGER_PARAMS)
             model->arguments[i] = model->params.data + PACKAGER_PAYLOAD_OFFSET + address->offset;
+        else if (address->region == PACKAGER_SIZES)
+            model->arguments[i] = model->sized.sizes.of;
     }
     atomic_signal_fence(memory_order_seq_cst);
-    model->bound = program;
+    model->bound = shape;
+}
+
+static const packager_program *running(const packager_model *model) {
+    return model->bound->ranges ? &model->sized.program : model->bound;
 }
 
 static void bind_tensors(packager_model *model, const packager_tensor *inputs,
                          const packager_tensor *outputs) {
-    const packager_program *program = model->bound;
+    const packager_program *program = running(model);
     for (size_t i = 0; i < program->n_addresses; i++) {
         const packager_address *address = &program->addresses[i];
         if (address->region != PACKAGER_INPUT && address->region != PACKAGER_OUTPUT) continue;
@@ -150,7 +161,7 @@ static int run_step(packager_model *model, packager_pool *pool, const packager_s
     else
         for (int32_t task = 0; task < step->tasks && result == 0; task++)
             result = step->kernel(arguments, model->scratch, task, task - 1);
-    return report_step(model->bound, step, result);
+    return report_step(running(model), step, result);
 }
 
 int packager_run_steps(const packager_program *best, packager_model *model,
@@ -158,15 +169,18 @@ int packager_run_steps(const packager_program *best, packager_model *model,
                        const packager_tensor *outputs, size_t n_outputs, packager_steps steps,
                        double *seconds) {
     if (check_handle(model ? model->best : NULL, best)) return 1;
-    const packager_program *program =
-        packager_check_tensors(model->program, inputs, n_inputs, outputs, n_outputs);
-    if (!program) return 1;
+    packager_sizes sizes;
+    const packager_program *shape =
+        packager_check_tensors(model->program, inputs, n_inputs, outputs, n_outputs, &sizes);
+    if (!shape) return 1;
 
     pid_t process = getpid();
     packager_pool *pool = process == model->opener ? model->pool : NULL;
     lock_model(&model->lock, process);
     float_mode callers_mode = enter_default_float_mode();
-    if (model->bound != program) bind_shape(model, program);
+    if (model->bound != shape || !packager_is_sized(&model->sized, shape, &sizes, steps))
+        bind_shape(model, shape, &sizes, steps);
+    const packager_program *program = running(model);
     bind_tensors(model, inputs, outputs);
     int status = packager_check_overlap(program, inputs, outputs, model->extents) ||
                  packager_check_not_overwritten(program, &model->params);
@@ -196,6 +210,7 @@ void packager_close(packager_model *model) {
         packager_pool_abandon(model->pool);
     packager_unmap(&model->memory);
     packager_unmap(&model->params);
+    packager_sized_free(&model->sized);
     free(model->extents);
     free(model);
 }

@@ -8,11 +8,13 @@
 typedef int32_t packager_kernel(void *const *arguments, void *scratch, int32_t task,
                                 int32_t previous);
 
-typedef enum { PACKAGER_ARENA, PACKAGER_PARAMS, PACKAGER_INPUT, PACKAGER_OUTPUT } packager_region;
+typedef enum {
+    PACKAGER_ARENA, PACKAGER_PARAMS, PACKAGER_INPUT, PACKAGER_OUTPUT, PACKAGER_SIZES
+} packager_region;
 
 typedef struct {
     packager_region region;
-    uint32_t index; /* which input or output */
+    uint32_t index; /* which input or output; with ranges, also which of the arena's blocks */
     size_t offset;
 } packager_address;
 
@@ -45,6 +47,7 @@ typedef struct packager_program {
     size_t scratch_bytes; /* for each thread, or for the GPU */
     size_t params_bytes;
     const struct packager_gpu_program *gpu; /* NULL on the CPU */
+    const struct packager_ranges *ranges;   /* NULL if its shapes are fixed */
 } packager_program;
 
 #define FOR_EACH_SHAPE(each, first) \

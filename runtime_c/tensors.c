@@ -4,10 +4,14 @@
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define FOLLOW_HEADER "\n  pass what the model's header describes"
 #define ASK_FOR_OUTPUTS "\n  the outputs' shapes follow the inputs': the _outputs_for call gives them"
+#define ASK_FOR_SHAPE "\n  the outputs' shapes follow the inputs': the _output_shape call gives them"
+#define ONLY_NAMED_AXES "\n  only the named axes vary: resize the input, or build for this shape"
+#define HAS_SHAPE NAMED " has shape %s, "
 
 static const struct {
     const char *name;
@@ -35,21 +39,68 @@ static phrase dtype_phrase(int32_t dtype) {
     return result;
 }
 
-static phrase shape_phrase(const int64_t *shape, int32_t ndim) {
+static const packager_formula *axes_of(const packager_program *program, size_t port) {
+    return program->ranges ? program->ranges->axes[port] : NULL;
+}
+
+static bool is_ranged_axis(const packager_formula *axes, int32_t axis) {
+    return axes && axes[axis].at;
+}
+
+static int64_t extent(const packager_program *program, size_t port, int32_t axis,
+                      const packager_sizes *sizes) {
+    const packager_formula *axes = axes_of(program, port);
+    return is_ranged_axis(axes, axis) ? axes[axis].at(sizes->of)
+                                      : port_info(program, port)->shape[axis];
+}
+
+size_t packager_port_bytes(const packager_program *program, size_t port,
+                           const packager_sizes *sizes) {
+    const packager_tensor_info *info = port_info(program, port);
+    if (!axes_of(program, port)) return info->bytes;
+    size_t bytes = dtypes[info->dtype].bytes;
+    for (int32_t axis = 0; axis < info->ndim; axis++)
+        bytes *= (size_t)extent(program, port, axis, sizes);
+    return bytes;
+}
+
+/* An axis that has a formula is its value at `sizes`, or without those its text. */
+static phrase spell_shape(const int64_t *shape, int32_t ndim, const packager_formula *axes,
+                          const packager_sizes *sizes) {
     phrase result = {"["};
-    const size_t longest_item = sizeof ", -9223372036854775808, ...]";
     size_t length = 1;
     int32_t axis = 0;
-    for (; axis < ndim && length + longest_item <= sizeof result.text; axis++)
-        length += (size_t)snprintf(result.text + length, sizeof result.text - length,
-                                   "%s%" PRId64, axis ? ", " : "", shape[axis]);
+    for (; axis < ndim; axis++) {
+        char number[sizeof "-9223372036854775808"];
+        bool is_ranged = is_ranged_axis(axes, axis);
+        snprintf(number, sizeof number, "%" PRId64,
+                 is_ranged && sizes ? axes[axis].at(sizes->of) : shape[axis]);
+        const char *item = is_ranged && !sizes ? axes[axis].text : number;
+        if (length + strlen(item) + sizeof ", , ...]" > sizeof result.text) break;
+        length += (size_t)snprintf(result.text + length, sizeof result.text - length, "%s%s",
+                                   axis ? ", " : "", item);
+    }
     snprintf(result.text + length, sizeof result.text - length, "%s]", axis < ndim ? ", ..." : "");
     return result;
 }
 
-static int check_type(const char *role, const packager_tensor_info *expected,
-                      const packager_tensor *given) {
-    const char *name = expected->name;
+static phrase given_shape(const packager_tensor *given) {
+    return spell_shape(given->shape, given->ndim, NULL, NULL);
+}
+
+static phrase port_shape(const packager_program *program, size_t port,
+                         const packager_sizes *sizes) {
+    const packager_tensor_info *info = port_info(program, port);
+    return spell_shape(info->shape, info->ndim, axes_of(program, port), sizes);
+}
+
+static const char *role_of(const packager_program *program, size_t port) {
+    return port < program->n_inputs ? "input" : "output";
+}
+
+static int check_type(const packager_program *program, size_t port, const packager_tensor *given) {
+    const packager_tensor_info *expected = port_info(program, port);
+    const char *role = role_of(program, port), *name = expected->name;
     if (given->dtype != expected->dtype)
         return packager_fail(NAMED " has dtype %s, expected %s" FOLLOW_HEADER, role, name,
                              dtype_phrase(given->dtype).text, dtype_phrase(expected->dtype).text);
@@ -57,30 +108,36 @@ static int check_type(const char *role, const packager_tensor_info *expected,
     if (given->ndim != expected->ndim)
         return packager_fail(NAMED " has rank %" PRId32 ", expected rank %" PRId32 " with shape %s"
                              FOLLOW_HEADER, role, name, given->ndim, expected->ndim,
-                             shape_phrase(expected->shape, expected->ndim).text);
+                             port_shape(program, port, NULL).text);
     if (given->ndim > 0 && !given->shape)
         return packager_fail(NAMED " has a NULL shape, expected %s" FOLLOW_HEADER, role, name,
-                             shape_phrase(expected->shape, expected->ndim).text);
+                             port_shape(program, port, NULL).text);
     return 0;
 }
 
-static bool has_shape(const packager_tensor *given, const packager_tensor_info *expected) {
-    for (int32_t axis = 0; axis < given->ndim; axis++)
-        if (given->shape[axis] != expected->shape[axis]) return false;
-    return true;
+/* The first at which `shape` is not the port's, or -1. Without `sizes`, only fixed axes count. */
+static int32_t wrong_axis(const packager_program *program, size_t port, const int64_t *shape,
+                          const packager_sizes *sizes) {
+    for (int32_t axis = 0; axis < port_info(program, port)->ndim; axis++)
+        if ((sizes || !is_ranged_axis(axes_of(program, port), axis)) &&
+            shape[axis] != extent(program, port, axis, sizes))
+            return axis;
+    return -1;
 }
 
-static int check_shape(const char *role, const packager_tensor_info *expected,
-                       const packager_tensor *given, const char *fix) {
-    if (has_shape(given, expected)) return 0;
-    return packager_fail(NAMED " has shape %s, expected %s%s", role, expected->name,
-                         shape_phrase(given->shape, given->ndim).text,
-                         shape_phrase(expected->shape, expected->ndim).text, fix);
+static int check_shape(const packager_program *program, size_t port, const packager_tensor *given,
+                       const packager_sizes *sizes, const char *fix) {
+    if (wrong_axis(program, port, given->shape, sizes) < 0) return 0;
+    return packager_fail(HAS_SHAPE "expected %s%s", role_of(program, port),
+                         port_info(program, port)->name, given_shape(given).text,
+                         port_shape(program, port, sizes).text, fix);
 }
 
-static int check_data(const char *role, const packager_tensor_info *expected,
-                      const packager_tensor *given, bool has_gpu) {
-    const char *name = expected->name;
+static int check_data(const packager_program *program, size_t port, const packager_tensor *given,
+                      const packager_sizes *sizes) {
+    const packager_tensor_info *expected = port_info(program, port);
+    const char *role = role_of(program, port), *name = expected->name;
+    bool has_gpu = program->gpu != NULL;
     if (has_gpu && given->device != 0 && given->device != 1)
         return packager_fail(NAMED " is on device %" PRId32 ", expected 0 or 1\n"
                              "  0 is host memory and 1 the model's GPU, whichever that is",
@@ -89,10 +146,10 @@ static int check_data(const char *role, const packager_tensor_info *expected,
         return packager_fail(NAMED " is on device %" PRId32 ", expected 0\n"
                              "  this model runs on the CPU: pass host memory",
                              role, name, given->device);
-    if (expected->bytes == 0) return 0;
+    size_t bytes = packager_port_bytes(program, port, sizes);
+    if (bytes == 0) return 0;
     if (!given->data)
-        return packager_fail(NAMED " has NULL data\n  point it at %zu bytes", role, name,
-                             expected->bytes);
+        return packager_fail(NAMED " has NULL data\n  point it at %zu bytes", role, name, bytes);
     size_t element_bytes = dtypes[expected->dtype].bytes;
     if ((uintptr_t)given->data & (element_bytes - 1))
         return packager_fail(NAMED " is not aligned to its %zu-byte elements\n"
@@ -113,10 +170,10 @@ static int check_count(const char *role, size_t n_expected, const packager_tenso
 
 /* Whether the input's shape tells the programs apart. */
 static bool varies(const packager_program *first, size_t input) {
-    const packager_tensor_info *info = &first->inputs[input];
-    const packager_tensor like_first = {NULL, info->dtype, info->ndim, info->shape, 0};
     FOR_EACH_SHAPE(each, first)
-        if (!has_shape(&like_first, &each->inputs[input])) return true;
+        if (wrong_axis(each, input, first->inputs[input].shape, NULL) >= 0 ||
+            wrong_axis(first, input, each->inputs[input].shape, NULL) >= 0)
+            return true;
     return false;
 }
 
@@ -141,52 +198,139 @@ static void refuse_shapes(const packager_program *first, const packager_tensor *
     for (size_t i = 0; i < first->n_inputs; i++)
         if (varies(first, i))
             append(&said, "%s" NAMED " has shape %s", said.length ? ", " : "", "input",
-                   first->inputs[i].name, shape_phrase(inputs[i].shape, inputs[i].ndim).text);
+                   first->inputs[i].name, given_shape(&inputs[i]).text);
     append(&said, ", which the model was not built for\n  build for it with --dim, or pass:");
     FOR_EACH_SHAPE(each, first) {
         append(&said, "\n   ");
         for (size_t i = 0; i < first->n_inputs; i++)
-            if (varies(first, i))
-                append(&said, " %s",
-                       shape_phrase(each->inputs[i].shape, each->inputs[i].ndim).text);
+            if (varies(first, i)) append(&said, " %s", port_shape(each, i, NULL).text);
     }
     packager_fail("%s", said.text);
 }
 
+static int compare_sizes(const void *a, const void *b) {
+    return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
+}
+
+static bool is_allowed(const packager_ranges *ranges, size_t dimension, int64_t size) {
+    const packager_pattern *pattern = &ranges->patterns[dimension];
+    int64_t remainder = packager_remainder(packager_max(size, 0), pattern->period);
+    return size >= ranges->dimensions[dimension].low && size <= ranges->dimensions[dimension].high &&
+           bsearch(&remainder, pattern->remainders, pattern->n_remainders, sizeof remainder,
+                   compare_sizes);
+}
+
+/* Where the dimensions that a formula reads got their sizes. */
+static message sources(const packager_program *program, const packager_formula *formula,
+                       const packager_sizes *sizes) {
+    message said = {"", 0};
+    for (size_t i = 0; i < program->ranges->n_dimensions; i++) {
+        const packager_dimension *dimension = &program->ranges->dimensions[i];
+        if (formula->dimensions >> i & 1)
+            append(&said, "%s\"%.200s\" is %" PRId64 " in " NAMED, said.length ? ", " : "",
+                   dimension->name, sizes->of[i], "input", program->inputs[dimension->input].name);
+    }
+    return said;
+}
+
+/* Silent while the next of several shapes may yet take the inputs. */
+#define REFUSE_INPUT(input, format, ...)                                                 \
+    (!explains || packager_fail(HAS_SHAPE format, "input", program->inputs[input].name, \
+                                given_shape(&inputs[input]).text, __VA_ARGS__))
+
+/* For inputs whose fixed axes are right. runtime/ranges.py has the same words. */
+static int read_sizes(const packager_program *program, const packager_tensor *inputs,
+                      packager_sizes *sizes, bool explains) {
+    const packager_ranges *ranges = program->ranges;
+    for (size_t i = 0; i < ranges->n_dimensions; i++) {
+        const packager_dimension *each = &ranges->dimensions[i];
+        sizes->of[i] = inputs[each->input].shape[each->axis];
+        if (!is_allowed(ranges, i, sizes->of[i]))
+            return REFUSE_INPUT(each->input, "so \"%.200s\" is %" PRId64 ", and must be %s\n"
+                                "  resize or pad the input, or build for another range",
+                                each->name, sizes->of[i], each->allowed);
+    }
+    for (size_t i = 0; i < program->n_inputs; i++) {
+        int32_t axis = wrong_axis(program, i, inputs[i].shape, sizes);
+        if (axis < 0) continue;
+        const packager_formula *formula = &ranges->axes[i][axis];
+        return REFUSE_INPUT(i, "but its axis %" PRId32 " is %.200s, and must be %" PRId64 "\n"
+                            "  give sizes that agree: %s", axis, formula->text,
+                            formula->at(sizes->of), sources(program, formula, sizes).text);
+    }
+    for (size_t i = 0; i < ranges->n_requirements; i++) {
+        const packager_requirement *each = &ranges->requirements[i];
+        int64_t gap = each->gap.at(sizes->of);
+        if (each->is_equality ? gap == 0 : gap >= 0) continue;
+        size_t last = ranges->dimensions[63 - __builtin_clzll(each->gap.dimensions)].input;
+        return REFUSE_INPUT(last, "which the model cannot take: %.800s\n  give other sizes: %s",
+                            each->gap.text, sources(program, &each->gap, sizes).text);
+    }
+    return 0;
+}
+
+static bool has_fixed_axes(const packager_program *program, const packager_tensor *inputs) {
+    for (size_t i = 0; i < program->n_inputs; i++)
+        if (wrong_axis(program, i, inputs[i].shape, NULL) >= 0) return false;
+    return true;
+}
+
 const packager_program *packager_pick_shape(const packager_program *first,
-                                            const packager_tensor *inputs, size_t n_inputs) {
+                                            const packager_tensor *inputs, size_t n_inputs,
+                                            packager_sizes *sizes) {
     /* A size cannot change an input's type or rank, so the first program speaks for all. */
     if (check_count("input", first->n_inputs, inputs, n_inputs)) return NULL;
     for (size_t i = 0; i < n_inputs; i++)
-        if (check_type("input", &first->inputs[i], &inputs[i])) return NULL;
+        if (check_type(first, i, &inputs[i])) return NULL;
+    const packager_program *nearest = NULL;
     FOR_EACH_SHAPE(each, first) {
-        size_t fitting = 0;
-        while (fitting < n_inputs && has_shape(&inputs[fitting], &each->inputs[fitting])) fitting++;
-        if (fitting == n_inputs) return each;
+        if (!has_fixed_axes(each, inputs)) continue;
+        if (!each->ranges || !read_sizes(each, inputs, sizes, false)) return each;
+        if (!nearest) nearest = each;
     }
-    for (size_t i = 0; i < n_inputs; i++)
-        if (!varies(first, i) && check_shape("input", &first->inputs[i], &inputs[i], FOLLOW_HEADER))
-            return NULL;
+    if (nearest) {
+        read_sizes(nearest, inputs, sizes, true);
+        return NULL;
+    }
+    for (size_t i = 0; i < n_inputs; i++) {
+        const char *fix = axes_of(first, i) ? ONLY_NAMED_AXES : FOLLOW_HEADER;
+        if (!varies(first, i) && check_shape(first, i, &inputs[i], NULL, fix)) return NULL;
+    }
     refuse_shapes(first, inputs);
     return NULL;
 }
 
 const packager_program *packager_check_tensors(const packager_program *first,
                                                const packager_tensor *inputs, size_t n_inputs,
-                                               const packager_tensor *outputs, size_t n_outputs) {
-    const packager_program *program = packager_pick_shape(first, inputs, n_inputs);
+                                               const packager_tensor *outputs, size_t n_outputs,
+                                               packager_sizes *sizes) {
+    const packager_program *program = packager_pick_shape(first, inputs, n_inputs, sizes);
     if (!program) return NULL;
-    bool has_gpu = program->gpu != NULL;
     for (size_t i = 0; i < n_inputs; i++)
-        if (check_data("input", &program->inputs[i], &inputs[i], has_gpu)) return NULL;
+        if (check_data(program, i, &inputs[i], sizes)) return NULL;
     if (check_count("output", program->n_outputs, outputs, n_outputs)) return NULL;
     const char *fix = first->next_shape ? ASK_FOR_OUTPUTS : FOLLOW_HEADER;
-    for (size_t i = 0; i < n_outputs; i++) {
-        const packager_tensor_info *output = &program->outputs[i];
-        if (check_type("output", output, &outputs[i]) ||
-            check_shape("output", output, &outputs[i], fix) ||
-            check_data("output", output, &outputs[i], has_gpu))
+    if (program->ranges) fix = ASK_FOR_SHAPE;
+    for (size_t i = 0, port = n_inputs; i < n_outputs; i++, port++)
+        if (check_type(program, port, &outputs[i]) ||
+            check_shape(program, port, &outputs[i], sizes, fix) ||
+            check_data(program, port, &outputs[i], sizes))
             return NULL;
-    }
     return program;
+}
+
+int packager_output_shape(const packager_program *first, const packager_tensor *inputs,
+                          size_t n_inputs, size_t output, int64_t *shape) {
+    if (output >= first->n_outputs)
+        return packager_fail("there is no output %zu\n  the model has %zu, counted from 0", output,
+                             first->n_outputs);
+    packager_sizes sizes;
+    const packager_program *program = packager_pick_shape(first, inputs, n_inputs, &sizes);
+    if (!program) return 1;
+    int32_t ndim = program->outputs[output].ndim;
+    if (ndim > 0 && !shape)
+        return packager_fail("shape is NULL\n  pass an array of %" PRId32 " int64_t", ndim);
+    for (int32_t axis = 0; axis < ndim; axis++)
+        shape[axis] = extent(program, n_inputs + output, axis, &sizes);
+    return 0;
 }

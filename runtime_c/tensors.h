@@ -2,7 +2,7 @@
 #ifndef PACKAGER_TENSORS_H
 #define PACKAGER_TENSORS_H
 
-#include "runtime.h"
+#include "ranges.h"
 
 /* A role and a name, cut short so that it cannot push the cause out of the message. */
 #define NAMED "%s \"%.400s\""
@@ -13,13 +13,23 @@ static inline const packager_tensor_info *port_info(const packager_program *prog
                                     : &program->outputs[port - program->n_inputs];
 }
 
-/* The program among `first` and its other shapes that takes these inputs. NULL after a failure. */
+size_t packager_port_bytes(const packager_program *program, size_t port,
+                           const packager_sizes *sizes);
+
+/* The program among `first` and its other shapes that takes these inputs. NULL after a failure.
+ * If it has ranges, `sizes` gets those of its dimensions. */
 const packager_program *packager_pick_shape(const packager_program *first,
-                                            const packager_tensor *inputs, size_t n_inputs);
+                                            const packager_tensor *inputs, size_t n_inputs,
+                                            packager_sizes *sizes);
 
 /* The same, with each tensor checked too. Reads the descriptions only, never the data. */
 const packager_program *packager_check_tensors(const packager_program *first,
                                                const packager_tensor *inputs, size_t n_inputs,
-                                               const packager_tensor *outputs, size_t n_outputs);
+                                               const packager_tensor *outputs, size_t n_outputs,
+                                               packager_sizes *sizes);
+
+/* As NAME_output_shape. */
+int packager_output_shape(const packager_program *first, const packager_tensor *inputs,
+                          size_t n_inputs, size_t output, int64_t *shape);
 
 #endif

@@ -66,3 +66,17 @@ typedef struct {
 } packager_metadata_entry;
 
 #endif
+
+#ifndef PACKAGER_DIMENSION_1
+#define PACKAGER_DIMENSION_1
+
+/* A size that may differ from run to run. */
+typedef struct {
+    const char *name; /* UTF-8 */
+    int64_t low, high, typical;
+    const char *allowed; /* in words, since a model may refuse some sizes between low and high */
+    size_t input;        /* a run reads it from this input, */
+    int32_t axis;        /* at this axis */
+} packager_dimension;
+
+#endif

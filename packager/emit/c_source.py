@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from packager.plan.plan import Plan, Port, Variant
+from packager.emit.c_literals import array, braces, designated, literal, string
+from packager.emit.c_ranges import SizeFunctions, render_ranges
+from packager.ir.sizes import typical, upper
+from packager.plan.plan import Launch, Plan, Port, Variant
 from packager.runtime.manifest import LIBRARY_MARK
 from packager.support.resources import MARK, RUNTIME_C, fill_template
 from packager.target import Gpu
-
-# A question mark could start a trigraph. Without stars, a line is safe inside a comment too.
-_PLAIN_BYTES = frozenset(range(0x20, 0x7F)) - frozenset(b'"\\?*')
-# Octal, because a hexadecimal escape would swallow the digits after it.
-_ESCAPES = {byte: f"\\{byte:03o}" for byte in range(256) if byte not in _PLAIN_BYTES}
 
 
 @dataclass(frozen=True)
@@ -30,14 +28,14 @@ def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
     if plan.target.gpu:
         kernels = {symbol: f"packager_module_{index}" for index, symbol in enumerate(symbols)}
         modules = "".join(
-            f"static const char {alias}[] = {_string(plan.modules[symbol])};\n"
+            f"static const char {alias}[] = {string(plan.modules[symbol])};\n"
             for symbol, alias in kernels.items()
         )
         code = fill_template("gpu_tables.c.in", name=plan.name, modules=modules)
     else:
         kernels = {symbol: f"packager_kernel_{index}" for index, symbol in enumerate(symbols)}
         code = "".join(
-            f"packager_kernel {alias} __asm__({_string(symbol)});\n"
+            f"packager_kernel {alias} __asm__({string(symbol)});\n"
             for symbol, alias in kernels.items()
         )
     signatures = plan.signatures
@@ -72,56 +70,59 @@ def _programs(plan: Plan, kernels: Mapping[str, str], params_bytes: int) -> str:
     """Last first, since each points at later ones."""
     variants, shapes = plan.variants, len(plan.signatures)
     names = ["packager_this", *(f"packager_variant_{n}" for n in range(1, len(variants)))]
-    programs = []
+    programs, functions = [], SizeFunctions()
     for index, variant in reversed(list(enumerate(variants))):
         fields = {
-            "name": _string(plan.name),
+            "name": string(plan.name),
             "fallback": f"&{names[index + shapes]}" if index + shapes < len(names) else "NULL",
             "next_shape": f"&{names[index + 1]}" if (index + 1) % shapes else "NULL",
             **_program_fields(variant, kernels, params_bytes),
+            "ranges": render_ranges(variant, functions),
         }
-        programs.append(f"static const packager_program {names[index]} = {_fields(fields)};\n")
-    return "\n".join(programs)
+        programs.append(f"static const packager_program {names[index]} = {designated(fields)};\n")
+    return str(functions) + "\n".join(programs)
 
 
 def _metadata_entries(metadata: Mapping[str, str]) -> str:
     pairs = ((key.encode(), value.encode()) for key, value in metadata.items())
-    return "".join(
-        f"    {_braces((_literal(k), len(k), _literal(v), len(v)))},\n" for k, v in pairs
-    )
+    return "".join(f"    {braces((literal(k), len(k), literal(v), len(v)))},\n" for k, v in pairs)
 
 
 def _gpu_program(variant: Variant, gpu: Gpu, modules: Mapping[str, str]) -> str:
     symbols = dict.fromkeys(step.symbol for step in variant.steps)
     numbers = {symbol: number for number, symbol in enumerate(symbols)}
     launches = [
-        _braces((n, len(s.arguments), numbers[s.symbol], _string(go.entry), go.blocks, go.threads))
-        for n, s in enumerate(variant.steps)
-        for go in s.launches
+        braces((n, len(step.arguments), numbers[step.symbol], *_grid(launch)))
+        for n, step in enumerate(variant.steps)
+        for launch in step.launches
     ]
     major, minor = gpu.oldest_cuda
     fields = {
         "capability": gpu.capability,
         "driver": 1000 * major + 10 * minor,
-        "modules": _array("char *const", [modules[symbol] for symbol in symbols]),
+        "modules": array("char *const", [modules[symbol] for symbol in symbols]),
         "n_modules": len(symbols),
-        "launches": _array("packager_launch", launches),
+        "launches": array("packager_launch", launches),
         "n_launches": len(launches),
     }
-    return f"&(const packager_gpu_program){_fields(fields)}"
+    return f"&(const packager_gpu_program){designated(fields)}"
+
+
+def _grid(launch: Launch) -> tuple[str, int, int]:
+    return string(launch.entry), typical(launch.blocks), launch.threads
 
 
 def _port_macros(name: str, role: str, signatures: Sequence[Sequence[Port]]) -> str:
     # By position, since two tensors' names can be equal once they are made identifiers.
     lines = [f"#define {name}_N_{role}S {len(signatures[0])}"]
     for index, port in enumerate(signatures[0]):
-        most = max(math.prod(ports[index].shape) for ports in signatures)
-        elements = math.prod(port.shape)
+        most = max(math.prod(_largest(ports[index])) for ports in signatures)
+        elements = math.prod(_largest(port))
         macros = {
-            "NAME": _string(port.name),
+            "NAME": string(port.name),
             "DTYPE": f"PACKAGER_{port.dtype.name}",
             "NDIM": len(port.shape),
-            "SHAPE": _braces(port.shape or (1,)),
+            "SHAPE": braces(_largest(port) or (1,)),
             "ELEMENTS": elements,
             "BYTES": elements * port.dtype.size,
             "MAX_ELEMENTS": most,
@@ -141,29 +142,28 @@ def _program_fields(
     failures: list[str] = []
     for step in variant.steps:
         kernel = "NULL" if gpu else kernels[step.symbol]
-        steps.append(
-            _braces((kernel, step.tasks, len(addresses), len(failures), len(step.failures)))
-        )
+        firsts = len(addresses), len(failures)
+        steps.append(braces((kernel, typical(step.tasks), *firsts, len(step.failures))))
         addresses += [
-            _braces((f"PACKAGER_{address.region.name}", address.index, address.offset))
+            braces((f"PACKAGER_{address.region.name}", address.index, typical(address.offset)))
             for address in step.arguments
         ]
-        failures += map(_string, step.failures)
+        failures += map(string, step.failures)
     features = variant.target.cpu.features
     return {
         "bundle_id": f"&packager_mark[{len(LIBRARY_MARK)}]",
-        "target": _string(variant.target.name),
-        "features": _array("char *const", [_string(name) for name in features]),
+        "target": string(variant.target.name),
+        "features": array("char *const", [string(name) for name in features]),
         "n_features": len(features),
-        "inputs": _array("packager_tensor_info", [_tensor_info(port) for port in variant.inputs]),
+        "inputs": array("packager_tensor_info", [_tensor_info(port) for port in variant.inputs]),
         "n_inputs": len(variant.inputs),
-        "outputs": _array("packager_tensor_info", [_tensor_info(port) for port in variant.outputs]),
+        "outputs": array("packager_tensor_info", [_tensor_info(port) for port in variant.outputs]),
         "n_outputs": len(variant.outputs),
-        "steps": _array("packager_step", steps),
+        "steps": array("packager_step", steps),
         "n_steps": len(steps),
-        "addresses": _array("packager_address", addresses),
+        "addresses": array("packager_address", addresses),
         "n_addresses": len(addresses),
-        "failures": _array("char *const", failures),
+        "failures": array("char *const", failures),
         "arena_bytes": variant.arena_bytes,
         "scratch_bytes": variant.scratch_bytes,
         "params_bytes": params_bytes,
@@ -172,26 +172,10 @@ def _program_fields(
 
 
 def _tensor_info(port: Port) -> str:
-    shape = _array("int64_t", port.shape)
-    size = math.prod(port.shape) * port.dtype.size
-    return _braces((_string(port.name), port.dtype.value, len(port.shape), shape, size))
+    shape = array("int64_t", _largest(port))
+    size = math.prod(_largest(port)) * port.dtype.size
+    return braces((string(port.name), port.dtype.value, len(port.shape), shape, size))
 
 
-def _array(element_type: str, items: Sequence[object]) -> str:
-    return f"(const {element_type}[]){_braces(items)}" if items else "NULL"
-
-
-def _fields(fields: Mapping[str, object]) -> str:
-    return "{\n" + "".join(f"    .{field} = {value},\n" for field, value in fields.items()) + "}"
-
-
-def _braces(items: Iterable[object]) -> str:
-    return "{" + ", ".join(map(str, items)) + "}"
-
-
-def _string(text: str) -> str:
-    return _literal(text.encode(errors="backslashreplace").replace(b"\0", b"\\0"))
-
-
-def _literal(content: bytes) -> str:
-    return '"' + content.decode("latin-1").translate(_ESCAPES) + '"'
+def _largest(port: Port) -> tuple[int, ...]:
+    return tuple(map(upper, port.shape))

@@ -6,10 +6,12 @@ import json
 from collections.abc import Mapping
 
 from packager.emit.output_formats import OutputFormats
+from packager.ir.sizes import Dim, Dimension, Requirement, typical, upper
 from packager.plan.plan import Plan, Port, Step, Variant
 from packager.runtime.manifest import (
-    FORMAT_VERSION,
+    FIXED_FORMAT,
     PARAMS_FILE,
+    RANGED_FORMAT,
     signatures_crc32,
     spell_non_finite,
 )
@@ -23,10 +25,11 @@ def render_graph_json(
     formats: OutputFormats,
     origin: Mapping[str, object],
 ) -> str:
+    is_ranged = any(variant.dimensions for variant in plan.variants)
     # What says that the file is ours comes first, so that a truncated one is still known.
     graph = {
         "packager_version": VERSION,
-        "format_version": FORMAT_VERSION,
+        "format_version": RANGED_FORMAT if is_ranged else FIXED_FORMAT,
         "name": plan.name,
         "bundle_id": bundle_id,
         "target": plan.target.name,
@@ -41,21 +44,27 @@ def render_graph_json(
         "checks_params": True,
         **origin,
         "metadata": dict(plan.metadata),
-        **_variant(plan.variants[0]),
+        **_variant(plan.variants[0], is_ranged),
     }
     if len(plan.variants) > 1:
         graph["variants"] = [
-            {"target": each.target.name} | _variant(each) for each in plan.variants
+            {"target": each.target.name} | _variant(each, is_ranged) for each in plan.variants
         ]
     graph["signatures_crc32"] = signatures_crc32(graph)
     return _spread(graph, "") + "\n"
 
 
-def _variant(variant: Variant) -> dict[str, object]:
+def _variant(variant: Variant, is_ranged: bool) -> dict[str, object]:
+    """`is_ranged` is of the bundle, so that a reader finds the same keys in every variant."""
+    ranges = {
+        "dimensions": [_dimension(each) for each in variant.dimensions],
+        "requirements": [_requirement(each) for each in variant.requirements],
+    }
     return {
         **({"dim": dict(variant.dim)} if variant.dim else {}),
-        "inputs": [_port(port) for port in variant.inputs],
-        "outputs": [_port(port) for port in variant.outputs],
+        **(ranges if is_ranged else {}),
+        "inputs": [_port(port, is_ranged) for port in variant.inputs],
+        "outputs": [_port(port, is_ranged) for port in variant.outputs],
         "constants": spell_non_finite(variant.constants),
         **_work(variant),
     }
@@ -80,12 +89,33 @@ def _gpu(plan: Plan) -> dict[str, object]:
     return {"gpu": needs, "precision": plan.target.precision}
 
 
-def _port(port: Port) -> dict[str, object]:
-    return {"name": port.name, "dtype": str(port.dtype), "shape": port.shape}
+def _port(port: Port, is_ranged: bool) -> dict[str, object]:
+    largest = {"max_shape": [*map(upper, port.shape)]} if is_ranged else {}
+    shape = [*map(_size, port.shape)]
+    return {"name": port.name, "dtype": str(port.dtype), "shape": shape, **largest}
+
+
+def _dimension(dimension: Dimension) -> dict[str, object]:
+    period, remainders = dimension.pattern
+    return {
+        "name": dimension.name,
+        "symbol": dimension.text,
+        "low": dimension.low,
+        "high": dimension.high,
+        "typical": dimension.typical,
+        "period": period,
+        "remainders": remainders,
+        "allowed": dimension.allowed_text,
+    }
+
+
+def _requirement(requirement: Requirement) -> dict[str, object]:
+    gap, is_equality = requirement.condition.gap, requirement.condition.is_equality
+    return {"gap": str(gap), "is_equality": is_equality, "reason": requirement.reason}
 
 
 def _node(step: Step) -> dict[str, object]:
-    launches = [{"blocks": each.blocks, "threads": each.threads} for each in step.launches]
+    launches = [{"blocks": typical(go.blocks), "threads": go.threads} for go in step.launches]
     return {
         "name": step.name,
         "ops": step.ops,
@@ -94,10 +124,10 @@ def _node(step: Step) -> dict[str, object]:
         "schedule": dict(sorted(step.schedule.items())),
         "schedule_source": step.schedule_source,
         "output_shape": step.output_shape,
-        "flops": step.flops,
+        "flops": typical(step.flops),
         "weight_bytes": step.traffic[0],
         "tensor_bytes": step.traffic[1],
-        "tasks": step.tasks,
+        "tasks": typical(step.tasks),
         **({"launches": launches} if launches else {}),
     }
 
@@ -114,4 +144,8 @@ def _spread(value: object, indent: str) -> str:
 
 
 def _json(value: object) -> str:
-    return json.dumps(value, allow_nan=False, default=int)  # sizes may be numpy's integers
+    return json.dumps(value, allow_nan=False, default=_size)
+
+
+def _size(size: int) -> int | str:
+    return str(size) if isinstance(size, Dim) else int(size)  # which may be numpy's

@@ -86,15 +86,17 @@ class RemoteModel(Model):
         else:
             self._driver = self._where
         self._handle = _Handle(self._driver, directory, manifest)
-        self._handle.open(options, self.signatures)
+        self._handle.open(options)
         if self._driver is self._where:  # otherwise all ends with the driver, even if it hangs
             self._cleanup.callback(self._handle.close)
         return self._handle
 
 
 class _Call(NamedTuple):
-    """One signature's memory in the driver."""
+    """One signature's memory in the driver, at one run's sizes."""
 
+    signature: Signature
+    memory: ExitStack  # frees it
     addresses: Sequence[int]  # of the inputs, then the outputs
     arguments: tuple[int, ...]  # of NAME_run
     timing: tuple[int, int]  # what NAME_internal_profile takes beyond those
@@ -110,7 +112,7 @@ class _Handle:
         self._sent: dict[int, bytes] = {}  # by address
         self._calls: dict[int, _Call] = {}  # by signature
 
-    def open(self, options: Options, signatures: Sequence[Signature]) -> None:
+    def open(self, options: Options) -> None:
         driver, name = self._driver, library_file(self._manifest["name"])
         self._library = driver.load((self._directory / name).read_bytes(), name)
         self._cleanup.callback(driver.unload, self._library)
@@ -127,9 +129,11 @@ class _Handle:
             raise DeploymentError(self._error())
         self._model = int.from_bytes(driver.read(handle, 8), "little")
         self._cleanup.callback(self._call, "close", self._model)
-        self._signatures, self._shapes = signatures, shapes_of(self._manifest, self.variant())
+        self._shapes = shapes_of(self._manifest, self.variant())
 
     def close(self) -> None:
+        for call in self._calls.values():
+            call.memory.close()
         self._cleanup.close()
 
     def threads(self) -> int:
@@ -141,17 +145,18 @@ class _Handle:
     def gpu(self) -> str:
         return self._text("internal_device", self._model)
 
+    def describe(self, number: int, signature: Signature) -> tuple[int, Signature]:
+        return number, signature
+
     def run(
         self,
-        signature: int,
+        description: tuple[int, Signature],
         arrays: Sequence[np.ndarray],
         seconds: list[float] | None,
         steps: range | None,
     ) -> str | None:
         """When the steps are timed, nobody wants the outputs, so they are not downloaded."""
-        if signature not in self._calls:
-            self._calls[signature] = self._describe(signature)
-        self._last = call = self._calls[signature]
+        self._last = call = self._call_for(*description)
         for array, address in zip(arrays[: self._n_inputs], call.addresses, strict=False):
             if self._sent.get(address) != (content := array.tobytes()):
                 self._driver.write(address, content)
@@ -187,33 +192,44 @@ class _Handle:
             raise run_error(self._error())
         return table
 
-    def _describe(self, signature: int) -> _Call:
+    def _call_for(self, number: int, signature: Signature) -> _Call:
+        """Other sizes get other memory, so that each tensor still ends at a guard page."""
+        if number in self._calls and self._calls[number].signature != signature:
+            self._calls.pop(number).memory.close()
+            self._sent.clear()
+        if number not in self._calls:
+            self._calls[number] = self._lay_out(number, signature)
+        return self._calls[number]
+
+    def _lay_out(self, number: int, signature: Signature) -> _Call:
         """The library checks these tensors against its own before it touches them."""
-        ports = (*self._signatures[signature].inputs, *self._signatures[signature].outputs)
+        ports, memory = (*signature.inputs, *signature.outputs), ExitStack()
         layout = struct.Struct(_TENSOR_FORMATS[self._driver.abi.word_format])
-        shapes = self._hold(np.array([n for port in ports for n in port.shape], "<i8").tobytes())
+        extents = np.array([n for port in ports for n in port.shape], "<i8")
+        shapes = self._hold(extents.tobytes(), memory)
         addresses, tensors = [], bytearray()
         for port in ports:
-            address = self._allocate(math.prod(port.shape) * port.dtype.itemsize)
+            address = self._allocate(math.prod(port.shape) * port.dtype.itemsize, memory)
             addresses.append(address)
             tensors += layout.pack(
                 address, DTYPE_NUMBERS[port.dtype.name], len(port.shape), shapes, 0
             )
             shapes += 8 * len(port.shape)
-        inputs = self._hold(bytes(tensors))
+        inputs = self._hold(bytes(tensors), memory)
         outputs = inputs + layout.size * self._n_inputs
         arguments = self._model, inputs, self._n_inputs, outputs, self._n_outputs
-        steps = len(self._shapes[signature]["nodes"])
-        return _Call(addresses, arguments, (self._allocate(8 * steps), steps))
+        steps = len(self._shapes[number]["nodes"])
+        timing = self._allocate(8 * steps, memory), steps
+        return _Call(signature, memory, addresses, arguments, timing)
 
-    def _allocate(self, size: int) -> int:
+    def _allocate(self, size: int, owner: ExitStack | None = None) -> int:
         """Right before a guard page, so that an overrun is a plain crash."""
         memory = self._driver.map(size)
-        self._cleanup.callback(self._driver.unmap, memory)
+        (owner or self._cleanup).callback(self._driver.unmap, memory)
         return memory.start + memory.bytes - size
 
-    def _hold(self, content: bytes) -> int:
-        address = self._allocate(len(content))
+    def _hold(self, content: bytes, owner: ExitStack | None = None) -> int:
+        address = self._allocate(len(content), owner)
         self._driver.write(address, content)
         return address
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -32,6 +33,10 @@ def parse_size(text: str) -> Callable[[Symbols], Any]:
     except (SyntaxError, RecursionError, MemoryError):
         pass
     raise ValueError(f"not a size: {text[:80]!r}")
+
+
+def symbols_in(text: str) -> set[str]:
+    return set(re.findall(r"[A-Za-z_]\w*", text)) - _FUNCTIONS.keys()
 
 
 def _function(node: ast.expr) -> Callable[[Symbols], Any]:

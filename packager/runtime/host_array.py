@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from packager.errors import RequestError, quote
+from packager.runtime.ranges import shape_text
 from packager.runtime.signature import TensorInfo, check_shape, layout_hint
 
 if TYPE_CHECKING:
@@ -103,4 +104,4 @@ def _byte_bounds(array: np.ndarray) -> tuple[int, int]:
 
 
 def _wanted(info: TensorInfo) -> str:
-    return f"a numpy array of dtype {info.dtype} and shape {list(info.shape)}"
+    return f"a numpy array of dtype {info.dtype} and shape {shape_text(info.shape)}"

@@ -7,15 +7,16 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from packager.errors import DeploymentError, escape
+from packager.runtime.expressions import parse_size
 from packager.runtime.text import decode_utf8, is_utf8_text
 
-FORMAT_VERSION = 1
+FIXED_FORMAT, RANGED_FORMAT = 1, 2  # so that older loaders refuse only what they cannot run
 GRAPH_FILE = "graph.json"
 PARAMS_FILE = "params.bin"
 MAX_NAME_LENGTH = 200  # leaves room in a file name of 255 bytes
@@ -79,14 +80,14 @@ def read_manifest(directory: str | os.PathLike[str]) -> dict[str, Any]:
         raise DeploymentError(f"{shown} is truncated or is not JSON{line}{COPY_AGAIN}") from None
     if not isinstance(manifest, dict) or not _is_count(manifest.get("format_version")):
         raise DeploymentError(f"{shown} does not describe a Packager bundle{COPY_AGAIN}")
-    if manifest["format_version"] != FORMAT_VERSION:
+    if manifest["format_version"] not in (FIXED_FORMAT, RANGED_FORMAT):
         raise DeploymentError(
             f"{shown} has format version {manifest['format_version']}, and this Packager reads "
-            f"version {FORMAT_VERSION}\n  upgrade aot-packager, or build the bundle again"
+            f"versions {FIXED_FORMAT} and {RANGED_FORMAT}\n"
+            "  upgrade aot-packager, or build the bundle again"
         )
-    for key, is_valid in _MANIFEST.items():
-        if not is_valid(manifest.get(key)):
-            raise DeploymentError(f'{shown} is damaged: "{key}" is missing or invalid{COPY_AGAIN}')
+    if key := next(_invalid_keys(manifest), None):
+        raise DeploymentError(f'{shown} is damaged: "{key}" is missing or invalid{COPY_AGAIN}')
     if manifest["signatures_crc32"] != signatures_crc32(manifest):
         raise DeploymentError(
             f"the inputs, outputs or targets in {shown} are not those of the library\n"
@@ -98,7 +99,7 @@ def read_manifest(directory: str | os.PathLike[str]) -> dict[str, Any]:
 def signatures_crc32(manifest: Mapping[str, Any]) -> int:
     """Of what a run relies on, however the file is laid out."""
     facts = [
-        [each["target"], sorted((each.get("dim") or {}).items()), *_ports(each)]
+        [each["target"], sorted((each.get("dim") or {}).items()), *_ports(each), *_ranges(each)]
         for each in (manifest, *(manifest.get("variants") or ()))
     ]
     return zlib.crc32(json.dumps(facts, default=int).encode())
@@ -209,6 +210,48 @@ def _ports(variant: Mapping[str, Any]) -> list[list[list[Any]]]:
     return [[[port[key] for key in _PORT] for port in variant[r]] for r in ("inputs", "outputs")]
 
 
+def _ranges(variant: Mapping[str, Any]) -> list[list[Any]]:
+    if variant.get("dimensions") is None:
+        return []
+    return [
+        [[each[key] for key in _DIMENSION] for each in variant["dimensions"]],
+        [[each[key] for key in _REQUIREMENT] for each in variant.get("requirements") or ()],
+        [port.get("max_shape") for port in (*variant["inputs"], *variant["outputs"])],
+    ]
+
+
+def _invalid_keys(manifest: Mapping[str, Any]) -> Iterator[str]:
+    """Only the first counts, since each check relies on those before it."""
+    yield from (key for key, is_valid in _MANIFEST.items() if not is_valid(manifest.get(key)))
+    if manifest["format_version"] == RANGED_FORMAT and manifest.get("dimensions") is None:
+        yield "dimensions"
+    yield from _invalid_sizes(manifest)
+    if any(any(_invalid_sizes(each)) for each in manifest.get("variants") or ()):
+        yield "variants"
+
+
+def _invalid_sizes(variant: Mapping[str, Any]) -> Iterator[str]:
+    """The keys that hold a size which does not follow from the inputs' shapes."""
+    sizes = {
+        "inputs": {n for port in variant["inputs"] for n in port["shape"]},
+        "outputs": {n for port in variant["outputs"] for n in port["shape"]},
+        "requirements": {each["gap"] for each in variant.get("requirements") or ()},
+        "nodes": {n for node in variant["nodes"] for n in node["output_shape"]},
+        "tensors": {
+            n for t in variant["tensors"] for n in (*t["shape"], *t["strides"], t["offset"])
+        },
+    }
+    typical = {each["symbol"]: each["typical"] for each in variant.get("dimensions") or ()}
+    for key, found in sizes.items():
+        try:
+            for text in filter(_is_string, found):
+                parse_size(text)(typical)
+        except (ValueError, KeyError, ZeroDivisionError, RecursionError):
+            yield key
+    if not typical.keys() <= sizes["inputs"]:
+        yield "dimensions"
+
+
 _Check = Callable[[object], bool]
 
 
@@ -216,11 +259,19 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
+def _is_size(value: object) -> bool:
+    return _is_count(value) or _is_string(value)
+
+
+def _is_stride(value: object) -> bool:
+    return abs(value) < _MAX_ELEMENTS if type(value) is int else _is_string(value)
+
+
 def _is_shape(value: Any) -> bool:
     return (
-        _list_of(_is_count)(value)
+        _list_of(_is_size)(value)
         and len(value) <= _MAX_AXES
-        and math.prod(filter(None, value)) < _MAX_ELEMENTS
+        and math.prod(n for n in value if n and not _is_string(n)) < _MAX_ELEMENTS
     )
 
 
@@ -263,7 +314,7 @@ _NODE = {
     "algorithm": _is_string,
     "schedule": _record({}),
     "schedule_source": _is_string,
-    "output_shape": _list_of(_is_count),
+    "output_shape": _list_of(_is_size),
     "flops": _is_count,
     "tasks": _is_count,
     **dict.fromkeys(("weight_bytes", "tensor_bytes"), _is_count),
@@ -273,15 +324,26 @@ _NODE = {
 _BUFFER = {"name": _is_string, "region": _is_string, "offset": _is_count, "bytes": _is_count}
 _TENSOR = {
     **_PORT,
-    **dict.fromkeys(("buffer", "offset", "node"), _is_count),
-    "strides": _list_of(lambda stride: type(stride) is int and abs(stride) < _MAX_ELEMENTS),
+    **dict.fromkeys(("buffer", "node"), _is_count),
+    "offset": _is_size,
+    "strides": _list_of(_is_stride),
 }
+_PORTS = _list_of(_record({**_PORT, "max_shape": _optional(_list_of(_is_count))}))
+_DIMENSION = {
+    **dict.fromkeys(("name", "symbol", "allowed"), _is_string),
+    **dict.fromkeys(("low", "high", "typical"), _is_count),
+    "period": lambda period: _is_count(period) and period != 0,
+    "remainders": _list_of(_is_count),
+}
+_REQUIREMENT = {"gap": _is_string, "is_equality": _is_bool, "reason": _is_string}
 _VARIANT = {
     "target": _is_string,
     "dim": _optional(_mapping_to(_is_count)),
     "constants": _record({}),
-    "inputs": _list_of(_record(_PORT)),
-    "outputs": _list_of(_record(_PORT)),
+    "dimensions": _optional(_list_of(_record(_DIMENSION))),
+    "requirements": _optional(_list_of(_record(_REQUIREMENT))),
+    "inputs": _PORTS,
+    "outputs": _PORTS,
     "nodes": _list_of(_record(_NODE)),
     "buffers": _list_of(_record(_BUFFER)),
     "tensors": _list_of(_record(_TENSOR)),

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, overload
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from packager.runtime.manifest import (
 )
 from packager.runtime.native import NativeModel, Options
 from packager.runtime.signature import (
+    RangedSignature,
     Signature,
     TensorInfo,
     check_names,
@@ -41,9 +42,18 @@ if TYPE_CHECKING:
     _Inputs: TypeAlias = Mapping[str, ArrayLike | SupportsDLPack | OnDevice]
 
 _MAX_THREADS = 1024  # as in the C runtime
+_MAX_FITS = 1024
 # A library's status says only that a run failed. In every release, the message starts with the
 # tensor or the node just when the request is at fault.
 _BLAMES_REQUEST = re.compile(r"""(input|output) "|\S+ node ['"]""")
+
+
+class _Fit(NamedTuple):
+    """What follows from the shapes of a run's inputs."""
+
+    number: int  # of the signature
+    signature: Signature  # at the run's sizes
+    description: Any  # of that, for the library
 
 
 def load(
@@ -96,10 +106,7 @@ class Model:
         self._name: str = manifest["name"]
         self._metadata = metadata_of(manifest)
         self._signatures = tuple(map(signature_of, shapes_of(manifest)))
-        self._by_shapes = {
-            tuple(info.shape for info in signature.inputs): number
-            for number, signature in enumerate(self._signatures)
-        }
+        self._fits: dict[tuple[object, ...], _Fit] = {}  # by the inputs' shapes
         self._inputs, self._outputs = self._signatures[0].inputs, self._signatures[0].outputs
         self._input_names = frozenset(info.name for info in self._inputs)
         self._output_names = frozenset(info.name for info in self._outputs)
@@ -112,6 +119,9 @@ class Model:
                 "the CPU\n  leave it out, or build with --target cuda"
             )
         self._native: NativeModel | None = self._open(path, manifest, options)
+        self._is_ranged = any(isinstance(each, RangedSignature) for each in self._signatures)
+        has_one_shape = len(self._signatures) == 1 and not self._is_ranged
+        self._only_fit = self._fit(0, self._signatures[0]) if has_one_shape else None
 
     def _open(self, directory: Path, manifest: Mapping[str, Any], options: Options) -> NativeModel:
         return NativeModel(directory, manifest, options)
@@ -187,15 +197,15 @@ class Model:
         seconds: list[float] | None = None,
         steps: range | None = None,
     ) -> dict[str, Any]:
-        number, arrays, results = self._bind(inputs, out)
-        error = self._open_native().run(number, arrays, seconds, steps)
+        fit, arrays, results = self._bind(inputs, out)
+        error = self._open_native().run(fit.description, arrays, seconds, steps)
         if error is not None:
             raise run_error(error)
         return results
 
     def _bind(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None
-    ) -> tuple[int, list[np.ndarray | DeviceArray], dict[str, Any]]:
+    ) -> tuple[_Fit, list[np.ndarray | DeviceArray], dict[str, Any]]:
         """Return which signature fits, its checked inputs then outputs, and the result dict."""
         self._open_native()
         if type(inputs) is not dict or inputs.keys() != self._input_names:
@@ -206,8 +216,8 @@ class Model:
             check_names("output", out, self._outputs, need_all=False)
 
         values = [self._view("input", info, inputs[info.name]) for info in self._inputs]
-        number = self._pick(values) if len(self._signatures) > 1 else 0
-        signature = self._signatures[number]
+        fit = self._only_fit or self._pick(values)
+        signature = fit.signature
         results: dict[str, Any] = {}
         buffers: dict[str, np.ndarray | DeviceArray] = {}
         for info in signature.outputs:
@@ -222,12 +232,25 @@ class Model:
             self._on_gpu("input", info, value) or input_array(info, value, index)
             for info, value in zip(signature.inputs, values, strict=True)
         ]
-        return number, [*arrays, *buffers.values()], results
+        return fit, [*arrays, *buffers.values()], results
 
-    def _pick(self, values: Sequence[Any]) -> int:
+    def _pick(self, values: Sequence[Any]) -> _Fit:
         shapes = tuple([v.shape if isinstance(v, np.ndarray) else _shape_of(v) for v in values])
-        number = self._by_shapes.get(shapes)  # type: ignore[arg-type]
-        return pick_signature(self._signatures, shapes) if number is None else number
+        if fit := self._fits.get(shapes):
+            return fit
+        if self._is_ranged:  # which needs every shape, so what is no array is refused first
+            for info, value, shape in zip(self._inputs, values, shapes, strict=True):
+                if shape is None and not self._on_gpu("input", info, value):
+                    input_array(info, value, OutputIndex({}))
+        number = pick_signature(self._signatures, shapes) if len(self._signatures) > 1 else 0
+        fit = self._fit(number, self._signatures[number].at([shape or () for shape in shapes]))
+        if len(self._fits) >= _MAX_FITS:
+            self._fits.clear()
+        self._fits[shapes] = fit
+        return fit
+
+    def _fit(self, number: int, signature: Signature) -> _Fit:
+        return _Fit(number, signature, self._open_native().describe(number, signature))
 
     def _view(self, role: str, info: TensorInfo, value: Any) -> Any:
         if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
@@ -274,7 +297,12 @@ def read_arena(model: Model, offset: int, size: int) -> bytes:
 
 def signature_index(model: Model, inputs: Mapping[str, ArrayLike]) -> int:
     """Return which of the model's signatures a run would pick. Refuses what a run would."""
-    return model._bind(inputs, None)[0]
+    return model._bind(inputs, None)[0].number
+
+
+def sized_signature(model: Model, inputs: Mapping[str, ArrayLike]) -> Signature:
+    """Return that signature with the true shapes of a run. Refuses what a run would."""
+    return model._bind(inputs, None)[0].signature
 
 
 def thread_count(model: Model) -> int:
@@ -325,6 +353,6 @@ def _shape_of(value: Any) -> tuple[int, ...] | None:
 
 def _cuda_shape(value: Any) -> tuple[int, ...] | None:
     try:
-        return tuple(value.__cuda_array_interface__["shape"])
+        return tuple(map(int, value.__cuda_array_interface__["shape"]))
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
         return None

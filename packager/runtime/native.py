@@ -27,6 +27,7 @@ from packager.runtime.manifest import (
     params_path,
     shapes_of,
 )
+from packager.runtime.signature import Signature, TensorInfo
 from packager.runtime.system import check_system
 
 _DECLARATIONS = """
@@ -79,6 +80,11 @@ class Options(NamedTuple):
     check_params: bool
 
 
+class _Description(NamedTuple):
+    tensors: list[tuple[Any, ...]]  # with no data
+    steps: int
+
+
 class NativeModel:
     """An open handle. It closes, and its library unloads, when the last reference goes."""
 
@@ -100,10 +106,6 @@ class NativeModel:
 
             self._n_inputs, self._n_outputs = len(shapes[0]["inputs"]), len(shapes[0]["outputs"])
             self._tensor_array = ffi.typeof("packager_tensor[]")
-            self._blank_tensors = [
-                [_blank_tensor(port) for port in (*shape["inputs"], *shape["outputs"])]
-                for shape in shapes
-            ]
 
             handle = ffi.new("void **")
             stream = ffi.cast("void *", options.stream)
@@ -119,9 +121,14 @@ class NativeModel:
             finalizer = weakref.finalize(self, cleanup.pop_all().close)
             finalizer.atexit = False  # a daemon thread may still be in a run
 
+    def describe(self, number: int, signature: Signature) -> _Description:
+        """What `run` needs to know of one of the signatures, at a run's true sizes."""
+        tensors = [_blank_tensor(info) for info in (*signature.inputs, *signature.outputs)]
+        return _Description(tensors, self._steps[number])
+
     def run(
         self,
-        signature: int,
+        description: _Description,
         arrays: Sequence[np.ndarray | DeviceArray],
         seconds: list[float] | None,
         steps: range | None,
@@ -133,7 +140,7 @@ class NativeModel:
         With `steps`, only those run.
         """
         ffi = self._ffi
-        tensors = ffi.new(self._tensor_array, self._blank_tensors[signature])
+        tensors = ffi.new(self._tensor_array, description.tensors)
         for index, array in enumerate(arrays):
             tensor = tensors[index]
             if not isinstance(array, DeviceArray):
@@ -149,7 +156,7 @@ class NativeModel:
         elif seconds is None:
             status = self._run(*arguments)
         else:
-            times = ffi.new("double[]", self._steps[signature])
+            times = ffi.new("double[]", description.steps)
             status = self._function("internal_profile", "profile")(*arguments, times, len(times))
             seconds.extend(times)
         return self._error() if status else None
@@ -186,10 +193,14 @@ class NativeModel:
         return ffi.cast(f"{kind}_function", address)
 
 
-def _blank_tensor(port: Mapping[str, Any]) -> tuple[Any, ...]:
+def _blank_tensor(info: TensorInfo) -> tuple[Any, ...]:
     ffi, _ = _bindings()
-    shape = port["shape"]
-    return ffi.NULL, DTYPE_NUMBERS[port["dtype"]], len(shape), ffi.new("int64_t[]", shape)
+    return ffi.NULL, _dtype_number(info.dtype), len(info.shape), ffi.new("int64_t[]", info.shape)
+
+
+@cache  # numpy takes microseconds to spell a name
+def _dtype_number(dtype: np.dtype[Any]) -> int:
+    return DTYPE_NUMBERS[dtype.name]
 
 
 def _load_library(path: Path, manifest: Mapping[str, Any], cleanup: ExitStack) -> Any:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from packager.errors import DeploymentError, RequestError, quote
+from packager.runtime.ranges import ONLY_NAMED_AXES, Ranges, fits, shape_text
 
 _IMAGE_CHANNELS = (1, 3, 4)
 _LAYOUT_MISTAKES = (
@@ -22,11 +23,16 @@ _LAYOUT_MISTAKES = (
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output of a model."""
+    """An input or output of a model. In `shape`, a size that varies is a string."""
 
     name: str
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # not `int | str`, which users of fixed shapes would have to narrow
+    max_shape: tuple[int, ...] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.max_shape:
+            object.__setattr__(self, "max_shape", self.shape)
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,39 @@ class Signature:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
 
+    def at(self, shapes: Sequence[tuple[int, ...]]) -> Signature:
+        """With the true sizes of a run on inputs of these shapes. Refuses what a range does."""
+        return self
+
+
+@dataclass(frozen=True)
+class RangedSignature(Signature):
+    ranges: Ranges = field(repr=False, compare=False)
+    output_shapes: Sequence[Sequence[int | str]] = field(repr=False, compare=False)
+
+    def at(self, shapes: Sequence[tuple[int, ...]]) -> Signature:
+        for info, shape in zip(self.inputs, shapes, strict=True):
+            check_shape(info, shape)  # for its hints
+        outputs = self.ranges.shapes(self.output_shapes, self.ranges.sizes_of(shapes))
+        return Signature(_sized(self.inputs, shapes), _sized(self.outputs, outputs))
+
+
+def _sized(infos: Sequence[TensorInfo], shapes: Sequence[Sequence[int]]) -> tuple[TensorInfo, ...]:
+    return tuple(
+        TensorInfo(info.name, info.dtype, tuple(shape), info.max_shape)
+        for info, shape in zip(infos, shapes, strict=True)
+    )
+
 
 def signature_of(variant: Mapping[str, Any]) -> Signature:
-    inputs, outputs = (tuple(map(tensor_info, variant[role])) for role in ("inputs", "outputs"))
-    return Signature(inputs, outputs)
+    ranges = Ranges.of(variant)
+    inputs, outputs = (
+        tuple(tensor_info({**p, "shape": [*map(ranges.label, p["shape"])]}) for p in variant[role])
+        for role in ("inputs", "outputs")
+    )
+    if not ranges.dimensions:
+        return Signature(inputs, outputs)
+    return RangedSignature(inputs, outputs, ranges, [port["shape"] for port in variant["outputs"]])
 
 
 def pick_signature(
@@ -51,18 +86,22 @@ def pick_signature(
     """
     infos = signatures[0].inputs
     varying = [n for n, info in enumerate(infos) if any(s.inputs[n] != info for s in signatures)]
-    for number, each in enumerate(signatures):
-        if all(shapes[n] in (None, each.inputs[n].shape) for n in varying):
-            return number
+    near = [
+        number
+        for number, each in enumerate(signatures)
+        if all((s := shapes[n]) is None or fits(s, each.inputs[n].shape) for n in varying)
+    ]
+    if near:
+        return next((number for number in near if _takes(signatures[number], shapes)), near[0])
     known = [[each.inputs[n].shape for n in varying] for each in signatures]
     said = ", ".join(
         f"input {quote(infos[n].name)} has shape {list(shapes[n] or ())}" for n in varying
     )
-    rows = "".join("\n    " + " ".join(str(list(shape)) for shape in row) for row in known)
+    rows = "".join("\n    " + " ".join(map(shape_text, row)) for row in known)
     hints = (
         layout_hint(shapes[n] or (), each.inputs[n].shape)
         for n in varying
-        if all(each.inputs[n].shape != shapes[n] for each in signatures)
+        if not any(fits(shapes[n] or (), each.inputs[n].shape) for each in signatures)
         for each in signatures
     )
     hint = next((f"{hint}\n  or " for hint in hints if hint), "")
@@ -72,16 +111,29 @@ def pick_signature(
     )
 
 
+def _takes(signature: Signature, shapes: Sequence[tuple[int, ...] | None]) -> bool:
+    try:
+        signature.at([shape or () for shape in shapes])
+    except RequestError:
+        return False
+    return True
+
+
 def check_shape(info: TensorInfo, given: tuple[int, ...]) -> None:
-    if given == info.shape:
+    """Of the axes that are fixed."""
+    if given == info.shape or fits(given, info.shape):
         return
+    is_fixed = info.shape == info.max_shape
     fix = "shapes are fixed when a bundle is built: resize the input, or build for this shape"
-    if (1, *given) == info.shape:
+    fix = fix if is_fixed else ONLY_NAMED_AXES
+    if fits((1, *given), info.shape):
         fix = "add the batch dimension with [None]"
     elif hint := layout_hint(given, info.shape):
-        fix = hint if math.prod(given) == math.prod(info.shape) else f"{hint}\n  {fix}"
+        is_enough = not is_fixed or math.prod(given) == math.prod(info.shape)
+        fix = hint if is_enough else f"{hint}\n  {fix}"
     raise RequestError(
-        f"input {quote(info.name)} has shape {list(given)}, expected {list(info.shape)}\n  {fix}"
+        f"input {quote(info.name)} has shape {list(given)}, expected {shape_text(info.shape)}\n"
+        f"  {fix}"
     )
 
 
@@ -99,8 +151,9 @@ def layout_hint(given: tuple[int, ...], expected: tuple[int, ...]) -> str | None
 
 
 def tensor_info(port: Mapping[str, Any]) -> TensorInfo:
+    shapes = tuple(port["shape"]), tuple(port.get("max_shape") or ())
     if port["dtype"] != "bfloat16":
-        return TensorInfo(port["name"], np.dtype(port["dtype"]), tuple(port["shape"]))
+        return TensorInfo(port["name"], np.dtype(port["dtype"]), *shapes)
     try:
         import ml_dtypes  # numpy has no bfloat16 of its own
     except ImportError:
@@ -108,7 +161,7 @@ def tensor_info(port: Mapping[str, Any]) -> TensorInfo:
             f"{quote(port['name'])} is bfloat16, which needs the ml_dtypes package\n"
             "  install it with: pip install ml_dtypes"
         ) from None
-    return TensorInfo(port["name"], np.dtype(ml_dtypes.bfloat16), tuple(port["shape"]))
+    return TensorInfo(port["name"], np.dtype(ml_dtypes.bfloat16), *shapes)
 
 
 def check_names(role: str, given: object, infos: tuple[TensorInfo, ...], need_all: bool) -> None:

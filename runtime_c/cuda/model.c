@@ -178,7 +178,8 @@ int packager_run_steps(const packager_program *program, packager_model *model,
                        const packager_tensor *outputs, size_t n_outputs, packager_steps steps,
                        double *seconds) {
     if (check_handle(model ? model->program : NULL, program) || check_process(model)) return 1;
-    program = packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs);
+    packager_sizes sizes;
+    program = packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs, &sizes);
     if (!program) return 1;
     lock_model(&model->lock, model->opener);
     int status = packager_check_overlap(program, inputs, outputs, model->extents) ||

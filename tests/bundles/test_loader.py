@@ -310,7 +310,7 @@ def edit_graph(bundle, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
         ({"format_version": "1"}, "does not describe a Packager bundle"),
         ({"name": "../net"}, '"name" is missing or invalid'),
         ({"name": "other"}, "libother.so is missing"),

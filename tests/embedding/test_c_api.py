@@ -117,5 +117,6 @@ def test_the_library_exports_only_its_api_and_never_exits_or_prints(built):
     assert public == {
         *(f"net_{f}" for f in ("open", "run", "close", "last_error", "inputs", "outputs")),
         *("net_inputs_at", "net_outputs_for", "net_metadata", "net_metadata_value"),
+        *("net_output_shape", "net_dimensions"),
     }
     assert not needed & {"abort", "exit", "_exit", "printf", "fprintf", "puts", "__assert_fail"}
