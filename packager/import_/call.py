@@ -27,7 +27,8 @@ from packager.ir.dtype import DType
 from packager.ir.graph import Value
 from packager.ir.limits import FOLDED, FOLDING_WORK, LIST
 from packager.ir.sizes import equal, upper
-from packager.topi.tensor import OperatorError, require
+from packager.topi.arguments import fixed, require_all
+from packager.topi.tensor import OperatorError, require, require_equal
 
 Tensors: TypeAlias = tuple[Value, ...]  # an ONNX sequence
 # An ONNX optional is its element, or None as an input that is left out is.
@@ -123,8 +124,7 @@ class OperatorCall:
 
     def split(self, x: Value, axis: int, lengths: Sequence[int]) -> Tensors:
         misfit = f"axis {axis} of {x.type} cannot be split into {list(lengths)}"
-        for holds in (equal(sum(lengths), x.shape[axis]), *(length >= 0 for length in lengths)):
-            require(holds, misfit)
+        require_all((equal(sum(lengths), x.shape[axis]), *(n >= 0 for n in lengths)), misfit)
         self.make_room(len(lengths))
         ends = itertools.accumulate(lengths)
         return tuple(
@@ -133,13 +133,16 @@ class OperatorCall:
         )
 
     def unstack(self, x: Value, axis: int) -> Tensors:
-        self.make_room(x.shape[axis])
+        self.make_room(fixed(x.shape[axis]))
         shape = x.shape[:axis] + x.shape[axis + 1 :]
         return tuple(self.reshape(part, shape) for part in self.split(x, axis, [1] * x.shape[axis]))
 
     def stack(self, parts: Sequence[Value], axis: int) -> Value:
-        types = dict.fromkeys(str(part.type) for part in parts)
-        require(len(types) == 1, f"it cannot stack tensors that differ: {', '.join(types)}")
+        types = dict.fromkeys(part.type for part in parts)
+        misfit = f"it cannot stack tensors that differ: {', '.join(map(str, types))}"
+        require(len({type_.dtype for type_ in types}) == 1, misfit)
+        for type_ in types:
+            require_equal(type_.shape, parts[0].shape, misfit)
         return self.emit(
             "Concat", *(self.emit("Unsqueeze", part, axes=(axis,)) for part in parts), axis=axis
         )

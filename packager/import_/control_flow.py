@@ -15,6 +15,8 @@ from packager.import_.variants import DIVISIONS
 from packager.ir.dtype import DType
 from packager.ir.graph import Node, Value
 from packager.ir.limits import OPEN_TRIPS, TRIPS
+from packager.ir.sizes import collect_requirements, demand
+from packager.topi.arguments import fixed
 from packager.topi.folding import check_constants
 from packager.topi.registry import may_fail
 from packager.topi.tensor import OperatorError, normalize_axis, require
@@ -57,9 +59,15 @@ def _predicated(call: OperatorCall, condition: Value) -> Iterator[None]:
     outer, start = builder.predicate, len(builder.nodes)
     builder.predicate = call.emit("And", outer, condition) if outer else condition
     try:
-        yield
+        with collect_requirements() as needs:
+            yield
     finally:
         builder.predicate = outer
+    for need in needs:
+        if not builder.depends_on_data(condition):  # the condition may be there to avoid them
+            reason = f"some sizes do not fit even when {_SKIPPED[call.op]} ({need.reason})"
+            raise _needs_constant(call, condition, reason)
+        demand(need.condition, need.reason)
     for node in builder.nodes[start:]:
         if _can_fail(call, node):
             reason = f"{node.op} node {node.name!r} could fail when {_SKIPPED[call.op]}"
@@ -74,10 +82,9 @@ def _can_fail(call: OperatorCall, node: Node) -> bool:
     if any(not v.dtype.is_float and not builder.is_constant(v) for v in node.operands):
         return True
     try:
-        check_constants(node, builder.evaluate, builder.budget)
+        return not check_constants(node, builder.evaluate, builder.budget)
     except PackagerError:  # the model is not at fault, as the run may never get here
         return True
-    return False
 
 
 def _selected(
@@ -113,7 +120,7 @@ def loop(
     body: Body = call.attrs["body"]
     require(len(body.outputs) > len(initial), "its body has too few outputs")
     has_scan_outputs = len(body.outputs) > 1 + len(initial)
-    trips = None if limit is None else call.number(limit, "trip count")
+    trips = None if limit is None else fixed(call.number(limit, "trip count"))
     is_bounded = trips is not None and trips <= TRIPS.most
     going, state = condition or call.constant(True), list(initial)
     # With a condition that can change, the trip count may be only a bound that is never reached.
@@ -185,10 +192,12 @@ def scan(call: OperatorCall, *inputs: Value | None) -> Sequence[Item]:
         return _scan(call, tensors(inputs, "inputs"))
     # Before opset 9, every input and output has a batch axis in front.
     lengths, batched = inputs[0], tensors(inputs[1:], "inputs")
-    sizes = {value.shape[:1] for value in batched}
+    sizes = {tuple(map(fixed, value.shape[:1])) for value in batched}
     require(len(sizes) == 1 and sizes.isdisjoint([(), (0,)]), "its inputs need one batch size")
     require(len(batched[-1].shape) > 1, "its inputs need an axis to scan")
-    is_whole = lengths is None or (call.known(lengths, "lengths") == batched[-1].shape[1]).all()
+    is_whole = (
+        lengths is None or (call.known(lengths, "lengths") == fixed(batched[-1].shape[1])).all()
+    )
     require(is_whole, "its sequences must all have their full length")
     items = list(zip(*(call.unstack(value, 0) for value in batched), strict=True))
     results = [_scan(call, items[number]) for number in call.trips(len(items))]
@@ -211,7 +220,7 @@ def _scan(call: OperatorCall, inputs: Tensors) -> Tensors:
         normalize_axis(axis, len(x.shape))
         for x, axis in zip(scanned, settings("scan_input_axes", len(scanned)), strict=True)
     ]
-    lengths = {x.shape[axis] for x, axis in zip(scanned, axes, strict=True)}
+    lengths = {fixed(x.shape[axis]) for x, axis in zip(scanned, axes, strict=True)}
     require(len(lengths) == 1, "its inputs differ in length")
     TRIPS.check(max(lengths), "it repeats {} times")
     output_axes = settings("scan_output_axes", len(body.outputs) - carried)

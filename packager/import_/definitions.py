@@ -12,6 +12,7 @@ from onnx.defs import OpSchema
 from packager.import_.call import OperatorCall
 from packager.import_.schemas import default_attributes
 from packager.ir.graph import Value
+from packager.topi.arguments import fixed
 from packager.topi.registry import OPERATORS
 from packager.topi.tensor import require
 
@@ -35,6 +36,8 @@ def add_defined(
             inputs.append(value)
         elif value is not None:
             numbers = call.numbers(value, parameter)
+            if parameter in ("axis", "axes"):
+                numbers = tuple(map(fixed, numbers))
             is_list = entry.keywords[parameter] or value.shape
             attrs[parameter] = numbers if is_list else numbers[0]
     for parameter in entry.inputs[len(inputs) :]:  # attributes that later became inputs

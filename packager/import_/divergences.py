@@ -1,6 +1,7 @@
 """Finds the nodes for which onnxruntime does not give what the exporting framework meant.
 
 A bundle follows the framework. The build names them, since `verify` will then see a difference.
+A ranged node is judged at its typical sizes.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from packager.import_.refusals import listed
+from packager.ir import sizes
 from packager.ir.graph import Graph, Node
 from packager.topi.operators.convolution import transposed_window
 from packager.topi.operators.resize import ROUNDINGS, Scaling, Stretch, stretches
@@ -61,13 +63,13 @@ def _reasons(node: Node) -> Iterator[str]:
 
 
 def _among(node: Node, names: Mapping[str, object]) -> Any:
-    return {name: value for name, value in node.attrs.items() if name in names}
+    return {name: sizes.at(value) for name, value in node.attrs.items() if name in names}
 
 
 def _of_same_padding(node: Node) -> Iterator[str]:
-    extents, geometry = node.operands[0].shape[2:], _among(node, Geometry.__annotations__)
+    extents, geometry = sizes.at(node.operands[0].shape[2:]), _among(node, Geometry.__annotations__)
     if node.op == "ConvTranspose":
-        extra, taps = node.attrs.get("output_padding"), node.operands[1].shape[2:]
+        extra, taps = node.attrs.get("output_padding"), sizes.at(node.operands[1].shape[2:])
         reverse = transposed_window(extents, taps, output_padding=extra, **geometry)
         if not node.attrs.get("output_shape") and any(axis.after < 0 for axis in reverse):
             yield (
@@ -81,7 +83,7 @@ def _of_same_padding(node: Node) -> Iterator[str]:
         if is_pool
         else node.operands[_WEIGHT_POSITIONS[node.op]].shape[2:]
     )
-    window = window_axes(extents, taps, **geometry)
+    window = window_axes(extents, sizes.at(taps), **geometry)
     harmless = _HARMLESS_UNREAD[node.op][geometry["auto_pad"] == "SAME_LOWER"]
     if any(s.extent - 1 - s.source(s.steps - 1, s.taps - 1) > harmless for s in window):
         yield (
@@ -96,7 +98,7 @@ def _of_resize(node: Node) -> Iterator[str]:
     if node.attrs.get("original_shape") and not node.attrs["to"]:
         return  # the last of its passes speaks for all
     shape = node.attrs.get("original_shape") or node.operands[0].shape
-    changes = stretches(shape, **_among(node, Scaling.__annotations__))
+    changes = stretches(sizes.at(shape), **_among(node, Scaling.__annotations__))
     if node.attrs.get("mode", "nearest") == "nearest":
         if any(map(_float32_misses_a_tie, changes)):
             yield (

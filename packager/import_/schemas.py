@@ -16,6 +16,7 @@ from packager.import_ import withdrawn
 from packager.import_.call import Item
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
+from packager.ir.sizes import is_ranged
 from packager.topi.tensor import OperatorError, require
 
 OLDEST_OPSET = 7
@@ -74,10 +75,7 @@ def schema_body(
         resolved.attribute.append(attribute)
         resolved.attribute[-1].name = name
     types = [
-        helper.make_tensor_type_proto(item.dtype.value, item.shape).SerializeToString()
-        if isinstance(item, Value)
-        else b""
-        for item in inputs
+        _type_proto(item).SerializeToString() if isinstance(item, Value) else b"" for item in inputs
     ]
     try:
         content = untyped.get_context_dependent_function_with_opset_version(
@@ -88,6 +86,11 @@ def schema_body(
     function = onnx.FunctionProto.FromString(content)
     require(function.node, "ONNX does not define it for these inputs and attributes")
     return function
+
+
+def _type_proto(value: Value) -> onnx.TypeProto:
+    shape = [str(n) if is_ranged(n) else n for n in value.shape]
+    return helper.make_tensor_type_proto(value.dtype.value, shape)
 
 
 def meaningful_attributes(

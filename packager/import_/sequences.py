@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from packager.import_.call import Item, OperatorCall, Tensors, handles, tensors
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
+from packager.topi.arguments import fixed
 from packager.topi.tensor import normalize_axis, require
 
 
@@ -22,7 +23,7 @@ def length(call: OperatorCall, parts: Tensors) -> Sequence[Item]:
 
 def _position(call: OperatorCall, position: Value | None, parts: Tensors, last: int) -> int:
     """`last` is the highest position that is allowed, and the default."""
-    at: int = last if position is None else call.number(position, "position")
+    at: int = last if position is None else fixed(call.number(position, "position"))
     require(-len(parts) <= at <= last, f"a sequence of {len(parts)} has no position {at}")
     return at + len(parts) if at < 0 else at
 
@@ -60,8 +61,8 @@ def split(call: OperatorCall, x: Value, sizes: Value | None = None) -> Sequence[
         (each,) = lengths
         require(each > 0, "its split must be positive")
         whole, rest = divmod(x.shape[axis], each)
-        call.make_room(whole)
-        lengths = [each] * whole + ([rest] if rest else [])
+        call.make_room(fixed(whole))
+        lengths = [each] * whole + ([rest] if rest > 0 else [])
     return [call.split(x, axis, lengths)]
 
 

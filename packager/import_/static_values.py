@@ -12,8 +12,8 @@ from packager.import_.call import Item, OperatorCall, handles
 from packager.import_.tensors import element_type
 from packager.ir.dtype import DType
 from packager.ir.graph import COUNTING, Value
-from packager.ir.sizes import Ratio, is_ranged, maximum
-from packager.topi.tensor import normalize_axis, require
+from packager.ir.sizes import Ratio, equal, is_ranged, maximum, minimum, upper
+from packager.topi.tensor import normalize_axis, require, require_equal
 
 # These are refused unless the input at this position, which decides the size, is a constant.
 SIZED_BY_INPUT = {"NonZero": 0, "Compress": 1}
@@ -52,8 +52,7 @@ def range_(call: OperatorCall, start: Value, limit: Value, delta: Value) -> Sequ
     first, stop = call.number(start, "start"), call.number(limit, "limit")
     step = call.number(delta, "delta")
     if is_ranged((first, stop, step)):
-        require(step, f"it never gets from {first} to {stop}")
-        count = maximum(math.ceil((Ratio.of(stop) - first) / step), 0)
+        count = maximum(_ranged_count(call, start, limit, delta), 0)
         return [call.emit(COUNTING, start, delta, count=count)]
     require(step and math.isfinite(stop - first + step), f"it never gets from {first} to {stop}")
     if start.dtype.is_integer:
@@ -61,6 +60,18 @@ def range_(call: OperatorCall, start: Value, limit: Value, delta: Value) -> Sequ
     else:
         count = math.ceil(min(max((stop - first) / step, 0), sys.float_info.max))
     return [call.constant((first + _counting(call, count) * step).astype(start.dtype.numpy))]
+
+
+def _ranged_count(call: OperatorCall, start: Value, limit: Value, delta: Value) -> int:
+    """As arithmetic on sizes, which sees to it that floats round as they do at a fixed size."""
+    if start.dtype.is_integer:
+        first, stop, step = (call.number(value, "length") for value in (start, limit, delta))
+        require(abs(step) > 0, f"it never gets from {first} to {stop}")
+        return math.ceil((Ratio.of(stop) - first) / step)
+    start, limit, delta = (_cast(call, value, DType.FLOAT64) for value in (start, limit, delta))
+    steps = call.emit("Ceil", call.emit("Div", call.emit("Sub", limit, start), delta))
+    count: int = call.number(_cast(call, steps, DType.INT64), "length")
+    return count
 
 
 def _counting(call: OperatorCall, count: int) -> np.ndarray:
@@ -74,9 +85,15 @@ def eye_like(call: OperatorCall, x: Value) -> Sequence[Item]:
     require(len(x.shape) == 2, f"the input {x.type} is no matrix")
     dtype = element_type(call.attrs.get("dtype", x.dtype.value), "its output")
     rows, columns = x.shape
-    shift = min(max(call.attrs.get("k", 0), -rows), columns)
-    diagonal = call.constant(_counting(call, rows)[:, None] + shift)
-    is_on_it = call.emit("Equal", diagonal, call.constant(_counting(call, columns)))
+    shift = min(max(call.attrs.get("k", 0), -upper(rows)), upper(columns))
+
+    def numbers(first: int, *shape: int) -> Value:
+        if not is_ranged(shape):
+            return call.constant(_counting(call, shape[0]).reshape(shape) + first)
+        ends = (call.constant(n, DType.INT64) for n in (first, 1))
+        return call.reshape(call.emit(COUNTING, *ends, count=shape[0]), shape)
+
+    is_on_it = call.emit("Equal", numbers(shift, rows, 1), numbers(0, columns))
     return [_cast(call, is_on_it, dtype)]
 
 
@@ -103,8 +120,8 @@ def split(call: OperatorCall, x: Value, sizes: Value | None = None) -> Sequence[
         declared = call.attrs.get("num_outputs", count)
         require(declared == count, f"it has {count} outputs, but num_outputs is {declared}")
         each = math.ceil(extent / count)
-        lengths = [min(each, max(extent - n * each, 0)) for n in range(count)]
-        is_allowed = call.opset >= 18 or extent % count == 0
+        lengths = [minimum(each, maximum(extent - n * each, 0)) for n in range(count)]
+        is_allowed = call.opset >= 18 or equal(extent % count, 0)
         require(is_allowed, f"axis {axis} of {x.type} has no {count} equal parts")
     require(len(lengths) == count, f"it has {count} outputs for the parts {list(lengths)}")
     return call.split(x, axis, lengths)
@@ -114,15 +131,16 @@ def split(call: OperatorCall, x: Value, sizes: Value | None = None) -> Sequence[
 def group_normalization(call: OperatorCall, x: Value, scale: Value, bias: Value) -> Sequence[Item]:
     """ONNX's own body loses the variance where the mean is large."""
     groups = call.attrs["num_groups"]
-    fits = len(x.shape) > 1 and groups > 0 and x.shape[1] % groups == 0
+    fits = len(x.shape) > 1 and groups > 0 and equal(x.shape[1] % groups, 0)
     require(fits, f"the channels of {x.type} do not divide into {groups} groups")
     count = x.shape[1] if call.opset >= 21 else groups
-    require(scale.shape == bias.shape == (count,), f"its scale and bias must have {count} elements")
+    for each in (scale, bias):
+        require_equal(each.shape, (count,), f"its scale and bias must have {count} elements")
     batch, elements = x.shape[0], math.prod(x.shape[1:])
     rows = call.reshape(x, [batch, groups, elements // groups])
     epsilon = call.attrs.get("epsilon", 1e-5)
     unit = call.emit("LayerNormalization", rows, call.constant(1, x.dtype), epsilon=epsilon)
-    planes = call.reshape(unit, [batch, count, elements // max(count, 1)])
+    planes = call.reshape(unit, [batch, count, elements // maximum(count, 1)])
     columns = (call.reshape(each, [count, 1]) for each in (scale, bias))
     return [call.reshape(call.emit("ScaleShift", planes, *columns), x.shape)]
 
@@ -160,5 +178,7 @@ def compress(call: OperatorCall, x: Value, condition: Value) -> Sequence[Item]:
     picks = _positions(call, call.known(condition, "condition").reshape(-1))[:, 0]
     source = x if "axis" in call.attrs else call.reshape(x, [x.type.size])
     axis = normalize_axis(call.attrs.get("axis", 0), len(source.shape))
-    picks = picks[picks < source.shape[axis]]
+    picks = picks[picks < upper(source.shape[axis])]
+    if picks.size:
+        require(int(picks[-1]) < source.shape[axis], f"its condition is too long for {x.type}")
     return [call.emit("Gather", source, call.constant(picks, DType.INT64), axis=axis)]

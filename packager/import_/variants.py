@@ -10,6 +10,7 @@ import numpy as np
 from packager.import_.call import Item, OperatorCall, handles
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
+from packager.ir.sizes import is_ranged
 from packager.topi.operators.normalization import TRAINING_BATCH_NORM
 from packager.topi.operators.resize import Scaling, passes_of, stretches
 from packager.topi.tensor import require
@@ -70,6 +71,8 @@ def resize(call: OperatorCall, x: Value, *lists: Value | None) -> Sequence[Item]
     attrs |= {name: call.numbers(v, name) for name, v in zip(names, lists, strict=False) if v}
     scaling = {name: value for name, value in attrs.items() if name in Scaling.__annotations__}
     count = len(passes_of(stretches(x.shape, **scaling), attrs.get("mode", "nearest")))
+    if is_ranged(attrs.get("scales")) and (scales := lists[names.index("scales")]):
+        _require_plain_scaling(call, x, scales)
     if count == 1:
         return [call.emit(call.op, x, **attrs)]
     result = x
@@ -77,3 +80,10 @@ def resize(call: OperatorCall, x: Value, *lists: Value | None) -> Sequence[Item]
         to = x.dtype.arithmetic.value if step == count - 1 else 0
         result = call.emit(call.op, result, **attrs, original_shape=x.shape, step=step, to=to)
     return [call.emit("Cast", result, to=x.dtype.value) if is_half(x) else result]
+
+
+def _require_plain_scaling(call: OperatorCall, x: Value, scales: Value) -> None:
+    """Scales that come from sizes must give in float32 what they give as fractions."""
+    old = call.sizes([x.shape[axis] for axis in call.attrs.get("axes", range(len(x.shape)))])
+    new = call.emit("Mul", scales, call.emit("Cast", old, to=scales.dtype.value))
+    call.numbers(call.emit("Cast", new, to=DType.INT64.value), "output's shape")

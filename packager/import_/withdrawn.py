@@ -12,6 +12,8 @@ from onnx.defs import OpSchema
 
 from packager.import_.call import Item, OperatorCall, handles
 from packager.ir.graph import Value
+from packager.ir.sizes import equal
+from packager.topi.arguments import require_all
 from packager.topi.tensor import require
 
 _TYPE, _OPTION = OpSchema.AttrType, OpSchema.FormalParameterOption
@@ -91,7 +93,7 @@ def affine(call: OperatorCall, x: Value) -> Sequence[Item]:
 def image_scaler(call: OperatorCall, x: Value) -> Sequence[Item]:
     require(len(x.shape) == 4, f"the input {x.type} is no batch of images")
     bias = call.attrs.get("bias", ())
-    fits = len(bias) in (0, x.shape[1])
+    fits = not bias or equal(len(bias), x.shape[1])
     require(fits, f"its bias does not have one element for each channel of {x.type}")
     numbers = call.attrs.get("scale", 1), [[[each]] for each in bias] or 0
     return [call.emit("ScaleShift", x, *(call.constant(n, x.dtype) for n in numbers))]
@@ -106,8 +108,8 @@ def crop(call: OperatorCall, x: Value) -> Sequence[Item]:
     require(len(size) in (0, 2), "its scale must be a height and a width")
     (left, top, right, bottom), (height, width) = border, x.shape[2:]
     ends = (top + size[0], left + size[1]) if size else (height - bottom, width - right)
-    fits = 0 <= top <= ends[0] <= height and 0 <= left <= ends[1] <= width
-    require(fits, f"what it keeps does not lie within {x.type}")
+    fits = min(top, left) >= 0, top <= ends[0], ends[0] <= height, left <= ends[1], ends[1] <= width
+    require_all(fits, f"what it keeps does not lie within {x.type}")
     return [call.emit("Slice", x, starts=(top, left), ends=ends, axes=(2, 3))]
 
 

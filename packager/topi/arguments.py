@@ -3,24 +3,51 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
-from packager.topi.tensor import Check, Tensor, require
+from packager.topi.tensor import Check, Tensor, broadcast_shape, require, require_equal
+
+
+def require_all(conditions: Iterable[object], reason: str) -> None:
+    """In place of `and`, which cannot join comparisons of ranged sizes."""
+    for condition in conditions:
+        require(condition, reason)
+
+
+def require_elements(extents: Iterable[int], needed_by: Sequence[int], reason: str) -> None:
+    """No extent may be zero, unless the shape `needed_by` is empty too."""
+    for extent in extents:
+        if sizes.lower(extent) <= 0 and extent not in needed_by:
+            excuses = sum(sizes.indicator(sizes.equal(n, 0)) for n in needed_by)
+            require(extent + excuses > 0, reason)
+
+
+def require_broadcast(x: Tensor, shape: Sequence[int], reason: str) -> None:
+    """`x` must broadcast to the shape."""
+    require_equal(broadcast_shape(x.shape, shape), shape, reason)
+
+
+def fixed(size: int) -> int:
+    """A size that decides a rank or the form of a kernel. A ranged one is refused."""
+    return int(size)
 
 
 def sole_element(x: Tensor, what: str) -> Expr:
     """A scalar input, which exporters also write as a tensor of one element."""
-    require(x.size == 1, f"its {what} is {x.type}, not a single value")
+    require(sizes.equal(x.size, 1), f"its {what} is {x.type}, not a single value")
     return x[(0,) * x.rank]
 
 
 def sole_number(given: float | Sequence[float], what: str) -> int:
-    """Likewise, for an integer that is known at build time."""
+    """Likewise, for an integer that is known at build time or is a ranged size."""
     numbers = given if isinstance(given, Sequence) else (given,)
     require(len(numbers) == 1, f"its {what} is {list(numbers)}, not a single value")
+    if isinstance(numbers[0], sizes.Dim):
+        return numbers[0]
     require(math.isfinite(numbers[0]), f"its {what} is {numbers[0]}")
     return int(numbers[0])
 
@@ -39,11 +66,9 @@ def require_integers(indices: Tensor) -> None:
 
 def require_within_but_along(axis: int, indices: Tensor, x: Tensor) -> None:
     require_integers(indices)
-    require(
-        indices.rank == x.rank
-        and all(d == axis or indices.shape[d] <= x.shape[d] for d in range(x.rank)),
-        f"the indices {indices.type} do not fit the data {x.type}",
-    )
+    misfit = f"the indices {indices.type} do not fit the data {x.type}"
+    require(indices.rank == x.rank, misfit)
+    require_all((indices.shape[d] <= x.shape[d] for d in range(x.rank) if d != axis), misfit)
 
 
 def checked_index(
@@ -56,8 +81,11 @@ def checked_index(
     lowest = -extent if wraps else 0
     reason = f"an index is outside the range {lowest} to {extent - 1}"
     if given.op == "const":
-        is_valid = e.const(lowest <= given.payload < extent, DType.BOOL)
-        return check(is_valid, reason), e.index(given.payload % max(extent, 1))
+        at = given.payload
+        is_valid = e.within(e.index(at - lowest), extent - lowest)
+        if is_valid.op == "const" and not is_valid.payload:
+            return check(is_valid, reason), e.index(at % max(sizes.upper(extent), 1))
+        return check(is_valid, reason), e.index(at + extent * (at < 0))
     wide = e.cast(given, DType.INT64)
     position = e.cast(e.select(wide < 0, wide + extent, wide) if wraps else wide, DType.INDEX)
     return check((wide >= lowest) & (wide < extent), reason), position

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from packager.errors import PackagerError
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Node, TensorType, Value
 from packager.ir.limits import FOLDED, FOLDING_WORK, MOST_GROWTH, WORK_PER_BYTE
@@ -86,13 +87,14 @@ def fold(node: Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         raise _failed(node, error.args[0].reason) from None
 
 
-def check_constants(node: Node, contents: _Contents, budget: FoldingBudget) -> None:
+def check_constants(node: Node, contents: _Contents, budget: FoldingBudget) -> bool:
     """Refuse a node that is sure to fail when it runs, as with a constant index out of range.
 
-    `contents` gives a value's elements where they are known at build time.
+    `contents` gives a value's elements where they are known at build time. The result is false if
+    a check is left to the run because it depends on ranged sizes.
     """
-    if not may_fail(node) or node.is_ranged or not any(value.type.size for value in node.outputs):
-        return
+    if not may_fail(node) or not any(value.type.size for value in node.outputs):
+        return True
     demands: dict[Expr, str] = {}
 
     def note(condition: Expr, reason: str) -> Expr:
@@ -106,9 +108,15 @@ def check_constants(node: Node, contents: _Contents, budget: FoldingBudget) -> N
     else:
         for tensor in [result] if isinstance(result, Tensor) else result:
             tensor.stored([e.axis(extent) for extent in tensor.shape])
-    for condition, reason in demands.items():
+    decidable = [condition for condition in demands if not _is_ranged(condition)]
+    for condition in decidable:
         if _is_broken(condition, node.inputs, contents, budget):
-            raise _failed(node, reason)
+            raise _failed(node, demands[condition])
+    return len(decidable) == len(demands)
+
+
+def _is_ranged(condition: Expr) -> bool:
+    return any(term is e.UNIT or sizes.is_ranged(term.payload) for term in e.walk(condition))
 
 
 def _is_broken(

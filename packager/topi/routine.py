@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from packager.ir import sizes
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
@@ -37,31 +38,35 @@ def tasks(
 ) -> Iterator[Box]:
     """Cut `shape` into tasks, given the `work` of all of them. Yields each shape of box.
 
-    The axes in `whole` are never cut, and the last axis keeps `run` positions together.
+    The axes in `whole` are never cut, and the last axis keeps `run` positions together. Along
+    an axis that is cut, a box has a fixed length, so that a larger run has more tasks.
     """
-    wanted = task_count(work, _GPU_SHARE if k.target.gpu else 1)
-    sizes, counts = list(shape), [1] * len(shape)
+    ends = (sizes.typical, sizes.upper)
+    wanted = [task_count(end(work), _GPU_SHARE if k.target.gpu else 1) for end in ends]
+    lengths, counts = list(shape), [1] * len(shape)
     ragged = None
     for axis, extent in enumerate(shape):
-        if axis in whole or wanted == 1 or extent <= 1:
-            continue
         step = run if axis == len(shape) - 1 else 1
-        sizes[axis] = min(math.ceil(extent / wanted / step) * step, extent)
-        counts[axis] = math.ceil(extent / sizes[axis])
-        wanted = math.ceil(wanted / counts[axis])
-        if extent % sizes[axis]:
+        cuts = [(max(end(extent), 1), n) for end, n in zip(ends, wanted, strict=True)]
+        length = min((math.ceil(size / n / step) * step for size, n in cuts if n > 1), default=0)
+        if axis in whole or not 0 < length < sizes.upper(extent):
+            continue
+        lengths[axis], counts[axis] = length, math.ceil(extent / length)
+        wanted = [math.ceil(n / math.ceil(size / length)) for size, n in cuts]
+        if extent % length:
             ragged = axis
             break
     numbers = k.parallel(*counts)
-    origin = tuple(number * size for number, size in zip(numbers, sizes, strict=True))
+    origin = tuple(number * length for number, length in zip(numbers, lengths, strict=True))
     if ragged is None:
-        yield Box(origin, tuple(sizes))
+        yield Box(origin, tuple(lengths))
         return
-    with k.when(numbers[ragged] < counts[ragged] - 1):
-        yield Box(origin, tuple(sizes))
-    sizes[ragged] = shape[ragged] % sizes[ragged]
-    with k.when(e.equal(numbers[ragged], counts[ragged] - 1)):
-        yield Box(origin, tuple(sizes))
+    full, rest = divmod(shape[ragged], lengths[ragged])
+    with k.when(numbers[ragged] < full):
+        yield Box(origin, tuple(lengths))
+    lengths[ragged] = rest
+    with k.when(e.equal(numbers[ragged], full)):
+        yield Box(origin, tuple(lengths))
 
 
 @dataclass(frozen=True)

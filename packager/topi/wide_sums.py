@@ -34,7 +34,10 @@ def from_sum(
     may_underflow: bool = False,
     dtype: DType | None = None,
 ) -> Tensor:
-    """`finish(total(x))`, computed again in float64 where float32 cannot hold the total."""
+    """`finish(total(x))`, computed again in float64 where float32 cannot hold the total.
+
+    So is a sum that is short at the typical sizes, in a run where it is long.
+    """
     dtype = dtype or x.dtype.arithmetic
     if x.dtype.arithmetic is not DType.FLOAT32:
         plain = total(x)
@@ -43,9 +46,9 @@ def from_sum(
 
     def element(*i: Expr) -> Expr:
         exact = e.cast(finish(wide[i], i), dtype)
-        if sizes.upper(terms) > MAX_FLOAT32_REDUCTION_TERMS:  # it accumulates in float64 anyway
+        if sizes.typical(terms) > MAX_FLOAT32_REDUCTION_TERMS:
             return exact
-        fits = is_finite(narrow[i])
+        fits = is_finite(narrow[i]) & (e.index(terms) <= MAX_FLOAT32_REDUCTION_TERMS)
         if may_underflow:
             fits &= narrow[i] >= SMALLEST_SAFE_SUM
         return access.fallback(fits, e.cast(finish(narrow[i], i), dtype), exact)

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Unpack
 
+from packager.ir import sizes
 from packager.kernel import expr as e
 from packager.kernel.access import guard, reduce
 from packager.kernel.expr import Expr
+from packager.topi.arguments import fixed
 from packager.topi.registry import Kind, Trait, operator
-from packager.topi.tensor import Tensor, compute, require
+from packager.topi.tensor import Tensor, compute, require, require_equal
 from packager.topi.window import Geometry, WindowAxis, sources, window_axes
 
 OVERLAP_ADD = "OverlapAdd"
@@ -23,12 +25,14 @@ class ConvAttributes(Geometry, total=False):
     kernel_shape: Sequence[int]
 
 
-def _require_kernel_and_bias(
+def _checked_taps(
     w: Tensor, kernel_shape: Sequence[int] | None, b: Tensor | None, filters: int
-) -> None:
-    taps = w.shape[2:]
-    require(tuple(kernel_shape or taps) == taps, f"kernel_shape does not fit the weight {w.type}")
-    require(b is None or b.shape == (filters,), f"the bias does not have {filters} elements")
+) -> list[int]:
+    taps = kernel_shape or w.shape[2:]
+    require_equal(taps, w.shape[2:], f"kernel_shape does not fit the weight {w.type}")
+    if b is not None:
+        require_equal(b.shape, (filters,), f"the bias does not have {filters} elements")
+    return list(map(fixed, taps))
 
 
 def convolution_window(
@@ -41,13 +45,12 @@ def convolution_window(
 ) -> tuple[WindowAxis, ...]:
     """Check that a convolution's inputs and attributes fit, and give its geometry."""
     require(
-        x.rank == w.rank > 2 and group > 0 and x.shape[1] == w.shape[1] * group,
+        x.rank == w.rank > 2 and group > 0 and sizes.equal(x.shape[1], w.shape[1] * group),
         f"the input {x.type} does not fit the weight {w.type} with group={group}",
     )
-    filters, _, *taps = w.shape
-    require(filters % group == 0, f"{filters} filters do not divide into {group} groups")
-    _require_kernel_and_bias(w, kernel_shape, b, filters)
-    return window_axes(x.shape[2:], taps, **geometry)
+    filters = w.shape[0]
+    require(sizes.equal(filters % group, 0), f"{filters} filters do not divide into {group} groups")
+    return window_axes(x.shape[2:], _checked_taps(w, kernel_shape, b, filters), **geometry)
 
 
 def is_phase_tap(phase_taps: Sequence[int], channel: Expr, tap: Sequence[e.Index]) -> Expr:
@@ -117,7 +120,7 @@ def transposed_window(
         before, extent = axis.before, full - axis.before - axis.after
         if output_shape or auto_pad.startswith("SAME"):
             extent = output_shape[d - rank] if output_shape else steps * axis.stride
-            excess = max(full - extent, 0)
+            excess = sizes.maximum(full - extent, 0)
             before = excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2
         after = full - extent - before
         window.append(replace(axis, extent=extent, before=before, after=after, steps=steps))
@@ -165,13 +168,12 @@ def conv_transpose(
     output_shape: Sequence[int] | None = None,
     **geometry: Unpack[Geometry],
 ) -> Tensor:
-    require(
-        x.rank == w.rank > 2 and group > 0 and x.shape[1] == w.shape[0] and not x.shape[1] % group,
-        f"the input {x.type} does not fit the weight {w.type} with group={group}",
-    )
-    channels, width, *taps = w.shape
+    misfit = f"the input {x.type} does not fit the weight {w.type} with group={group}"
+    require(x.rank == w.rank > 2 and group > 0, misfit)
+    channels, width = w.shape[:2]
+    require_equal((x.shape[1], channels % group), (channels, 0), misfit)
     depth, filters = channels // group, width * group
-    _require_kernel_and_bias(w, kernel_shape, b, filters)
+    taps = _checked_taps(w, kernel_shape, b, filters)
     window = transposed_window(
         x.shape[2:], taps, output_padding=output_padding, output_shape=output_shape, **geometry
     )
@@ -217,12 +219,11 @@ def col2im(
     block_shape: Sequence[int],
     **geometry: Unpack[Geometry],
 ) -> Tensor:
-    window = window_axes(image_shape, block_shape, **geometry)
+    window = window_axes(image_shape, list(map(fixed, block_shape)), **geometry)
     blocks, size = [axis.steps for axis in window], math.prod(block_shape)
-    require(
-        x.rank == 3 and x.shape[1] % size == 0 and x.shape[2] == math.prod(blocks),
-        f"the input {x.type} does not hold {math.prod(blocks)} blocks of {list(block_shape)}",
-    )
+    misfit = f"the input {x.type} does not hold {math.prod(blocks)} blocks of {list(block_shape)}"
+    require(x.rank == 3, misfit)
+    require_equal((x.shape[1] % size, x.shape[2]), (0, math.prod(blocks)), misfit)
 
     def element(n: Expr, c: Expr, *position: Expr) -> Expr:
         def entry(steps: Sequence[Expr], taps: Sequence[Expr]) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import access
 from packager.kernel import expr as e
@@ -22,7 +23,7 @@ def _cumulative(
 ) -> Routine:
     along = x.axis(sole_number(axis, "axis"))
     length, dtype = x.shape[along], x.dtype.arithmetic
-    if dtype.is_float and length > MAX_UNBLOCKED_TERMS:
+    if dtype.is_float and sizes.upper(length) > MAX_UNBLOCKED_TERMS:
         dtype = DType.FLOAT64
 
     def advance(k: Kernel, output: View, box: Box, totals: View, outer: Sequence[Expr]) -> None:

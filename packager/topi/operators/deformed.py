@@ -6,14 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import Unpack
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.access import reduce
 from packager.kernel.expr import Expr
 from packager.topi.operators.convolution import convolution_window
-from packager.topi.operators.sampling import Sampler
+from packager.topi.operators.sampling import Sampler, require_pixels
 from packager.topi.registry import Kind, operator
-from packager.topi.tensor import Tensor, compute, require
+from packager.topi.tensor import Tensor, compute, require, require_equal
 from packager.topi.window import Geometry, WindowAxis, sources, window_axes
 
 DEFORMED_PATCHES = "DeformedPatches"
@@ -26,16 +27,17 @@ def _deformed(
     rank, taps = len(window), [axis.taps for axis in window]
     steps = [axis.steps for axis in window]
     require(
-        offset_group > 0 and x.shape[1] % offset_group == 0,
+        offset_group > 0 and sizes.equal(x.shape[1] % offset_group, 0),
         f"{x.shape[1]} channels do not divide into {offset_group} offset groups",
     )
     count = offset_group * math.prod(taps)
     for name, tensor, channels in (("offset", offset, count * rank), ("mask", mask, count)):
         shape = (x.shape[0], channels, *steps)
-        require(
-            tensor is None or (tensor.dtype, tensor.shape) == (x.dtype, shape),
-            f"its {name} is not {x.dtype}{list(shape)}",
-        )
+        if tensor is not None:
+            misfit = f"its {name} is not {x.dtype}{list(shape)}"
+            require(tensor.dtype is x.dtype, misfit)
+            require_equal(tensor.shape, shape, misfit)
+    require_pixels(x, (*x.shape[:2], *steps))
 
     def element(n: Expr, c: Expr, *i: Expr) -> Expr:
         tap, step = i[:rank], i[rank:]

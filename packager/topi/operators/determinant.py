@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
 from packager.kernel import expr as e
@@ -44,7 +45,7 @@ def _determinant(k: Kernel, x: Tensor, batch: Position) -> Expr:
 
 @operator("Det", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
 def det(x: Tensor) -> Routine:
-    require(x.rank >= 2 and x.shape[-1] == x.shape[-2], f"the input {x.type} is not square")
+    require(x.rank >= 2 and sizes.equal(*x.shape[-2:]), f"the input {x.type} is not square")
     batch = x.shape[:-2]
 
     def write(k: Kernel, outputs: Sequence[View]) -> None:

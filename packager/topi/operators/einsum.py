@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import reduce as fold_left
 from typing import TypeAlias
 
+from packager.ir import sizes
 from packager.kernel.access import reduce
 from packager.kernel.expr import Expr
 from packager.topi.registry import Kind, operator
@@ -50,7 +51,8 @@ def parse_equation(equation: str, shapes: Sequence[Sequence[int]]) -> Equation:
     for labels, shape in zip(inputs, shapes, strict=True):
         own: dict[str, int] = {}
         for label, extent in zip(labels, shape, strict=True):
-            require(own.setdefault(label, extent) == extent, f"the diagonal {label} is not square")
+            is_square = sizes.equal(own.setdefault(label, extent), extent)
+            require(is_square, f"the diagonal {label} is not square")
             (extents[label],) = broadcast_shape([extents.get(label, 1)], [extent])
     if not arrow:
         right = "..." + "".join(sorted(c for c, n in Counter(left).items() if n == 1 and c != ","))

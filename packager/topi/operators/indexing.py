@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.access import guard
@@ -12,6 +13,7 @@ from packager.topi.arguments import (
     checked_index,
     checked_length,
     checked_tuple,
+    fixed,
     require_integers,
     require_within_but_along,
     sole_number,
@@ -24,6 +26,7 @@ from packager.topi.tensor import (
     normalize_axis,
     placed,
     require,
+    require_equal,
     require_one_of,
 )
 
@@ -56,13 +59,11 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0, check: Check) 
 @operator("GatherND", kind=Kind.MOVEMENT)
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0, check: Check) -> Tensor:
     require_integers(indices)
-    require(
-        0 <= batch_dims < indices.rank
-        and batch_dims + indices.shape[-1] <= x.rank
-        and indices.shape[:batch_dims] == x.shape[:batch_dims],
-        f"the indices {indices.type} do not fit the data {x.type} with batch_dims={batch_dims}",
-    )
-    rows, stop = indices.rank - 1, batch_dims + indices.shape[-1]
+    misfit = f"the indices {indices.type} do not fit the data {x.type} with batch_dims={batch_dims}"
+    require(0 <= batch_dims < indices.rank, misfit)
+    rows, stop = indices.rank - 1, batch_dims + fixed(indices.shape[-1])
+    require(stop <= x.rank, misfit)
+    require_equal(indices.shape[:batch_dims], x.shape[:batch_dims], misfit)
 
     def element(*i: Expr) -> Expr:
         is_valid, at = checked_tuple(indices, i[:rows], x.shape[batch_dims:stop], check)
@@ -75,7 +76,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0, check: Check) 
 def one_hot(
     indices: Tensor, values: Tensor, *, depth: float | Sequence[float], axis: int = -1
 ) -> Tensor:
-    require(values.shape == (2,), f"its values are {values.type}, not a pair")
+    require_equal(values.shape, (2,), f"its values are {values.type}, not a pair")
     along, classes = normalize_axis(axis, indices.rank + 1), sole_number(depth, "depth")
 
     def element(*i: Expr) -> Expr:
@@ -94,7 +95,9 @@ def reverse_sequence(
         x.rank > 1 and {batch_axis, time_axis} == {0, 1},
         "its batch and time axes must be the first two",
     )
-    require(sequence_lens.shape == (x.shape[batch_axis],), "it needs one length for each sequence")
+    require_equal(
+        sequence_lens.shape, (x.shape[batch_axis],), "it needs one length for each sequence"
+    )
 
     def element(*i: Expr) -> Expr:
         is_valid, length = checked_length(sequence_lens[i[batch_axis]], x.shape[time_axis], check)
@@ -116,17 +119,13 @@ def tensor_scatter(
 ) -> Tensor:
     along = cache.axis(axis)
     require_one_of("mode", mode, ("linear", "circular"))
-    require(
-        along > 0
-        and update.rank == cache.rank
-        and update.shape[along] <= cache.shape[along]
-        and all(d == along or update.shape[d] == cache.shape[d] for d in range(cache.rank)),
-        f"the update {update.type} does not fit the cache {cache.type} along axis {axis}",
-    )
-    require(
-        write_indices is None or write_indices.shape == cache.shape[:1],
-        "it needs one write index for each entry of the batch",
-    )
+    misfit = f"the update {update.type} does not fit the cache {cache.type} along axis {axis}"
+    require(along > 0 and update.rank == cache.rank, misfit)
+    for d, (new, old) in enumerate(zip(update.shape, cache.shape, strict=True)):
+        require(new <= old if d == along else sizes.equal(new, old), misfit)
+    if write_indices is not None:
+        reason = "it needs one write index for each entry of the batch"
+        require_equal(write_indices.shape, cache.shape[:1], reason)
     room, length = cache.shape[along], update.shape[along]
 
     def element(*i: Expr) -> Expr:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.access import reduce
 from packager.kernel.expr import Expr
+from packager.topi.arguments import require_broadcast
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Tensor, broadcast_shape, compute, require
 
@@ -18,7 +20,7 @@ _TRAITS = Trait.GEMM | Trait.WEIGHTS | Trait.HALF_WEIGHTS
 @operator("MatMul", kind=Kind.STENCIL, traits=_TRAITS)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     require(
-        a.rank and b.rank and a.shape[-1] == b.shape[-2:][0],
+        a.rank and b.rank and sizes.equal(a.shape[-1], b.shape[-2:][0]),
         f"{a.type} cannot be multiplied by {b.type}",
     )
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
@@ -54,9 +56,10 @@ def gemm(
     require(a.rank and b.rank == 2, f"{a.type} cannot be multiplied by the matrix {b.type}")
     *rows, depth = _swapped(a.shape, transa)
     b_depth, columns = _swapped(b.shape, transb)
-    require(depth == b_depth, f"{a.type} cannot be multiplied by {b.type}")
+    require(sizes.equal(depth, b_depth), f"{a.type} cannot be multiplied by {b.type}")
     shape = (*rows, columns)
-    require(c is None or broadcast_shape(c.shape, shape) == shape, "its C is larger than A·B")
+    if c is not None:
+        require_broadcast(c, shape, "its C is larger than A·B")
 
     def element(*i: Expr) -> Expr:
         def term(k: Expr) -> Expr:

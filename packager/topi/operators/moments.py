@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
-from packager.topi.operators.reductions import reduced, term_count
+from packager.topi.operators.reductions import summed, term_count
 from packager.topi.tensor import Position, Tensor, compute, placed
 from packager.topi.wide_sums import SMALLEST_SAFE_SUM, from_sum
 
@@ -48,7 +48,7 @@ class Moments:
         return x[placed(i, self._axes, [0] * len(self._axes))]
 
     def _offset_sum(self, x: Tensor) -> Tensor:
-        total = reduced("sum", x, self._axes, lambda i: x[i] - self._first(x, i))
+        total = summed(x, self._axes, lambda i: x[i] - self._first(x, i))
         return self._offset_sums.setdefault(x.dtype, total)
 
     def _square_sum(self, x: Tensor) -> Tensor:
@@ -58,4 +58,4 @@ class Moments:
                 value = value - self._first(x, i) - self._offset_sum(x)[i] / self._count
             return value * value
 
-        return reduced("sum", x, self._axes, square)
+        return summed(x, self._axes, square)

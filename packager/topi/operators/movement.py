@@ -8,10 +8,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from packager.ir import sizes
 from packager.ir.graph import LAYOUT_TRANSFORM
 from packager.kernel import expr as e
 from packager.kernel.access import guard
 from packager.kernel.expr import Expr
+from packager.topi.arguments import require_elements
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import (
     Check,
@@ -21,6 +23,7 @@ from packager.topi.tensor import (
     normalize_axis,
     placed,
     require,
+    require_equal,
     require_one_of,
 )
 
@@ -38,14 +41,16 @@ def identity(x: Tensor) -> Tensor:
 @operator("Dropout", kind=Kind.MOVEMENT)
 def dropout(x: Tensor, training: Tensor, ratio: Tensor, *, check: Check) -> Tensor:
     """Only where the model leaves it to the run whether anything is dropped."""
-    require(training.size == ratio.size == 1, "its ratio and training mode must be scalars")
+    require_equal(
+        (training.size, ratio.size), (1, 1), "its ratio and training mode must be scalars"
+    )
     drops = training[[0] * training.rank] & ~e.equal(ratio[[0] * ratio.rank], 0)
     reason = "training mode is not supported"
     return compute(x.shape, x.dtype, lambda *i: guard(check(~drops, reason), x.stored(i), 0))
 
 
 def _reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
-    require(math.prod(shape) == x.size, f"{x.type} cannot take the shape {list(shape)}")
+    require(sizes.equal(math.prod(shape), x.size), f"{x.type} cannot take the shape {list(shape)}")
     return compute(shape, x.dtype, lambda *i: x[e.unravel(e.ravel(i, shape), x.shape)])
 
 
@@ -53,10 +58,14 @@ def _reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
 def reshape(x: Tensor, *, shape: Sequence[int], allowzero: int = 0) -> Tensor:
     misfit = f"{x.type} cannot take the shape {list(shape)}"
     require(allowzero or 0 not in shape[x.rank :], misfit)
+    for d, n in enumerate(shape):
+        if sizes.is_ranged(n) and not allowzero:  # where it is zero, it means the input's extent
+            require_elements([n], x.shape[d : d + 1], misfit)
     extents = [x.shape[d] if n == 0 and not allowzero else n for d, n in enumerate(shape)]
     if -1 in extents:
         others = -math.prod(extents)
-        require(extents.count(-1) == 1 and others > 0 and x.size % others == 0, misfit)
+        require(extents.count(-1) == 1 and others > 0, misfit)
+        require(sizes.equal(x.size % others, 0), misfit)
         extents[extents.index(-1)] = x.size // others
     return _reshaped(x, extents)
 
@@ -69,9 +78,12 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze", kind=Kind.MOVEMENT, traits=_RESHAPE)
 def squeeze(x: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
-    units = {d for d, extent in enumerate(x.shape) if extent == 1}
-    dropped = set(map(x.axis, axes)) if axes else units
-    require(dropped <= units, f"axes {axes} of {x.type} are not all of size 1")
+    dropped = set(map(x.axis, axes or [d for d, extent in enumerate(x.shape) if extent == 1]))
+    for d, extent in enumerate(x.shape):
+        if d in dropped:
+            require(sizes.equal(extent, 1), f"axes {axes} of {x.type} are not all of size 1")
+        elif not axes:
+            require(abs(extent - 1) > 0, f"it names no axes, so it would drop axis {d} of {x.type}")
     return _reshaped(x, [extent for d, extent in enumerate(x.shape) if d not in dropped])
 
 
@@ -98,6 +110,23 @@ def expand(x: Tensor, *, shape: Sequence[int]) -> Tensor:
     return compute(broadcast_shape(x.shape, shape), x.dtype, lambda *i: x.broadcast(i))
 
 
+def _sliced(extent: int, start: int, end: int, step: int) -> tuple[int, int, int]:
+    """The first position, the step and the count."""
+    is_backward = sizes.is_sure(step <= 0)
+    stride = -step if is_backward else step
+    require(stride > 0, "a step is zero")
+    stride = sizes.minimum(stride, sizes.upper(extent) + 1)
+    first, stop = (n + extent * sizes.indicator(n < 0) for n in (start, end))
+    # Unlike Python, ONNX moves a start that lies before the first element onto it.
+    first = sizes.maximum(first, 0)
+    if is_backward:
+        first = sizes.minimum(first, extent - 1)
+        length = first - (-1 if end in _OPEN_ENDS else sizes.maximum(stop, -1))
+    else:
+        length = sizes.minimum(stop, extent) - first
+    return first, -stride if is_backward else stride, -(-sizes.maximum(length, 0) // stride)
+
+
 @operator("Slice", kind=Kind.MOVEMENT, traits=Trait.VIEW)
 def slice_(
     x: Tensor,
@@ -109,26 +138,23 @@ def slice_(
 ) -> Tensor:
     axes, steps = axes or range(len(starts)), steps or (1,) * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
-    require(all(steps), "a step is zero")
-    picks = [range(extent) for extent in x.shape]
+    picks = [(0, 1, extent) for extent in x.shape]
     for axis, start, end, step in zip(map(x.axis, axes), starts, ends, steps, strict=True):
-        stop = None if step < 0 and end in _OPEN_ENDS else end
-        # Unlike Python, ONNX moves a start that lies before the first element onto it.
-        picks[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : stop : step]
+        picks[axis] = _sliced(x.shape[axis], start, end, step)
     return compute(
-        list(map(len, picks)),
+        [count for *_, count in picks],
         x.dtype,
-        lambda *i: x[[pick.start + n * pick.step for pick, n in zip(picks, i, strict=True)]],
+        lambda *i: x[[n * step + first for (first, step, _), n in zip(picks, i, strict=True)]],
     )
 
 
 @operator("Concat", kind=Kind.MOVEMENT, traits=Trait.VIEW | Trait.NO_OP_IF_SAME_TYPE)
 def concat(*parts: Tensor, axis: int) -> Tensor:
     along = parts[0].axis(axis)
-    require(
-        len({(part.rank, part.shape[:along], part.shape[along + 1 :]) for part in parts}) == 1,
-        f"{', '.join(str(part.type) for part in parts)} differ along other axes than {axis}",
-    )
+    misfit = f"{', '.join(str(part.type) for part in parts)} differ along other axes than {axis}"
+    across = [(part.rank, *part.shape[:along], *part.shape[along + 1 :]) for part in parts]
+    for others in dict.fromkeys(across):
+        require_equal(others, across[0], misfit)
 
     def pick(among: Sequence[Tensor], i: Sequence[Expr]) -> Expr:
         if len(among) == 1:
@@ -164,7 +190,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     _require_blocks(x, blocksize, mode)
     batch, channels, height, width = x.shape
     depth, rest = divmod(channels, blocksize**2)
-    require(not rest, f"{channels} channels do not divide into blocks of {blocksize}")
+    require(sizes.equal(rest, 0), f"{channels} channels do not divide into blocks of {blocksize}")
 
     def element(n: Expr, c: Expr, row: Expr, column: Expr) -> Expr:
         cell = row % blocksize * blocksize + column % blocksize
@@ -179,8 +205,9 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     _require_blocks(x, blocksize, mode)
     batch, depth, height, width = x.shape
     cells = blocksize**2
-    require(
-        height % blocksize == width % blocksize == 0,
+    require_equal(
+        (height % blocksize, width % blocksize),
+        (0, 0),
         f"{x.type} does not divide into blocks of {blocksize}",
     )
 

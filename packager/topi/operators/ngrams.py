@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from packager.ir.dtype import DType
+from packager.ir.sizes import minimum
 from packager.kernel import expr as e
 from packager.kernel.access import guard, reduce
 from packager.kernel.expr import Expr
@@ -82,7 +83,7 @@ def tf_idf_vectorizer(
             is_new = (size > 1) | (e.equal(size, 1) & e.equal(skip, 0))  # a 1-gram skips nothing
             return e.cast(is_new & e.all_of(map(agrees, range(longest))), DType.FLOAT32)
 
-        count = reduce("sum", [most, min(max_skip_count, length) + 1, length], occurrence)
+        count = reduce("sum", [most, minimum(max_skip_count, length) + 1, length], occurrence)
         if mode == "TF":
             return count
         return (e.minimum(count, 1) if mode == "IDF" else count) * factors[i[-1]]

@@ -9,17 +9,17 @@ from packager.kernel import expr as e
 from packager.kernel.access import guard, reduce
 from packager.kernel.expr import Expr
 from packager.kernel.maths.power import power
-from packager.topi.arguments import numbered_type
+from packager.topi.arguments import numbered_type, require_broadcast
 from packager.topi.operators.moments import Moments
 from packager.topi.operators.reductions import mean, norm
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import (
     Position,
     Tensor,
-    broadcast_shape,
     compute,
     placed,
     require,
+    require_equal,
 )
 from packager.topi.wide_sums import from_sum
 
@@ -28,8 +28,8 @@ TRAINING_BATCH_NORM = "TrainingBatchNormalization"
 
 def _require_fit(x: Tensor, *parameters: Tensor | None) -> None:
     for parameter in filter(None, parameters):
-        fits = broadcast_shape(parameter.shape, x.shape) == x.shape
-        require(fits, f"its scale or bias {parameter.type} is larger than the input {x.type}")
+        reason = f"its scale or bias {parameter.type} is larger than the input {x.type}"
+        require_broadcast(parameter, x.shape, reason)
 
 
 @operator("LayerNormalization", kind=Kind.REDUCTION)
@@ -75,10 +75,10 @@ def rms_normalization(
 
 @operator("InstanceNormalization", kind=Kind.REDUCTION)
 def instance_normalization(x: Tensor, scale: Tensor, b: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    require(
-        x.rank > 1 and scale.shape == b.shape == x.shape[1:2],
-        f"its scale and bias do not have one element for each channel of {x.type}",
-    )
+    misfit = f"its scale and bias do not have one element for each channel of {x.type}"
+    require(x.rank > 1, misfit)
+    for parameter in (scale, b):
+        require_equal(parameter.shape, x.shape[1:2], misfit)
     moments = Moments(x, range(2, x.rank))
     unit = moments.centred(moments.inverse_deviation(epsilon))
     return compute(x.shape, x.dtype, lambda *i: e.fma(unit[i], scale[i[1]], b[i[1]]))
@@ -144,7 +144,8 @@ def _statistics_axes(x: Tensor, spatial: int, parameters: Sequence[Tensor]) -> r
     """The axes of `x` that a BatchNormalization's parameters vary along."""
     axes = range(1, min(2, x.rank) if spatial else x.rank)
     shape = tuple(x.shape[axis] for axis in axes) or (1,)
-    require(all(t.shape == shape for t in parameters), f"its statistics do not fit {x.type}")
+    for parameter in parameters:
+        require_equal(parameter.shape, shape, f"its statistics do not fit {x.type}")
     return axes
 
 

@@ -8,11 +8,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr, Index
 from packager.topi.registry import Kind, operator
-from packager.topi.tensor import Tensor, compute, require, table
+from packager.topi.tensor import Tensor, compute, require, require_equal, table
 
 _BlockBytes: TypeAlias = Callable[[Index], Expr]  # its bytes, by their offsets
 
@@ -73,9 +74,14 @@ def dequantize_packed(
     require(format in _FORMATS, f"format {format!r} is not supported, only {', '.join(_FORMATS)}")
     require(output_dtype in _FLOATS, "its output_dtype must be a float of 16 to 64 bits")
     size, decode = _FORMATS[format]
-    require(shape and shape[-1] % _ELEMENTS == 0, f"rows of {list(shape)} are no whole blocks")
+    require(
+        shape and sizes.equal(shape[-1] % _ELEMENTS, 0),
+        f"rows of {list(shape)} are no whole blocks",
+    )
     needed = math.prod(shape) // _ELEMENTS * size
-    require(x.dtype is DType.UINT8 and x.shape == (needed,), f"{x.type} is not {needed} bytes")
+    misfit = f"{x.type} is not {needed} bytes"
+    require(x.dtype is DType.UINT8, misfit)
+    require_equal(x.shape, (needed,), misfit)
 
     def element(*i: Expr) -> Expr:
         flat = e.ravel(i, shape)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.access import guard
 from packager.kernel.expr import Expr
-from packager.topi.arguments import sole_element
+from packager.topi.arguments import require_elements, sole_element
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Tensor, compute, normalize_axis, require, require_one_of
 
@@ -17,8 +18,11 @@ def _reflected(position: Expr, extent: int) -> Expr:
     last = extent - 1
     if not last:
         return e.index(0)
-    is_one_bounce = -last <= position.low and position.high <= 2 * last
-    folded = e.maximum(position, -position) if is_one_bounce else position % (2 * last)
+    is_one_bounce = sizes.is_sure(-last <= position.low) and sizes.is_sure(
+        position.limit <= 2 * last
+    )
+    period = sizes.maximum(2 * last, 1)
+    folded = e.maximum(position, -position) if is_one_bounce else position % period
     return e.minimum(folded, 2 * last - folded)
 
 
@@ -57,23 +61,25 @@ def pad(
     margins = pad_margins(x.rank, pads, axes)
     shape = [extent + sum(margin) for extent, margin in zip(x.shape, margins, strict=True)]
     # Negative pads crop first, and the border is made from what they leave.
+    starts = [sizes.maximum(-before, 0) for before, _ in margins]
     kept = [
-        range(max(-before, 0), extent + min(after, 0))
-        for extent, (before, after) in zip(x.shape, margins, strict=True)
+        sizes.maximum(extent + sizes.minimum(after, 0) - start, 0)
+        for extent, start, (_, after) in zip(x.shape, starts, margins, strict=True)
     ]
-    require(mode == "constant" or all(kept) or 0 in shape, f"mode {mode!r} has nothing to repeat")
+    if mode != "constant":
+        require_elements(kept, shape, f"mode {mode!r} has nothing to repeat")
     fill = e.const(value, x.dtype)
     if constant_value is not None and constant_value.size:
         fill = e.cast(sole_element(constant_value, "constant_value"), x.dtype)
 
     def element(*i: Expr) -> Expr:
         at, inside = [], []
-        for position, part, (before, after) in zip(i, kept, margins, strict=True):
-            source = position - max(before, 0)
-            if max(before, after) > 0:
-                source = _BORDERS[mode](source, len(part))
-                inside.append(e.within(source, len(part)))
-            at.append(source + part.start)
+        for position, start, length, margin in zip(i, starts, kept, margins, strict=True):
+            source = position - sizes.maximum(margin[0], 0)
+            if max(map(sizes.upper, margin)) > 0:
+                source = _BORDERS[mode](source, length)
+                inside.append(e.within(source, length))
+            at.append(source + start)
         return guard(e.all_of(inside if mode == "constant" else ()), x.stored(at), fill)
 
     return compute(shape, x.dtype, element)

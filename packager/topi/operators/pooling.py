@@ -11,6 +11,7 @@ from packager.kernel import expr as e
 from packager.kernel.access import guard, identity, reduce
 from packager.kernel.expr import Expr
 from packager.kernel.maths.power import power
+from packager.topi.arguments import require_all
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Position, Tensor, compute, require
 from packager.topi.wide_sums import from_sum
@@ -112,13 +113,12 @@ def average_pool(
     **geometry: Unpack[Geometry],
 ) -> Tensor:
     window = _window(x, kernel_shape, ceil_mode, geometry)
-    is_dilated = any(axis.dilation > 1 for axis in window)
-    overhangs = (s.source(s.steps - 1, s.taps - 1) >= s.extent + s.after for s in window)
-    require(
-        not (count_include_pad and x.size and is_dilated and any(overhangs)),
-        "with dilations, ONNX's tests and onnxruntime disagree on whether count_include_pad "
-        "counts what ceil_mode adds\n  give explicit pads in place of ceil_mode",
-    )
+    if count_include_pad and x.size and any(axis.dilation > 1 for axis in window):
+        require_all(
+            (s.source(s.steps - 1, s.taps - 1) < s.extent + s.after for s in window),
+            "with dilations, ONNX's tests and onnxruntime disagree on whether count_include_pad "
+            "counts what ceil_mode adds\n  give explicit pads in place of ceil_mode",
+        )
 
     def average(total: Expr, i: Position) -> Expr:
         return total / e.cast(averaged_count(window, i[2:], count_include_pad), total.dtype)

@@ -5,16 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias, Unpack
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.maths.floats import FORMATS, bits_of
-from packager.topi.arguments import numbered_type
+from packager.topi.arguments import numbered_type, require_broadcast
 from packager.topi.operators.convolution import ConvAttributes, conv
 from packager.topi.operators.linear import matmul
 from packager.topi.operators.reductions import reduced
 from packager.topi.registry import Kind, Trait, operator
-from packager.topi.tensor import Position, Tensor, broadcast_shape, compute, placed, require
+from packager.topi.tensor import (
+    Position,
+    Tensor,
+    compute,
+    placed,
+    require,
+    require_equal,
+)
 
 # A scale or a zero point, as the value for each position of the tensor that it describes.
 _Parameter: TypeAlias = Callable[[Position], Expr]
@@ -30,8 +38,9 @@ def _along(parameter: Tensor | None, x: Tensor, axis: int, block_size: int = 0) 
     shape = [x.shape[axis]]
     if block_size > 0:
         shape = [*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :]]
-    require(
-        list(parameter.shape) == shape,
+    require_equal(
+        parameter.shape,
+        shape,
         f"a scale or zero point of {x.type} is {parameter.type}, not a scalar or {shape}",
     )
     if block_size > 0:
@@ -43,10 +52,9 @@ def _of_matrix(parameter: Tensor | None, x: Tensor, axis: int) -> _Parameter:
     """One for each row (axis -2) or column (-1), maybe of each matrix of a batch."""
     if parameter is None or parameter.rank < 2 or parameter.size == 1:
         return _along(parameter, x, axis)
-    require(
-        parameter.shape[-3 - axis] == 1 and broadcast_shape(parameter.shape, x.shape) == x.shape,
-        f"a scale or zero point {parameter.type} does not fit {x.type}",
-    )
+    misfit = f"a scale or zero point {parameter.type} does not fit {x.type}"
+    require(sizes.equal(parameter.shape[-3 - axis], 1), misfit)
+    require_broadcast(parameter, x.shape, misfit)
     return parameter.broadcast
 
 
@@ -198,8 +206,9 @@ def qlinear_conv(
     b: Tensor | None = None,
     **attrs: Unpack[ConvAttributes],
 ) -> Tensor:
-    require(x_scale.size == 1, f"its input scale {x_scale.type} is not a scalar")
-    require(b is None or b.shape == w.shape[:1], f"its bias does not fit the weight {w.type}")
+    require(sizes.equal(x_scale.size, 1), f"its input scale {x_scale.type} is not a scalar")
+    if b is not None:
+        require_equal(b.shape, w.shape[:1], f"its bias does not fit the weight {w.type}")
     product = conv_integer(x, w, x_zero_point, w_zero_point, **attrs)
     bias, of_x, of_w, scale, zero_point = (
         _along(p, product, 1) for p in (b, x_scale, w_scale, y_scale, y_zero_point)

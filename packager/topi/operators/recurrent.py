@@ -23,6 +23,7 @@ from packager.topi.tensor import (
     compute,
     from_view,
     require,
+    require_equal,
     require_one_of,
 )
 
@@ -114,10 +115,10 @@ class _RecurrentLayer:
             *(("initial state", tensor, state) for tensor in self.initial),
         ):
             _require_type(name, tensor, TensorType(x.dtype, shape))
-        require(
-            self.sequence_lens is None or self.sequence_lens.shape == (batch,),
-            "it needs one length for each sequence",
-        )
+        if self.sequence_lens is not None:
+            require_equal(
+                self.sequence_lens.shape, [batch], "it needs one length for each sequence"
+            )
         shapes = [self.ordered([steps, directions], batch, size), *[state] * len(self.initial)]
         return tuple(TensorType(x.dtype, shape) for shape in shapes)
 
@@ -126,7 +127,7 @@ class _RecurrentLayer:
     ) -> Routine:
         """`cell` advances the states by one step, with `each` activations of its own."""
         types = self.types()
-        directions = self.r.shape[0]
+        directions = len(_BACKWARDS[self.direction])
         require(len(activations) >= directions * each, f"it needs {directions * each} activations")
 
         def write(k: Kernel, outputs: Sequence[View]) -> None:
@@ -145,7 +146,9 @@ class _RecurrentLayer:
 
 def _require_type(name: str, tensor: Tensor | None, wanted: TensorType) -> None:
     if tensor is not None:
-        require(tensor.type == wanted, f"its {name} is {tensor.type}, not {wanted}")
+        misfit = f"its {name} is {tensor.type}, not {wanted}"
+        require(tensor.dtype is wanted.dtype, misfit)
+        require_equal(tensor.shape, wanted.shape, misfit)
 
 
 @dataclass(frozen=True)

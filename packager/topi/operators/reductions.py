@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.access import reduce
@@ -13,6 +14,7 @@ from packager.kernel.maths import mathlib
 from packager.kernel.maths.floats import is_finite
 from packager.kernel.maths.power import power
 from packager.kernel.sums import MAX_FLOAT32_REDUCTION_TERMS
+from packager.topi.arguments import require_elements
 from packager.topi.operators.arithmetic import as_float
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Position, Tensor, compute, placed, require
@@ -26,16 +28,23 @@ def reduced(
     term: Callable[[Position], Expr],
     dtype: DType | None = None,
 ) -> Tensor:
-    """Reduce `term(position in x)` over `axes`, which stay in the shape with a size of 1."""
+    """Reduce `term(position in x)` over `axes`, which stay in the shape with a size of 1.
+
+    Unless `dtype` says what to accumulate in, a long sum takes float64.
+    """
     extents = [x.shape[axis] for axis in axes]
-    working = dtype = dtype or x.dtype.arithmetic
-    if dtype.is_float and kind == "sum" and math.prod(extents) > MAX_FLOAT32_REDUCTION_TERMS:
-        working = DType.FLOAT64
+    is_long = kind == "sum" and sizes.upper(math.prod(extents)) > MAX_FLOAT32_REDUCTION_TERMS
+    working = dtype or (DType.FLOAT64 if x.dtype.is_float and is_long else x.dtype.arithmetic)
     return compute(
         [1 if axis in axes else extent for axis, extent in enumerate(x.shape)],
-        dtype,
+        dtype or x.dtype.arithmetic,
         lambda *i: reduce(kind, extents, lambda *r: e.cast(term(placed(i, axes, r)), working)),
     )
+
+
+def summed(x: Tensor, axes: Sequence[int], term: Callable[[Position], Expr]) -> Tensor:
+    """For `from_sum`, which chooses the precision itself."""
+    return reduced("sum", x, axes, term, x.dtype.arithmetic)
 
 
 def _mapped(x: Tensor, function: Callable[[Expr], Expr]) -> Tensor:
@@ -55,7 +64,7 @@ def _from_terms(x: Tensor, axes: Sequence[int], finish: Callable[[Expr], Expr]) 
     return from_sum(
         x,
         term_count(x, axes),
-        lambda x: reduced("sum", x, axes, x.__getitem__),
+        lambda x: summed(x, axes, x.__getitem__),
         lambda total, _: finish(total),
     )
 
@@ -71,7 +80,7 @@ def norm(x: Tensor, axes: Sequence[int], p: int, dtype: DType | None = None) -> 
     return from_sum(
         x,
         term_count(x, axes),
-        lambda x: reduced("sum", x, axes, lambda i: power(abs(x[i]), e.index(p))),
+        lambda x: summed(x, axes, lambda i: power(abs(x[i]), e.index(p))),
         lambda total, _: power(total, e.const(1 / p, DType.FLOAT64)),
         may_underflow=p > 1,
         dtype=dtype,
@@ -150,7 +159,7 @@ def _define_search(name: str, kind: str) -> None:
     ) -> Tensor:
         axes = [x.axis(axis)]
         position = extreme_position(kind, x, axes, bool(select_last_index))
-        require(x.size or not position.size, f"axis {axis} of {x.type} is empty")
+        require_elements([x.shape[axes[0]]], position.shape, f"axis {axis} of {x.type} is empty")
         return _finished(position, DType.INT64, axes, keepdims)
 
 

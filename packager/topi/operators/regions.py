@@ -13,7 +13,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
-from packager.topi.arguments import checked_index, require_integers
+from packager.topi.arguments import checked_index, require_elements, require_integers
 from packager.topi.operators.sampling import clamped_index
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.routine import Write, assign, fill, positions, read
@@ -24,6 +24,7 @@ from packager.topi.tensor import (
     Tensor,
     from_view,
     require,
+    require_equal,
     require_one_of,
 )
 
@@ -61,8 +62,10 @@ def _per_bin(
 
 
 def _require_regions(x: Tensor, rois: Tensor, columns: int) -> None:
-    require(x.rank == 4 and all(x.shape[2:]), f"the input {x.type} is no batch of images")
-    require(rois.shape[1:] == (columns,), f"its regions {rois.type} are not rows of {columns}")
+    misfit = f"the input {x.type} is no batch of images"
+    require(x.rank == 4, misfit)
+    require_elements(x.shape[2:], (), misfit)
+    require_equal(rois.shape[1:], (columns,), f"its regions {rois.type} are not rows of {columns}")
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ def roi_align(
 ) -> Routine:
     _require_regions(x, rois, 4)
     require_integers(batch_indices)
-    require(batch_indices.shape == rois.shape[:1], "it needs one batch index for each region")
+    require_equal(batch_indices.shape, rois.shape[:1], "it needs one batch index for each region")
     require_one_of("mode", mode, ("avg", "max"))
     require(sampling_ratio >= 0, "its sampling_ratio must not be negative")
     usual = "half_pixel" if opset >= 16 else "output_half_pixel"

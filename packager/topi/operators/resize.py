@@ -1,6 +1,6 @@
 """Resizing, one axis after the other.
 
-An axis's positions and weights come from a table, or for a long axis from the kernel itself.
+An axis's positions and weights come from a table. The kernel works out a long or ranged axis's.
 """
 
 from __future__ import annotations
@@ -16,11 +16,24 @@ import numpy as np
 
 from packager.ir.dtype import DType
 from packager.ir.limits import TENSOR, WINDOW
+from packager.ir.sizes import (
+    RangeError,
+    Ratio,
+    equal,
+    indicator,
+    is_ranged,
+    is_sure,
+    lower,
+    maximum,
+    minimum,
+    typical,
+    upper,
+)
 from packager.kernel import expr as e
 from packager.kernel.access import reduce
 from packager.kernel.evaluate import evaluate
 from packager.kernel.expr import Expr
-from packager.topi.arguments import numbered_type
+from packager.topi.arguments import fixed, numbered_type, require_all, require_elements
 from packager.topi.operators.sampling import clamped_index
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import (
@@ -39,7 +52,7 @@ from packager.topi.tensor import (
 _MAX_UNROLLED_TAPS = 4
 _MAX_BLENDED_AXES = 3  # in one kernel, whose reads multiply with each axis
 _CHUNK = 1 << 16  # positions that numpy works on at once
-_HALF = Fraction(1, 2)
+_FLOAT32_INTEGERS = 1 << 24
 _WHOLE = (Fraction(0), Fraction(1))
 # Of numerators over a denominator. Integers make a tie exactly a tie.
 ROUNDINGS: Mapping[str, Callable[[Any, int], Any]] = {
@@ -70,7 +83,7 @@ class Stretch:
     axis: int
     old: int
     new: int
-    scale: Fraction  # not always new / old, since `new` is rounded
+    scale: Fraction | Ratio  # not always new / old, since `new` is rounded
     region: tuple[Fraction, Fraction]  # what tf_crop_and_resize crops, as fractions of the axis
     transformation: str
     rounding: str
@@ -79,18 +92,22 @@ class Stretch:
     def is_identity(self) -> bool:
         return self.old == self.new and self.scale == 1 and self.region == _WHOLE
 
+    @property
+    def is_ranged(self) -> bool:
+        return is_ranged((self.old, self.new, self.scale))
+
     @functools.cached_property
     def _line(self) -> tuple[int, int, int]:
         """The exact input coordinate of position `i` is `(start + i * stride) / denominator`."""
-        first, step = map(Fraction, self._first_and_step())
-        denominator = math.lcm(first.denominator, step.denominator)
-        return int(first * denominator), int(step * denominator), denominator
+        start, stride, denominator = line = self._unreduced_line()
+        common = 1 if is_ranged(line) else math.gcd(*line)
+        return start // common, stride // common, denominator // common
 
     @property
     def fits_int64(self) -> bool:
         """Whether the coordinates' numerators do, with room for rounding them."""
-        start, stride, denominator = self._line
-        return abs(start) + abs(stride) * self.new + denominator < 2**61
+        start, stride, denominator = (max(-lower(n), upper(n)) for n in self._line)
+        return start + stride * upper(self.new) + denominator < 2**61
 
     @property
     def hits_samples(self) -> bool:
@@ -103,8 +120,10 @@ class Stretch:
 
     def source(self, position: Expr) -> Expr:
         """An output position's input coordinate, in float64."""
-        line = self._line if self.fits_int64 else (*self._first_and_step(), 1)
-        start, stride, denominator = map(float, line)
+        start, stride, denominator = self._line
+        if not self.fits_int64:
+            first, step = (float(n / denominator) for n in (start, stride))
+            return (_as_real(position, self.new) * step + first) / 1
         return (_as_real(position, self.new) * stride + start) / denominator
 
     def nearest(self, position: Any) -> Any:
@@ -117,31 +136,38 @@ class Stretch:
         """Whether an output position's coordinate lies within the input."""
         start, stride, denominator = self._line
         last = (self.old - 1) * denominator
+        if self.is_ranged and self.fits_int64:
+            return e.within(position * stride + start, last + 1)
+        start, stride, last = map(fixed, (start, stride, last))
         if not stride:
             return e.const(0 <= start <= last, DType.BOOL)
         low, high = sorted(Fraction(edge - start, stride) for edge in (0, last))
         first, stop = (min(max(n, 0), self.new) for n in (math.ceil(low), math.floor(high) + 1))
         return e.within(position - first, stop - first)
 
-    def _first_and_step(self) -> tuple[Fraction | int, Fraction | int]:
-        step, last, (start, end) = 1 / self.scale, self.old - 1, self.region
+    def _unreduced_line(self) -> tuple[int, int, int]:
+        up, down, last = self.scale.numerator, self.scale.denominator, self.old - 1
+        several, gaps = indicator(self.new > 1), maximum(self.new - 1, 1)
         match self.transformation:
             case "asymmetric":
-                return 0, step
+                return 0, down, up
             case "pytorch_half_pixel" | "align_corners" if self.new == 1:
-                return 0, 0
-            case "half_pixel" | "pytorch_half_pixel":
-                return (step - 1) / 2, step
+                return 0, 0, 1
+            case "half_pixel":
+                return down - up, 2 * down, 2 * up
+            case "pytorch_half_pixel":
+                return several * (down - up), 2 * down, 2 * up
             case "half_pixel_symmetric":
-                return (self.old - self.new * step + step - 1) / 2, step
-            case "tf_half_pixel_for_nn":
-                return step / 2, step
+                return self.old * up - self.new * down + down - up, 2 * down, 2 * up
+            case "tf_half_pixel_for_nn":  # which would shift an axis that a run does not scale
+                return down * (1 - indicator(equal(up, down))), 2 * down, 2 * up
             case "align_corners":
-                return 0, Fraction(last, self.new - 1)
-            case "tf_crop_and_resize" if self.new == 1:
-                return (start + end) * last / 2, 0
-            case "tf_crop_and_resize":
-                return start * last, (end - start) * last / (self.new - 1)
+                return 0, last, gaps
+            case "tf_crop_and_resize":  # a lone sample lies in the middle
+                unit = math.lcm(*(edge.denominator for edge in self.region))
+                start, end = (int(edge * unit) for edge in self.region)
+                first = start + end - several * (end - start)
+                return first * last * gaps, 2 * several * (end - start) * last, 2 * unit * gaps
         raise OperatorError(
             f"its coordinate_transformation_mode {self.transformation!r} is unknown"
         )
@@ -149,7 +175,9 @@ class Stretch:
 
 def _as_real(index: Expr, stop: int) -> Expr:
     """By way of 32 bits where they do, as few CPUs convert vectors of longer integers."""
-    return e.cast(e.cast(index, DType.INT32 if stop < 1 << 31 else DType.INT64), DType.FLOAT64)
+    return e.cast(
+        e.cast(index, DType.INT32 if upper(stop) < 1 << 31 else DType.INT64), DType.FLOAT64
+    )
 
 
 def _meant(number: float, *guesses: Fraction) -> Fraction:
@@ -159,6 +187,52 @@ def _meant(number: float, *guesses: Fraction) -> Fraction:
     exact = Fraction(number)
     simpler = (exact.limit_denominator(10**digits) for digits in range(9))
     return next((x for x in (*guesses, *simpler) if real(float(x)) == number), exact)
+
+
+def _ratio(new: int, old: int) -> Fraction | Ratio:
+    """A plain fraction, if it is the same at every size."""
+    usual = Fraction(typical(new), typical(old)) if typical(old) else Fraction(1)
+    is_constant = not old or new * usual.denominator == old * usual.numerator
+    return usual if is_constant else Ratio(new, old)
+
+
+def _keeping_aspect(
+    ratios: Sequence[Fraction | Ratio], old: Sequence[int], is_smallest: bool
+) -> tuple[Fraction | Ratio, list[int]]:
+    """The smallest or the largest ratio, and the extents that it gives."""
+    pairs = [(ratio.numerator, ratio.denominator) for ratio in ratios]
+    up, down = pairs[0]
+    for n, d in pairs[1:]:
+        wins = indicator(n * down < up * d if is_smallest else n * down > up * d)
+        up, down = maximum(up + wins * (n - up), 0), maximum(down + wins * (d - down), 1)
+    # Each is rounded first, which keeps the bounds of a ranged extent tight.
+    rounded = ([(2 * n * extent + d) // (2 * d) for n, d in pairs] for extent in old)
+    pick = minimum if is_smallest else maximum
+    return _ratio(up, down), [functools.reduce(pick, each) for each in rounded]
+
+
+@functools.cache
+def _scales_as(scale: float, ratio: Fraction, low: int, high: int) -> bool:
+    """Whether float32 gives every extent from `low` to `high` the size that the ratio does."""
+    extents = np.arange(low, min(high, low + 2 * _FLOAT32_INTEGERS) + 1)
+    rounded = (np.float32(scale) * extents.astype(np.float32)).astype(np.int64)
+    return np.array_equal(rounded, extents * ratio.numerator // ratio.denominator)
+
+
+def _scaled(extent: int, scale: float) -> tuple[int, Fraction | Ratio]:
+    """The new extent, and the scale as a fraction."""
+    if is_ranged(scale):  # the importer has checked how float32 rounds it
+        exact = Ratio.of(scale)
+        return math.floor(exact * extent), _ratio(exact.numerator, exact.denominator)
+    TENSOR.check(int(Fraction(scale) * max(upper(extent), 1)), "it scales an axis to {} or more")
+    if not is_ranged(extent):
+        # In single precision, where 10 times 0.7 is 7 as the model's author meant.
+        size = int(np.float32(scale) * extent)
+        return size, _meant(scale, Fraction(size, extent or 1))
+    for ratio in (_meant(scale), Fraction(scale)):
+        if ratio == 1 or _scales_as(scale, ratio, lower(extent), upper(extent)):
+            return extent * ratio.numerator // ratio.denominator, ratio
+    raise RangeError(f"float32 rounds {extent} times {scale:g} irregularly", extent)
 
 
 def stretches(
@@ -182,30 +256,29 @@ def stretches(
     require(bool(scales) != bool(sizes), "it needs either scales or sizes")
     require(len(scales or sizes) == len(set(axes)) == count, "it needs one scale or size an axis")
     require(len(roi) == 2 * count, "its roi needs a start and an end for each axis")
-    require(all(abs(edge) < 2**128 for edge in roi), "its roi must be finite in float32")
-    require(all(0 < scale < math.inf for scale in scales), "its scales must be positive")
+    require(all(abs(float(edge)) < 2**128 for edge in roi), "its roi must be finite in float32")
+    for scale in scales:
+        is_positive = Ratio.of(scale).numerator > 0 if is_ranged(scale) else 0 < scale < math.inf
+        require(is_positive, "its scales must be positive")
     if sizes:
-        require(min(sizes) >= 0, "its sizes must not be negative")
-        require(all(shape) or 0 in (*sizes, *np.delete(shape, axes)), "its input is empty")
-        ratios = [Fraction(n, m) if m else Fraction(1) for n, m in zip(sizes, old, strict=True)]
+        require_all((size >= 0 for size in sizes), "its sizes must not be negative")
+        others = [extent for axis, extent in enumerate(shape) if axis not in axes]
+        require_elements(old, (*sizes, *others), "its input is empty")
+        ratios = list(map(_ratio, sizes, old))
         policy = keep_aspect_ratio_policy
         require_one_of("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
         if policy != "stretch":
-            ratios = [min(ratios) if policy == "not_larger" else max(ratios)] * count
-            sizes = [int(ratios[0] * extent + _HALF) for extent in old]
+            ratio, sizes = _keeping_aspect(ratios, old, policy == "not_larger")
+            ratios = [ratio] * count
     else:
-        for scale, extent in zip(scales, old, strict=True):
-            TENSOR.check(int(Fraction(scale) * max(extent, 1)), "it scales an axis to {} or more")
-        # In single precision, where 10 times 0.7 is 7 as the model's author meant.
-        sizes = [int(np.float32(scale) * extent) for scale, extent in zip(scales, old, strict=True)]
-        ratios = [
-            _meant(scale, Fraction(size, extent or 1))
-            for scale, size, extent in zip(scales, sizes, old, strict=True)
-        ]
+        scaled = list(map(_scaled, old, scales))
+        sizes, ratios = [size for size, _ in scaled], [ratio for _, ratio in scaled]
     result = []
     for n, (axis, ratio) in enumerate(zip(axes, ratios, strict=True)):
         region = _meant(roi[n]), _meant(roi[count + n])
-        rounding = nearest_mode if opset >= 11 else "ceil" if ratio < 1 else "floor"
+        rounding = nearest_mode
+        if opset < 11:
+            rounding = "ceil" if ratio.numerator < ratio.denominator else "floor"
         result.append(Stretch(axis, old[n], sizes[n], ratio, region, transformation, rounding))
     return [stretch for stretch in result if not stretch.is_identity]
 
@@ -214,7 +287,7 @@ def passes_of(changes: Sequence[Stretch], mode: str) -> list[Sequence[Stretch]]:
     """The axes of each kernel. Those that shrink go first, so no result outgrows both ends."""
     if mode == "nearest" or len(changes) <= _MAX_BLENDED_AXES:
         return [changes]
-    ordered = sorted(changes, key=lambda stretch: Fraction(stretch.new, stretch.old or 1))
+    ordered = sorted(changes, key=lambda s: Fraction(typical(s.new), typical(s.old) or 1))
     return [ordered[n : n + _MAX_BLENDED_AXES] for n in range(0, len(ordered), _MAX_BLENDED_AXES)]
 
 
@@ -245,8 +318,9 @@ def _tabled_positions(stretch: Stretch, positions: np.ndarray) -> _ByTap:
 
 def _nearest_tap(stretch: Stretch) -> _Taps:
     last = stretch.old - 1
-    if stretch.new > LONGEST_TABLE and stretch.fits_int64:
+    if (stretch.is_ranged or stretch.new > LONGEST_TABLE) and stretch.fits_int64:
         return _Taps(1, lambda _, i: e.clamp(stretch.nearest(i), 0, last))
+    last = fixed(last)
     require_tabled(stretch.new)
     picks = [np.clip(stretch.nearest(i), 0, last).astype(np.int64) for i in stretch.chunks()]
     return _Taps(1, _tabled_positions(stretch, np.concatenate(picks)[None]))
@@ -261,7 +335,10 @@ class _Filter:
     real: DType
 
     def taps(self, stretch: Stretch) -> _Taps:
-        squeeze = min(float(stretch.scale), 1) if self.antialias else 1
+        up, down = stretch.scale.numerator, stretch.scale.denominator
+        squeeze = up / down if self.antialias and not is_sure(up >= down) else 1
+        if is_ranged(squeeze):
+            squeeze = minimum(up, down) / down
         reach = math.ceil(self.radius / squeeze)
         WINDOW.check(2 * reach, "its filter has {} taps")
         first, count = (0, 1) if stretch.hits_samples and squeeze == 1 else (1 - reach, 2 * reach)
@@ -288,7 +365,7 @@ class _Filter:
             total = reduce("sum", [count], lambda tap: weight(tap, i))
             return 1 / e.select(e.equal(total, 0), 1, total)
 
-        if count * stretch.new > LONGEST_TABLE:
+        if stretch.is_ranged or count * stretch.new > LONGEST_TABLE:
             return _Taps(count, position, share)
         shape = (count, stretch.new)
         positions = evaluate(shape, DType.INDEX, lambda at: position(*at), {})
@@ -318,7 +395,7 @@ def _resampled(
         def term(tap: Expr) -> tuple[Expr, Expr]:
             return e.cast(picked(tap), dtype), weight(tap, i[axis])
 
-        if not 0 < taps.count <= _MAX_UNROLLED_TAPS:
+        if is_ranged(taps.count) or not 0 < taps.count <= _MAX_UNROLLED_TAPS:
             return reduce("sum", [taps.count], lambda tap: e.binary("mul", *term(tap)))
         total = e.binary("mul", *term(first))
         for tap in range(1, taps.count):

@@ -10,12 +10,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.access import reduce
 from packager.kernel.expr import Expr
+from packager.topi.arguments import require_elements
 from packager.topi.registry import Kind, operator
-from packager.topi.tensor import Position, Tensor, compute, require, require_one_of
+from packager.topi.tensor import Position, Tensor, compute, require, require_equal, require_one_of
 
 _MAX_UNROLLED_TAPS = 16
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
@@ -24,8 +26,13 @@ _CUBIC_A = -0.75
 
 def clamped_index(whole: Expr, low: int, high: int) -> Expr:
     """A float without a fraction as an index. Even NaN gives one from `low` to `high`."""
-    narrow = DType.INT32 if high < 1 << 30 else DType.INT64
+    narrow = DType.INT32 if sizes.upper(high) < 1 << 30 else DType.INT64
     return e.clamp(e.cast(e.cast(whole, narrow), DType.INDEX), low, high)
+
+
+def require_pixels(x: Tensor, needed_by: Sequence[int]) -> None:
+    """A clamped position needs a pixel to land on. An image that is always empty reads as zeros."""
+    require_elements(filter(None, x.shape[2:]), needed_by, f"the input {x.type} is empty")
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class Sampler:
     def _reflected(self, at: Expr, extent: int) -> Expr:
         """The mirrors run through the outer pixels' centres, or else along their edges."""
         margin = 0 if self.align_corners else 0.5
-        period = max(2 * (extent - 1) + 4 * margin, 1)
+        period = sizes.maximum(2 * (extent - self.align_corners), 1)
         shifted = at + margin
         return abs(shifted - e.unary("round", shifted / period) * period) - margin
 
@@ -98,12 +105,11 @@ def grid_sample(
     require_one_of("mode", mode, _TAPS)
     require_one_of("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     extents = x.shape[2:]
-    require(
-        grid.dtype.is_float
-        and grid.rank == x.rank > 2
-        and (grid.shape[0], grid.shape[-1]) == (x.shape[0], len(extents)),
-        f"the grid {grid.type} does not fit the input {x.type}",
-    )
+    misfit = f"the grid {grid.type} does not fit the input {x.type}"
+    require(grid.dtype.is_float and grid.rank == x.rank > 2, misfit)
+    require_equal((grid.shape[0], grid.shape[-1]), (x.shape[0], len(extents)), misfit)
+    shape = (*x.shape[:2], *grid.shape[1:-1])
+    require_pixels(x, shape)
     sampler = Sampler(_TAPS[mode], padding_mode, bool(align_corners))
     is_wide = sampler.taps > 1 and (x.dtype.size == 8 or x.dtype in (DType.INT32, DType.UINT32))
     real = DType.FLOAT64 if is_wide else grid.dtype.arithmetic
@@ -119,4 +125,4 @@ def grid_sample(
         may_overshoot = value.dtype.is_float and x.dtype.is_integer
         return e.clamp(value, x.dtype.lowest, x.dtype.highest) if may_overshoot else value
 
-    return compute((*x.shape[:2], *grid.shape[1:-1]), x.dtype, element)
+    return compute(shape, x.dtype, element)

@@ -19,6 +19,8 @@ from packager.kernel.memory import View
 from packager.topi.arguments import (
     checked_index,
     checked_tuple,
+    fixed,
+    require_elements,
     require_integers,
     require_within_but_along,
 )
@@ -33,6 +35,7 @@ from packager.topi.tensor import (
     from_view,
     placed,
     require,
+    require_equal,
 )
 from packager.topi.window import window_axes
 
@@ -143,8 +146,10 @@ def scatter_elements(
 ) -> Routine:
     along = x.axis(axis)
     require_within_but_along(along, indices, x)
-    require(updates.shape == indices.shape, f"the updates {updates.type} do not fit the indices")
-    require(x.size or not updates.size, f"the data {x.type} has no room for any update")
+    require_equal(
+        updates.shape, indices.shape, f"the updates {updates.type} do not fit the indices"
+    )
+    require_elements(x.shape, updates.shape, f"the data {x.type} has no room for any update")
 
     def destination(i: Position) -> tuple[Expr, Position]:
         is_valid, at = checked_index(indices[i], x.shape[along], check)
@@ -160,13 +165,15 @@ def scatter_nd(
 ) -> Routine:
     require_integers(indices)
     require(
-        indices.rank and indices.shape[-1] <= x.rank,
+        indices.rank and fixed(indices.shape[-1]) <= x.rank,
         f"the indices {indices.type} do not fit the data {x.type}",
     )
     rows, depth = indices.rank - 1, indices.shape[-1]
     shape = (*indices.shape[:rows], *x.shape[depth:])
-    require(updates.shape == shape, f"the updates are {updates.type}, not of shape {list(shape)}")
-    require(x.size or not updates.size, f"the data {x.type} has no room for any update")
+    require_equal(
+        updates.shape, shape, f"the updates are {updates.type}, not of shape {list(shape)}"
+    )
+    require_elements(x.shape, updates.shape, f"the data {x.type} has no room for any update")
 
     def destination(i: Position) -> tuple[Expr, Position]:
         is_valid, at = checked_tuple(indices, i[:rows], x.shape[:depth], check)
@@ -188,7 +195,9 @@ def max_unpool(
     check: Check,
 ) -> Routine:
     require_integers(indices)
-    require(indices.shape == x.shape, f"the indices {indices.type} do not fit the input {x.type}")
+    require_equal(
+        indices.shape, x.shape, f"the indices {indices.type} do not fit the input {x.type}"
+    )
     # `window_axes` checks the attributes and fills in their defaults.
     window = window_axes([0] * (x.rank - 2), kernel_shape, strides=strides, pads=pads)
     extents = [
@@ -197,7 +206,7 @@ def max_unpool(
     ]
     zeros = compute(output_shape or (*x.shape[:2], *extents), x.dtype, lambda *_: e.index(0))
     require(zeros.rank == x.rank, f"its output_shape does not fit the input {x.type}")
-    require(zeros.size or not x.size, f"its output {zeros.type} has no room for the input")
+    require_elements(zeros.shape, x.shape, f"its output {zeros.type} has no room for the input")
 
     def destination(i: Position) -> tuple[Expr, Position]:
         is_valid, flat = checked_index(indices[i], zeros.size, check, wraps=False)

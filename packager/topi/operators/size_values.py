@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from packager.ir.dtype import DType
 from packager.ir.graph import COUNTING, SIZES
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
@@ -26,5 +27,6 @@ def sizes(*, values: Sequence[int], shape: Sequence[int], to: int) -> Tensor:
 @operator(COUNTING, kind=Kind.MOVEMENT)
 def counting(start: Tensor, delta: Tensor, *, count: int) -> Tensor:
     """Range, once its length is known as a size."""
-    first, step = (x[(0,) * x.rank] for x in (start, delta))
-    return compute((count,), start.dtype, lambda i: first + e.cast(i, step.dtype) * step)
+    dtype = DType.FLOAT64 if start.dtype.is_float else start.dtype  # as a constant one is made
+    first, step = (e.cast(x[(0,) * x.rank], dtype) for x in (start, delta))
+    return compute((count,), start.dtype, lambda i: first + e.cast(i, dtype) * step)

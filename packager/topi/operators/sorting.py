@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import View
-from packager.topi.arguments import sole_number
+from packager.topi.arguments import require_all, sole_number
 from packager.topi.registry import Kind, operator
 from packager.topi.routine import positions, put, read, tasks
-from packager.topi.tensor import Position, Routine, Tensor, placed, require
+from packager.topi.tensor import Position, Routine, Tensor, placed
 
 
 class _Entry(NamedTuple):
@@ -52,7 +53,7 @@ class _Heap:
         """Put `entry` in place of slot `start`, or as far below it as it belongs."""
         k = self.k
         hole = k.local(e.index(start))
-        with k.loop(self.values.shape[0].bit_length() - 1):
+        with k.loop(sizes.upper(self.values.shape[0]).bit_length() - 1):
             slot = k.get(hole)
             left = 2 * slot + 1
             with k.when(left < size):
@@ -93,13 +94,14 @@ def top_k(
 ) -> Routine:
     """The result is sorted whether or not that is asked for."""
     along, count = x.axis(axis), sole_number(k, "k")
-    require(0 <= count <= x.shape[along], f"it cannot pick {count} along axis {axis} of {x.type}")
+    misfit = f"it cannot pick {count} along axis {axis} of {x.type}"
+    require_all((count >= 0, count <= x.shape[along]), misfit)
     lines, shape = ((*x.shape[:along], n, *x.shape[along + 1 :]) for n in (1, count))
 
     def write(kernel: Kernel, outputs: Sequence[View]) -> None:
         values, sources = (kernel.scratch([count], t) for t in (x.dtype.arithmetic, DType.INDEX))
         heap = _Heap(kernel, values, sources, bool(largest))
-        for box in tasks(kernel, lines, 4 * x.size * count.bit_length()):
+        for box in tasks(kernel, lines, 4 * x.size * sizes.upper(count).bit_length()):
             for i in positions(kernel, box.shape):
                 _write_line(heap, x, along, box.at(i), outputs)
 

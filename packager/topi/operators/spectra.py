@@ -17,7 +17,7 @@ from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.maths import mathlib
 from packager.kernel.memory import View
-from packager.topi.arguments import numbered_type, sole_element, sole_number
+from packager.topi.arguments import fixed, numbered_type, require_all, sole_element, sole_number
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.routine import Box, Write, assign, fill, tasks
 from packager.topi.tensor import (
@@ -28,6 +28,7 @@ from packager.topi.tensor import (
     compute,
     from_view,
     require,
+    require_equal,
     table,
 )
 
@@ -148,7 +149,7 @@ class _Fft:
 
 def _require_signal(x: Tensor) -> None:
     require(
-        x.dtype.is_float and x.rank >= 2 and x.shape[-1] in (1, 2),
+        x.dtype.is_float and x.rank >= 2 and fixed(x.shape[-1]) in (1, 2),
         f"the input {x.type} does not end in an axis of real, or real and imaginary parts",
     )
 
@@ -172,7 +173,7 @@ def dft(
         "a one-sided transform takes a real signal, and its inverse a complex one",
     )
     usual = 2 * (extent - 1) if is_to_real else extent
-    length = usual if dft_length is None else sole_number(dft_length, "dft_length")
+    length = fixed(usual if dft_length is None else sole_number(dft_length, "dft_length"))
     require(length > 0, f"its length is {length}")
 
     def sample(position: Position, part: Expr) -> Expr:
@@ -205,12 +206,12 @@ def stft(
     _require_signal(x)
     batch, samples, parts = x.shape
     usual = samples if window is None else window.size
-    length = usual if frame_length is None else sole_number(frame_length, "frame_length")
+    length = fixed(usual if frame_length is None else sole_number(frame_length, "frame_length"))
     hop = sole_number(frame_step, "frame_step")
-    require(window is None or window.shape == (length,), f"its window is not {length} long")
-    require(
-        hop > 0 and 0 < length <= samples, f"frames of {length} every {hop} do not fit {x.type}"
-    )
+    if window is not None:
+        require_equal(window.shape, (length,), f"its window is not {length} long")
+    misfit = f"frames of {length} every {hop} do not fit {x.type}"
+    require_all((hop > 0, length > 0, length <= samples), misfit)
 
     def sample(position: Position, part: Expr) -> Expr:
         n, frame, step = position
