@@ -1,20 +1,25 @@
 #include "launches.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 #define EXTRA_PARAMETERS 2 /* the scratch and the status */
+#define MOST_BLOCKS INT32_MAX
 
 typedef struct {
     kernel_node kernel;
     CUdeviceptr *values; /* what kernel.kernelParams points at */
     CUgraphNode node;
-    bool is_stale; /* the graph holds other values */
+    bool is_stale; /* the graph holds other values, or another grid */
+    bool is_empty; /* this run's sizes leave it no blocks */
 } bound_launch;
 
 struct packager_launches {
     const packager_device *device;
     const packager_program *program;
     const packager_gpu_memory *memory;
+    const packager_address *addresses; /* the program's, or those for this run's sizes */
+    bool has_empty_launch;             /* which a graph cannot hold */
     CUmodule *modules;
     bound_launch *bound;
     CUdeviceptr *values; /* of all launches */
@@ -30,6 +35,8 @@ static CUdeviceptr resolve(const packager_launches *all, const packager_address 
         return memory->arena + address->offset;
     case PACKAGER_PARAMS:
         return memory->params + address->offset;
+    case PACKAGER_SIZES:
+        return memory->sizes;
     case PACKAGER_INPUT:
         return memory->ports[address->index].address + address->offset;
     default:
@@ -40,7 +47,7 @@ static CUdeviceptr resolve(const packager_launches *all, const packager_address 
 static void bind_arguments(packager_launches *all, size_t index) {
     const packager_program *program = all->program;
     const packager_launch *launch = &program->gpu->launches[index];
-    const packager_address *first = &program->addresses[program->steps[launch->step].first_argument];
+    const packager_address *first = &all->addresses[program->steps[launch->step].first_argument];
     bound_launch *bound = &all->bound[index];
     for (uint32_t i = 0; i < launch->n_arguments; i++) {
         CUdeviceptr value = resolve(all, first + i);
@@ -72,8 +79,9 @@ static int prepare_launches(packager_launches *all) {
         const packager_launch *launch = &gpu->launches[i];
         bound_launch *bound = &all->bound[i];
         bound->values = all->values + used;
+        unsigned blocks = launch->blocks ? launch->blocks : 1; /* a ranged run sets its own */
         bound->kernel = (kernel_node){
-            NULL, launch->blocks, 1, 1, launch->threads, 1, 1, 0, all->parameters + used, NULL,
+            NULL, blocks, 1, 1, launch->threads, 1, 1, 0, all->parameters + used, NULL,
         };
         for (uint32_t n = 0; n < launch->n_arguments + EXTRA_PARAMETERS; n++, used++)
             all->parameters[used] = &all->values[used];
@@ -114,6 +122,7 @@ int packager_launches_create(const packager_device *device, const packager_progr
     packager_launches *all = *launches = calloc(1, sizeof *all);
     if (!all) return packager_fail(NO_HOST_MEMORY);
     *all = (packager_launches){.device = device, .program = program, .memory = memory};
+    all->addresses = program->addresses;
     if (gpu->n_launches == 0) return 0;
 
     size_t n_values = 0;
@@ -146,8 +155,27 @@ void packager_launches_destroy(packager_launches *all, bool has_context) {
     free(all);
 }
 
+int packager_launches_resize(packager_launches *all, const packager_sized *sized) {
+    all->addresses = sized->program.addresses;
+    all->has_empty_launch = false;
+    for (size_t i = 0; i < all->program->gpu->n_launches; i++) {
+        bound_launch *bound = &all->bound[i];
+        int64_t blocks = sized->values[all->program->ranges->grids[i]];
+        if (blocks > MOST_BLOCKS)
+            return packager_fail("at these sizes a kernel needs %" PRId64 " blocks, and a GPU's "
+                                 "grid has at most %d\n  pass smaller inputs", blocks, MOST_BLOCKS);
+        bound->is_empty = blocks <= 0;
+        all->has_empty_launch |= bound->is_empty;
+        if (bound->is_empty) continue;
+        bound->is_stale |= blocks != bound->kernel.gridDimX;
+        bound->kernel.gridDimX = (unsigned)blocks;
+    }
+    return 0;
+}
+
 static int launch_alone(packager_launches *all, size_t index) {
     const kernel_node *kernel = &all->bound[index].kernel;
+    if (all->bound[index].is_empty) return 0;
     bind_arguments(all, index);
     return CALL(&all->device->driver, cuLaunchKernel, kernel->func, kernel->gridDimX, 1, 1,
                 kernel->blockDimX, 1, 1, 0, all->device->stream, kernel->kernelParams, NULL);
@@ -165,7 +193,8 @@ static int update_node(packager_launches *all, size_t index) {
 
 int packager_launches_queue(packager_launches *all, packager_steps steps) {
     const packager_gpu_program *gpu = all->program->gpu;
-    bool replays = all->replay && steps.first == 0 && steps.end >= all->program->n_steps;
+    bool is_whole = steps.first == 0 && steps.end >= all->program->n_steps;
+    bool replays = all->replay && is_whole && !all->has_empty_launch;
     for (size_t i = 0; i < gpu->n_launches; i++) {
         if (gpu->launches[i].step < steps.first || gpu->launches[i].step >= steps.end) continue;
         if (replays ? update_node(all, i) : launch_alone(all, i)) return 1;

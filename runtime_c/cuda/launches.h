@@ -2,11 +2,13 @@
 #ifndef PACKAGER_CUDA_LAUNCHES_H
 #define PACKAGER_CUDA_LAUNCHES_H
 
+#include "../sizes.h"
 #include "ports.h"
 
 typedef struct {
     CUdeviceptr params, arena, scratch;
     CUdeviceptr statuses; /* an int32_t for each step */
+    CUdeviceptr sizes;    /* an int64_t for each ranged dimension */
     packager_port *ports; /* the inputs, then the outputs */
 } packager_gpu_memory;
 
@@ -19,6 +21,9 @@ int packager_launches_create(const packager_device *device, const packager_progr
 
 /* Frees no more than the host's memory unless `has_context`. Does nothing with NULL. */
 void packager_launches_destroy(packager_launches *launches, bool has_context);
+
+/* Takes the grids and addresses of a ranged program's run, which must come before each. */
+int packager_launches_resize(packager_launches *launches, const packager_sized *sized);
 
 /* Queues these steps' kernels, on the addresses that the ports have now. */
 int packager_launches_queue(packager_launches *launches, packager_steps steps);

@@ -16,6 +16,7 @@ struct packager_model {
     packager_launches **launches; /* for each of the program's shapes */
     int32_t *statuses;            /* the host's copy */
     packager_extent *extents;
+    packager_sized sized; /* the latest run's, if its shape has ranges */
     bool owns_stream;
     pid_t opener;
     _Atomic uint32_t lock;
@@ -37,14 +38,16 @@ static size_t shape_number(const packager_program *first, const packager_program
     return number;
 }
 
-/* The intermediates, the scratch, the statuses, then room for each input and output. */
+/* The intermediates, the scratch, the statuses, the sizes, then room for each input and output. */
 static int allocate_arena(packager_model *model) {
     const packager_program *program = model->program;
     const packager_needs most = largest_needs(program);
     packager_gpu_memory *memory = &model->memory;
     size_t scratch = whole_pieces(most.arena_bytes);
     size_t statuses = scratch + whole_pieces(most.scratch_bytes);
-    size_t end = statuses + whole_pieces(most.n_steps * sizeof(int32_t));
+    size_t sizes = statuses + whole_pieces(most.n_steps * sizeof(int32_t)), end = sizes;
+    FOR_EACH_SHAPE(each, program)
+        if (each->ranges) end = sizes + whole_pieces(sizeof(packager_sizes));
     for (size_t i = 0; i < count_ports(program); i++) {
         size_t bytes = 0;
         FOR_EACH_SHAPE(each, program) bytes = larger(bytes, port_info(each, i)->bytes);
@@ -54,6 +57,7 @@ static int allocate_arena(packager_model *model) {
     if (packager_device_allocate(&model->device, end, "tensors", &memory->arena)) return 1;
     memory->scratch = memory->arena + scratch;
     memory->statuses = memory->arena + statuses;
+    memory->sizes = memory->arena + sizes;
     memory->ports = model->ports;
     for (size_t i = 0; i < count_ports(program); i++)
         model->ports[i].address = model->ports[i].staging += memory->arena;
@@ -100,6 +104,7 @@ static int acquire_resources(packager_model *model, const char *params_path,
     model->extents = packager_allocate_extents(program);
     if (!model->launches || !model->statuses || !model->extents)
         return packager_fail(NO_HOST_MEMORY);
+    if (packager_sized_allocate(&model->sized, program)) return 1;
     packager_mapping params = {0};
     if (packager_map_params(program, params_path, options->flags, ON_THIS_THREAD, &params))
         return 1;
@@ -126,10 +131,18 @@ int packager_open(const packager_program *program, const char *params_path,
     return 0;
 }
 
+/* The host's copy stays as it is until the run has finished, since the handle is locked. */
+static int queue_sizes(packager_model *model, packager_launches *launches) {
+    const packager_sized *sized = &model->sized;
+    size_t bytes = sized->program.ranges->n_dimensions * sizeof *sized->sizes.of;
+    return packager_launches_resize(launches, sized) ||
+           CALL(&model->device.driver, cuMemcpyHtoDAsync, model->memory.sizes, sized->sizes.of,
+                bytes, model->device.stream);
+}
+
 static int queue_run(packager_model *model, const packager_program *program,
-                     const packager_tensor *inputs, const packager_tensor *outputs,
-                     packager_steps steps, double *seconds) {
-    packager_launches *launches = model->launches[shape_number(model->program, program)];
+                     packager_launches *launches, const packager_tensor *inputs,
+                     const packager_tensor *outputs, packager_steps steps, double *seconds) {
     const packager_device *device = &model->device;
     packager_port *in = model->ports, *out = in + program->n_inputs;
     CUdeviceptr statuses = model->memory.statuses;
@@ -140,6 +153,7 @@ static int queue_run(packager_model *model, const packager_program *program,
     for (size_t i = 0; i < program->n_outputs; i++)
         if (packager_port_place(device, &out[i], &outputs[i])) return 1;
 
+    if (program->ranges && queue_sizes(model, launches)) return 1;
     for (size_t i = 0; i < program->n_inputs; i++)
         if (packager_port_copy_in(device, &in[i], &inputs[i])) return 1;
     if (program->failures &&
@@ -154,12 +168,16 @@ static int queue_run(packager_model *model, const packager_program *program,
                                      program->n_steps * sizeof(int32_t), device->stream);
 }
 
-static int run_locked(packager_model *model, const packager_program *program,
-                      const packager_tensor *inputs, const packager_tensor *outputs,
-                      packager_steps steps, double *seconds) {
+static int run_locked(packager_model *model, const packager_program *shape,
+                      const packager_sizes *sizes, const packager_tensor *inputs,
+                      const packager_tensor *outputs, packager_steps steps, double *seconds) {
     const packager_device *device = &model->device;
-    if (packager_device_enter(device)) return 1;
-    int status = queue_run(model, program, inputs, outputs, steps, seconds);
+    packager_launches *launches = model->launches[shape_number(model->program, shape)];
+    const packager_program *program = packager_resize(&model->sized, shape, sizes, steps);
+    if (packager_check_overlap(program, inputs, outputs, model->extents) ||
+        packager_device_enter(device))
+        return 1;
+    int status = queue_run(model, program, launches, inputs, outputs, steps, seconds);
     status = packager_device_leave(device, packager_device_finish(device, status));
     /* Steps after a failed one have run too, on whatever it left, so the first is the cause. */
     for (size_t i = 0; program->failures && i < program->n_steps && status == 0; i++)
@@ -182,8 +200,7 @@ int packager_run_steps(const packager_program *program, packager_model *model,
     program = packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs, &sizes);
     if (!program) return 1;
     lock_model(&model->lock, model->opener);
-    int status = packager_check_overlap(program, inputs, outputs, model->extents) ||
-                 run_locked(model, program, inputs, outputs, steps, seconds);
+    int status = run_locked(model, program, &sizes, inputs, outputs, steps, seconds);
     unlock_model(&model->lock);
     return status;
 }
@@ -226,6 +243,7 @@ void packager_close(packager_model *model) {
     free(model->launches);
     free(model->statuses);
     free(model->extents);
+    packager_sized_free(&model->sized);
     free(model);
 }
 

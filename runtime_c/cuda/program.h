@@ -10,7 +10,7 @@ typedef struct {
     uint32_t n_arguments; /* the step's */
     uint32_t module;
     const char *entry;
-    uint32_t blocks;
+    uint32_t blocks; /* with ranges, for the typical sizes */
     uint32_t threads;
 } packager_launch;
 
