@@ -109,7 +109,7 @@ def test_a_transformer(driver, tmp_path, caplog, precision, architecture, level)
     if level:
         assert algorithms_with(nodes, "MatMul") == {"dense_cuda", "generic"}
         assert "slow kernels" in warnings[0]
-        assert "give 'length' a list of sizes" in warnings[0]
+        assert 'give "length" a list of sizes' in warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -150,6 +150,31 @@ def test_ranged_offsets_and_strides_keep_vectors_aligned(driver, tmp_path, preci
     options = {"precision": precision, **target_for(driver, 80)}
     runs = [(n,) for n in (8, 1, 2, 3, 40)]
     check_sizes(net, model, tmp_path, {"n": "1..40@8"}, runs, TOLERANCES[precision], **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_fixed_convolution_writes_into_a_ranged_concat(driver, tmp_path, precision):
+    net = OpenNet()
+    fixed = net.conv(net.open("fixed", 1, 32, 8, 8), 32, 32, [3, 3], pads=[1] * 4)
+    ranged = net.conv(net.open("x", 1, 32, 8, "n"), 32, 32, [1, 1])
+    joined = net.op("Concat", ranged, fixed, axis=3)
+    model = net.model(net.conv(joined, 32, 6, [3, 3], strides=[2, 2], auto_pad="SAME_UPPER"))
+    options = {"precision": precision, **target_for(driver, 80)}
+    runs = [(n,) for n in (8, 1, 2, 19)]
+    check_sizes(net, model, tmp_path, {"n": "1..19@8"}, runs, TOLERANCES[precision], **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("typical", [0, 3])
+def test_an_empty_batch_and_a_list_of_sizes(driver, tmp_path, typical):
+    net = OpenNet()
+    x = net.conv(net.open("x", "n", 8, "side", 5), 8, 8, [3, 3], pads=[1] * 4)
+    x = net.conv(x, 8, 8, [3, 3], group=8, pads=[1] * 4)
+    deep = net.op("MatMul", net.open("deep", "n", 5000), net.weight(5000, 4))  # split-K
+    model = net.model(net.op("Softmax", x, axis=1), deep)
+    dim, runs = {"n": f"0..40@{typical}", "side": [2, 5]}, [(0, 2), (3, 5), (40, 2), (3, 2), (0, 5)]
+    check_sizes(net, model, tmp_path, dim, runs, **target_for(driver, 61))
 
 
 @pytest.mark.slow
