@@ -18,6 +18,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("-k", default="", metavar="REGEX", help="only cases with such a name")
     parser.add_argument("--op", action="append", metavar="NAME[,NAME]", help="only these operators")
     parser.add_argument("--no-expanded", action="store_true", help="skip the *_expanded cases")
+    parser.add_argument("--ranged", action="store_true", help="give each input extent a range")
     parser.add_argument("-O", "--opt-level", type=int, choices=range(4), default=3)
     parser.add_argument("--target", default="host")
     parser.add_argument("--runner", metavar="COMMAND", help="as for `packager run`")
@@ -33,6 +34,8 @@ def _arguments() -> argparse.Namespace:
         parser.error("-j and --batch must be positive")
     if arguments.table and (arguments.k or arguments.op or arguments.no_expanded):
         parser.error("--table needs all cases")
+    if arguments.table and arguments.ranged:
+        parser.error("--table is for fixed shapes")
     return arguments
 
 
@@ -54,14 +57,16 @@ def main() -> int:
     # Or a mistake in the flags would show as the refusal of every case, which is no failure.
     # It runs in a child too, since CUDA does not work in the forks of a process that has used it.
     relu = [case for case in all_cases() if case.name == "test_relu"]
-    ((_, trial),) = run_cases(relu, 0, 1, 1, **options)
+    ((_, trial),) = run_cases(relu, 0, 1, 1, ranged=False, **options)
     if trial.verdict is Verdict.REFUSED:
         sys.exit(f"error: {trial.detail}")
     results = []
     sharing = arguments.jobs, arguments.batch
-    for case, outcome in run_cases(cases, arguments.opt_level, *sharing, **options):
+    for case, outcome in run_cases(
+        cases, arguments.opt_level, *sharing, ranged=arguments.ranged, **options
+    ):
         results.append((case, outcome))
-        if arguments.verbose or outcome.verdict is not Verdict.PASS:
+        if arguments.verbose or outcome.verdict is not Verdict.PASS or outcome.detail:
             note = f" (out of scope: {case.out_of_scope})" if case.out_of_scope else ""
             detail = textwrap.indent(outcome.detail, "    ")
             print(f"{outcome.verdict}: {case.name}{note}\n{detail}".rstrip(), flush=True)
@@ -69,6 +74,9 @@ def main() -> int:
         print(
             f"{title}: {counts.total()} cases", *(f"{n} {v}" for v, n in counts.items()), sep=", "
         )
+    if arguments.ranged:
+        kept = [outcome.is_ranged for _, outcome in results if outcome.verdict is Verdict.PASS]
+        print(f"of the passes, {sum(kept)} stayed ranged and {kept.count(False)} have one size")
     if arguments.table:
         arguments.table.write_text(format_table(results, arguments.opt_level), encoding="utf-8")
     return any(outcome.verdict in (Verdict.WRONG, Verdict.CRASH) for _, outcome in results)

@@ -14,6 +14,15 @@ from packager.onnx_backend import shape_inputs
 _DOMAIN = "case"
 
 
+def ranges_of(cases: Sequence[Case]) -> dict[str, str]:
+    """The `dim` of their joined model. No case runs at its typical sizes."""
+    return {
+        f"{case.name}_{n}": f"{min(n, max(n // 2, 1))}..{n + n // 2 + 5}@{n + 2}"
+        for case in cases
+        for n in case.opened
+    }
+
+
 def joined(cases: Sequence[Case]) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """The model and its inputs. Each case is a function, so it keeps its own names and opset."""
     graph, functions = onnx.GraphProto(name="batch"), []
@@ -36,9 +45,9 @@ def joined(cases: Sequence[Case]) -> tuple[onnx.ModelProto, dict[str, np.ndarray
         feeds.update(zip(inputs, own.values(), strict=True))
         graph.node.append(helper.make_node(case.name, inputs, outputs, domain=_DOMAIN))
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-    graph.input.extend(
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in feeds.items()
-    )
+        for name, x in zip(inputs, own.values(), strict=True):
+            shape = [f"{case.name}_{n}" if n in case.opened else n for n in x.shape]
+            dtype = helper.np_dtype_to_tensor_dtype(x.dtype)
+            graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
     opsets = [helper.make_opsetid(_DOMAIN, 1)]
     return helper.make_model(graph, functions=functions, opset_imports=opsets), feeds

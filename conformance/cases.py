@@ -42,6 +42,7 @@ class Case:
     atol: float
     has_other_floats: bool  # float16, bfloat16 or float64: these cases are counted apart
     out_of_scope: str  # why a compiler of static inference may refuse it, if it may
+    opened: tuple[int, ...] = ()  # the extents of its inputs that are ranged dimensions
 
 
 @functools.cache

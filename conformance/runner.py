@@ -7,7 +7,7 @@ import signal
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from conformance.batches import joined
+from conformance.batches import joined, ranges_of
 from conformance.cases import Case
+from conformance.ranges import MOST_IN_BATCH, Opening, opened
 from packager import PackagerError
 from packager.import_.importer import attempt_import
 from packager.import_.inputs import Bindings
@@ -41,10 +42,17 @@ class Verdict(StrEnum):
 class Outcome:
     verdict: Verdict
     detail: str = ""
+    is_ranged: bool = False  # whether its bundle took more than one size
 
 
 def run_cases(
-    cases: Sequence[Case], opt_level: int, jobs: int, batch: int, **options: str | None
+    cases: Sequence[Case],
+    opt_level: int,
+    jobs: int,
+    batch: int,
+    *,
+    ranged: bool = False,
+    **options: str | None,
 ) -> Iterator[tuple[Case, Outcome]]:
     """In the order in which they end. `batch` cases share a bundle. `options` are `Backend`'s.
 
@@ -52,13 +60,14 @@ def run_cases(
     its crash.
     """
     context = multiprocessing.get_context("fork")  # so that nothing is imported again
+    batch = min(batch, MOST_IN_BATCH) if ranged else batch
     waiting = [cases[start : start + batch] for start in range(0, len(cases), batch)][::-1]
     running: dict[Connection, tuple[Sequence[Case], BaseProcess]] = {}
     while waiting or running:
         while waiting and len(running) < jobs:
             group = waiting.pop()
             reader, writer = context.Pipe(duplex=False)
-            arguments = group, opt_level, options, writer
+            arguments = group, opt_level, ranged, options, writer
             child = context.Process(target=_report, args=arguments, daemon=True)
             child.start()
             writer.close()
@@ -85,14 +94,28 @@ def _receive(reader: Connection, process: BaseProcess, group: Sequence[Case]) ->
 
 
 def _report(
-    group: Sequence[Case], opt_level: int, options: Mapping[str, Any], writer: Connection
+    group: Sequence[Case],
+    opt_level: int,
+    ranged: bool,
+    options: Mapping[str, Any],
+    writer: Connection,
 ) -> None:
     # Counts this process's own CPU time, so that a busy machine fails no case.
     signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
-    if len(group) == 1:
-        writer.send({group[0].name: run_case(group[0], opt_level, **options)})
+    openings = {case.name: opened(case) if ranged else Opening(case) for case in group}
+    cases = [each.case for each in openings.values()]
+    if len(cases) == 1:
+        outcomes = {cases[0].name: run_case(cases[0], opt_level, **options)}
     else:
-        writer.send(_run_together(group, opt_level, **options))
+        outcomes = _run_together(cases, opt_level, **options)
+    writer.send({name: _as_opened(outcome, openings[name]) for name, outcome in outcomes.items()})
+
+
+def _as_opened(outcome: Outcome, opening: Opening) -> Outcome:
+    if outcome.verdict is Verdict.PASS and opening.refusal:
+        verdict = Verdict.PASS if opening.is_ranged else Verdict.REFUSED
+        outcome = Outcome(verdict, opening.refusal)
+    return replace(outcome, is_ranged=opening.is_ranged)
 
 
 def _run_together(group: Sequence[Case], opt_level: int, **options: Any) -> dict[str, Outcome]:
@@ -102,8 +125,7 @@ def _run_together(group: Sequence[Case], opt_level: int, **options: Any) -> dict
     }
     accepted = [case for case in group if case.name not in outcomes]
     with suppress(Exception):  # each case will tell its own
-        model, feeds = joined(accepted)
-        outputs = iter(Backend.prepare(model, opt_level=opt_level, **options).run(feeds))
+        outputs = iter(_run_joined(accepted, opt_level, **options))
         for case in accepted:
             outcome = judge([next(outputs) for _ in case.expected], case)
             if outcome.verdict is Verdict.PASS:
@@ -111,16 +133,24 @@ def _run_together(group: Sequence[Case], opt_level: int, **options: Any) -> dict
     return outcomes
 
 
+def _run_joined(cases: Sequence[Case], opt_level: int, **options: Any) -> Sequence[np.ndarray]:
+    model, feeds = joined(cases)
+    return Backend.prepare(model, opt_level=opt_level, dim=ranges_of(cases), **options).run(feeds)
+
+
 def _imports(case: Case) -> bool:
     with suppress(Exception):
-        return not attempt_import(joined([case])[0], None, Bindings()).causes
+        return not attempt_import(joined([case])[0], None, Bindings(dim=ranges_of([case]))).causes
     return False
 
 
 def run_case(case: Case, opt_level: int, **options: Any) -> Outcome:
     model = onnx.ModelProto.FromString(case.model)
     try:
-        outputs = Backend.prepare(model, opt_level=opt_level, **options).run(case.inputs)
+        if case.opened:
+            outputs = _run_joined([case], opt_level, **options)
+        else:
+            outputs = Backend.prepare(model, opt_level=opt_level, **options).run(case.inputs)
     except PackagerError as error:
         is_bug = isinstance(error, CrashError) or "report this" in str(error)
         return Outcome(Verdict.CRASH if is_bug else Verdict.REFUSED, str(error))

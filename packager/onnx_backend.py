@@ -82,7 +82,7 @@ class PreparedModel(base.BackendRep):
         if not isinstance(inputs, Mapping):
             inputs = dict(zip((info.name for info in fed_inputs(graph)), inputs, strict=True))
         feeds = {name: as_array(value) for name, value in inputs.items()}
-        shapes = {name: array.shape for name, array in feeds.items()}
+        shapes = {} if self._options.get("dim") else {name: x.shape for name, x in feeds.items()}
         const = {name: feeds.pop(name) for name in shape_inputs(graph)}
         with tempfile.TemporaryDirectory(prefix="packager-backend-") as folder:
             options: dict[str, Any] = {"input_shapes": shapes, **self._options}
