@@ -22,6 +22,7 @@ from packager.ir.sizes import Condition, Dim, Dimension, Requirement
 from packager.runtime.expressions import parse_size
 
 _RANGE = re.compile(r"\s*([0-9]{1,18})\s*\.\.\s*([0-9]{1,18})\s*(?:@\s*([0-9]{1,18})\s*)?")
+_MAX_SEARCHED = 1 << 20  # combinations of sizes
 _FUNCTIONS = {"min": sizes.minimum, "max": sizes.maximum}
 
 
@@ -121,7 +122,8 @@ class Ranges:
             if not others:
                 self._restrict(dimension, each)
         is_same = all(self._domains[name] is domain for name, domain in before.items())
-        if is_same and not any(self._eliminate(each.condition) for each in requirements):
+        is_same = is_same and not any(self._eliminate(each.condition) for each in requirements)
+        if is_same and not self._move_typical(list(requirements)):
             return False
         self._sizes, self.dimensions = {}, []
         return True
@@ -155,6 +157,26 @@ class Ranges:
                 return True
         return False
 
+    def _move_typical(self, requirements: list[Requirement]) -> bool:
+        """To the nearest sizes that the model takes, since schedules are chosen at them."""
+        usual = {each.index: each.typical for each in self.dimensions}
+        moved: set[Dimension] = set()
+        for broken in (each for each in requirements if not each.condition.holds(usual)):
+            tied, conditions = _tied_to(broken.condition, [r.condition for r in requirements])
+            if not (found := _nearest_sizes(tied, conditions)):
+                given = ", ".join(f"{quote(each.name)} is {each.typical}" for each in tied)
+                raise PackagerError(
+                    f"the model takes no sizes near the typical ones, where {given}: "
+                    f"{broken.reason}\n  give sizes that it takes, as in LOW..HIGH@TYPICAL"
+                )
+            for each, size in zip(tied, found, strict=True):
+                domain, usual[each.index] = self._domains[each.name], size
+                self._domains[each.name] = replace(
+                    domain, given=replace(domain.given, typical=size)
+                )
+            moved.update(tied)
+        return bool(moved)
+
     def notes(self) -> list[str]:
         """One for each dimension whose range holds sizes that the model does not take."""
         found = {each.name: each for each in self.dimensions}
@@ -165,6 +187,34 @@ class Ranges:
             for name, domain in self._domains.items()
             if domain.reason and domain.formula is None
         ]
+
+
+def _tied_to(first: Condition, others: list[Condition]) -> tuple[list[Dimension], list[Condition]]:
+    """The conditions that share dimensions with it, at any remove, and all their dimensions."""
+    conditions, count = [first], 0
+    while count < len(conditions):
+        count, tied = len(conditions), sizes.dimensions_in([each.gap for each in conditions])
+        conditions = [each for each in others if set(tied) & set(sizes.dimensions_in(each.gap))]
+    return list(sizes.dimensions_in([each.gap for each in conditions])), conditions
+
+
+def _nearest_sizes(dimensions: list[Dimension], conditions: list[Condition]) -> list[int]:
+    """Empty if there are none near the typical ones."""
+    count, axes = int(_MAX_SEARCHED ** (1 / len(dimensions))), []
+    for each in dimensions:
+        near = np.arange(
+            max(each.low, each.typical - count), min(each.high, each.typical + count) + 1
+        )
+        near = near if each.allowed is None else each.allowed
+        near = near[near > 0]
+        axes.append(near[np.argsort(abs(near - each.typical), kind="stable")[:count]])
+    grid = dict(zip((each.index for each in dimensions), np.ix_(*axes), strict=True))
+    distance = sum(abs(np.log(grid[each.index] / each.typical)) for each in dimensions)
+    for condition in conditions:
+        distance = np.where(condition.holds(grid), distance, np.inf)
+    best = np.unravel_index(np.argmin(distance), np.shape(distance))
+    found = [int(axis[n]) for axis, n in zip(axes, best, strict=True)]
+    return found if np.isfinite(np.min(distance)) else []
 
 
 def _bisected(domain: _Domain, index: int, condition: Condition) -> tuple[int, int]:
