@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import signal
 import traceback
@@ -24,6 +25,7 @@ from packager.import_.importer import attempt_import
 from packager.import_.inputs import Bindings
 from packager.onnx_backend import Backend
 from packager.remote.connection import CrashError
+from packager.support.notices import logger
 
 _NEAR = 1e-5  # of the largest output
 _BFLOAT16_RTOL = 2**-6  # two units in the last place, as in ONNX's own runner
@@ -102,6 +104,8 @@ def _report(
 ) -> None:
     # Counts this process's own CPU time, so that a busy machine fails no case.
     signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+    if ranged:
+        logger.setLevel(logging.ERROR)  # most cases narrow some range, and would say so
     openings = {case.name: opened(case) if ranged else Opening(case) for case in group}
     cases = [each.case for each in openings.values()]
     if len(cases) == 1:
