@@ -315,7 +315,7 @@ class Ratio:
         if not isinstance(other, Ratio | Dim | Real):
             return NotImplemented
         b = Ratio.of(other)
-        sign = 1 if b.numerator >= 0 else -1
+        sign = -1 if upper(b.numerator) < 0 else 1
         return self * Ratio(sign * b.denominator, sign * b.numerator)
 
     def __rtruediv__(self, other: Any) -> Any:
@@ -327,7 +327,7 @@ class Ratio:
     def __ceil__(self) -> int:
         if isinstance(self.denominator, Dim):
             return (self.numerator - 1) // self.denominator + 1
-        return -(-self.numerator // self.denominator)
+        return (self.numerator + self.denominator - 1) // self.denominator
 
     def __float__(self) -> float:
         return float(self.numerator) / float(self.denominator)
@@ -510,7 +510,9 @@ def _spelled(op: str, operands: tuple[int, ...]) -> str:
 def _cancelled(size: int, divisor: int) -> tuple[int, int, int, int]:
     """size / divisor as whole + rest / by, and the factor that was cancelled from the last two."""
     whole, rest = split_multiple(size, divisor)
-    if not isinstance(divisor, Dim):
+    if isinstance(rest, Dim) and len(dimensions_in(size)) > 1:
+        whole, rest = 0, size  # apart, the two would have loose bounds
+    elif not isinstance(divisor, Dim):
         carry = _terms(rest).get((), 0) // divisor
         whole, rest = whole + carry, rest - carry * divisor
     common = math.gcd(*_terms(rest).values(), *_terms(divisor).values())
@@ -518,7 +520,8 @@ def _cancelled(size: int, divisor: int) -> tuple[int, int, int, int]:
 
 
 def _quotient(size: int, divisor: int) -> int:
-    if divisor < 0:
+    """Here and in `_remainder`, a divisor that can be positive counts as 1 where it is not."""
+    if upper(divisor) < 0:
         return -size // -divisor
     if not divisor:
         raise ZeroDivisionError
@@ -529,8 +532,8 @@ def _quotient(size: int, divisor: int) -> int:
         return whole
     if isinstance(rest, Dim) and not isinstance(by, Dim):
         (lead, n), *others = rest.sorted_terms()
-        if n < 0:  # so that both ways to round up give one atom
-            return whole - (-rest + (by - 1)) // by
+        if n < 0 and len(rest.dimensions) == 1:  # so that both ways to round up give one atom
+            return whole - _quotient(by - 1 - rest, by)
         is_nested = n == len(lead) == 1 and lead[0].op == "//" and not any(m for m, _ in others)
         if is_nested and not isinstance(inner := lead[0].operands[1], Dim):
             return whole + (lead[0].operands[0] + rest.terms.get((), 0) * inner) // (inner * by)
@@ -539,9 +542,9 @@ def _quotient(size: int, divisor: int) -> int:
 
 
 def _remainder(size: int, divisor: int) -> int:
-    if divisor < 0:
+    if upper(divisor) < 0:
         return -(-size % -divisor)
     _, rest, by, common = _cancelled(size, divisor)
     if not rest or (is_sure(rest >= 0) and is_sure(rest < by)):
         return rest * common
-    return _atom("%", rest, by, 0, upper(by) - 1) * common
+    return _atom("%", rest, by, 0, max(upper(by) - 1, 0)) * common
