@@ -21,7 +21,7 @@ Run = Callable[[], Sequence[np.ndarray]]  # one inference; the outputs are in th
 @dataclass(frozen=True)
 class Job:
     model: Path
-    dimensions: Mapping[str, int]
+    dimensions: Mapping[str, int]  # to fix; with none, those of the model stay open
     feed: Feed
     output_shapes: Sequence[tuple[int, ...]]
     threads: int
@@ -80,7 +80,8 @@ def _openvino(job: Job) -> Run:
     }
     try:
         model = core.read_model(job.model)
-        model.reshape({name: list(array.shape) for name, array in job.feed.items()})
+        if job.dimensions:
+            model.reshape({name: list(array.shape) for name, array in job.feed.items()})
         compiled = core.compile_model(model, "CPU", settings)
     except RuntimeError as error:
         raise UnsupportedError(" ".join(str(error).split())) from error

@@ -21,7 +21,7 @@ from packager.commands.running.inputs import random_inputs
 from packager.commands.running.timing import repeat, seconds_of
 from packager.runtime.model import Model
 
-UNTUNED, TUNED = "Packager", "tuned"
+UNTUNED, TUNED, FIXED = "Packager", "tuned", "fixed"
 _WARM_UP_SECONDS, _WARM_UP_RUNS = 0.05, 1
 _TURN_SECONDS, _TURN_RUNS = 0.15, 2
 
@@ -38,7 +38,9 @@ class Race:
 
     @property
     def fastest_peer(self) -> str:
-        return min((name for name in self.rounds if name not in (UNTUNED, TUNED)), key=self.seconds)
+        return min(
+            (name for name in self.rounds if name not in (UNTUNED, TUNED, FIXED)), key=self.seconds
+        )
 
     def speedups(self, engine: str = UNTUNED) -> list[float]:
         """Over the fastest peer, in each round."""
@@ -50,16 +52,22 @@ class Race:
 
 
 def race(
-    model: Path, bundles: Mapping[str, Path], peers: Sequence[Peer], threads: int, rounds: int
+    model: Path,
+    bundles: Mapping[str, Path],
+    peers: Sequence[Peer],
+    threads: int,
+    rounds: int,
+    given: Feed | None = None,
 ) -> Race:
+    """On `given` inputs, the peers keep their dimensions open."""
     with ExitStack() as stack:
         ours = {
             name: stack.enter_context(packager.load(bundle, threads=threads))
             for name, bundle in bundles.items()
         }
-        feed = random_inputs(ours[UNTUNED].inputs)
-        shapes = [tuple(output.shape) for output in ours[UNTUNED].outputs]
-        job = Job(model, fixed_dimensions(model), feed, shapes, threads)
+        feed = given or random_inputs(ours[UNTUNED].inputs)
+        shapes = [output.shape for output in _run(ours[UNTUNED], feed)]
+        job = Job(model, {} if given else fixed_dimensions(model), feed, shapes, threads)
         engines: dict[str, Run] = {name: partial(_run, each, feed) for name, each in ours.items()}
         reference = REFERENCE.prepare(job)
         expected = reference()

@@ -29,7 +29,13 @@ from benchmarks.models import (
 from benchmarks.peers import Peer
 from benchmarks.race import Race, race
 from benchmarks.results import Results, write_whole
-from benchmarks.speed import add_race_arguments, chosen_peers, contestants, report_race
+from benchmarks.speed import (
+    add_bundle_arguments,
+    add_race_arguments,
+    chosen_peers,
+    contestants,
+    report_race,
+)
 from benchmarks.tables import Races, method, setting, speed_table
 from packager.commands.console import flags
 from packager.commands.console.exits import exit_status
@@ -138,6 +144,7 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Write the performance page's tables and chart.")
     add_model_arguments(parser)
     add_race_arguments(parser)
+    add_bundle_arguments(parser)
     add = parser.add_argument
     add("--legacy", type=Path, metavar="DIR", help="also time the legacy exports in this folder")
     add("--parts", type=flags.names, default=_PARTS, help=f"default: {','.join(_PARTS)}")

@@ -29,6 +29,10 @@ def add_race_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=_thread_counts, default="1,2", help="default: 1,2")
     add("--rounds", type=flags.count, default=7, help="default: 7")
     add("--peers", type=flags.names, help=f"default: {','.join(peer.name for peer in PEERS)}")
+
+
+def add_bundle_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--logs", type=Path, metavar="DIR", help="also time models tuned by DIR/NAME.log")
     add("--build-only", action="store_true", help="build the bundles to keep, and time nothing")
 
@@ -63,6 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time Packager beside its peers.")
     add_model_arguments(parser)
     add_race_arguments(parser)
+    add_bundle_arguments(parser)
     parser.add_argument("--bundles", type=Path, metavar="DIR", help="keep and reuse bundles here")
     options = parser.parse_intermixed_args()
     if options.build_only and not options.bundles:

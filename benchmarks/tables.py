@@ -62,25 +62,25 @@ def speed_table(groups: Mapping[str, Races]) -> str:
 
     def row(name: str, races: Sequence[Race]) -> list[str]:
         def cell(engine: str, figure: Callable[[Race, str], str]) -> str:
-            return _joined(figure(r, engine) if engine in r.rounds else ABSENT for r in races)
+            return joined(figure(r, engine) if engine in r.rounds else ABSENT for r in races)
 
         return [
             name,
             *(cell(engine, lambda r, e: _milliseconds(r.seconds(e))) for engine in engines),
             *(cell(engine, lambda r, e: f"{r.speedup(e):.2f}") for engine in ours),
-            _joined(f"{min(race.speedups()):.2f}–{max(race.speedups()):.2f}" for race in races),
+            joined(f"{min(race.speedups()):.2f}–{max(race.speedups()):.2f}" for race in races),
             f"{max(race.error for race in races):.0e}",
         ]
 
     rows = []
     for title, by_threads in groups.items():
         columns = list(by_threads.values())
-        means = (_joined(_mean_speedup(races, engine) for races in columns) for engine in ours)
+        means = (joined(_mean_speedup(races, engine) for races in columns) for engine in ours)
         rows.append([f"**{title}**", *[""] * len(engines), *means, "", ""])
         rows += [row(name, [races[name] for races in columns]) for name in columns[0]]
     speedups = ("speed-up", "tuned speed-up")[: len(ours)]
     table = markdown(["model", *(f"{e} (ms)" for e in engines), *speedups, "range", "error"], rows)
-    threads = _joined(plural(count, "thread") for count in next(iter(groups.values())))
+    threads = joined(plural(count, "thread") for count in next(iter(groups.values())))
     return f"Each cell is for {threads}. Bold figures are geometric means.\n\n{table}"
 
 
@@ -88,5 +88,5 @@ def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"
 
 
-def _joined(figures: Iterable[str]) -> str:
+def joined(figures: Iterable[str]) -> str:
     return " / ".join(figures)

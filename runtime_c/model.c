@@ -153,14 +153,26 @@ static void bind_tensors(packager_model *model, const packager_tensor *inputs,
     }
 }
 
+static packager_version choose_version(const packager_model *model, const packager_step *step) {
+    const packager_program *program = running(model);
+    for (uint32_t i = step->first_version; i < step->first_version + step->n_versions; i++) {
+        packager_version version = program->versions[i];
+        if (program->ranges && program->ranges->version_tasks[i])
+            version.tasks = (int32_t)model->sized.values[program->ranges->version_tasks[i]];
+        if (version.tasks > 0 && model->threads >= version.min_threads) return version;
+    }
+    return (packager_version){step->kernel, step->tasks, 1};
+}
+
 static int run_step(packager_model *model, packager_pool *pool, const packager_step *step) {
     void *const *arguments = model->arguments + step->first_argument;
+    const packager_version chosen = choose_version(model, step);
     int32_t result = 0;
-    if (pool && step->tasks > 1)
-        result = packager_pool_run(pool, step->kernel, arguments, step->tasks);
+    if (pool && chosen.tasks > 1)
+        result = packager_pool_run(pool, chosen.kernel, arguments, chosen.tasks);
     else
-        for (int32_t task = 0; task < step->tasks && result == 0; task++)
-            result = step->kernel(arguments, model->scratch, task, task - 1);
+        for (int32_t task = 0; task < chosen.tasks && result == 0; task++)
+            result = chosen.kernel(arguments, model->scratch, task, task - 1);
     return report_step(running(model), step, result);
 }
 

@@ -52,6 +52,7 @@ typedef struct packager_ranges {
     void (*work_out)(const int64_t *sizes, int64_t *values);
     size_t n_values;
     const packager_value *tasks;   /* for each step */
+    const packager_value *version_tasks;
     const packager_value *offsets; /* for each address */
     const packager_value *grids;   /* the blocks of each of a GPU's launches; never 0 */
     const packager_block *blocks;

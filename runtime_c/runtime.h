@@ -18,12 +18,21 @@ typedef struct {
     size_t offset;
 } packager_address;
 
+/* A step runs the first of its versions that has tasks and enough threads, or else its own kernel. */
+typedef struct {
+    packager_kernel *kernel;
+    int32_t tasks;
+    int32_t min_threads;
+} packager_version;
+
 typedef struct {
     packager_kernel *kernel; /* NULL on a GPU, where the program lists launches */
     int32_t tasks;
     uint32_t first_argument; /* in the program's addresses */
     uint32_t first_failure;  /* in the program's failures */
     uint32_t n_failures;
+    uint32_t first_version; /* in the program's versions */
+    uint32_t n_versions;
 } packager_step;
 
 typedef struct packager_program {
@@ -40,6 +49,7 @@ typedef struct packager_program {
     size_t n_outputs;
     const packager_step *steps;
     size_t n_steps;
+    const packager_version *versions;
     const packager_address *addresses;
     size_t n_addresses;
     const char *const *failures;

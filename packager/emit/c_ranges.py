@@ -105,6 +105,7 @@ def render_ranges(variant: Variant, functions: SizeFunctions) -> str:
         "n_requirements": len(requirements),
         "axes": array("packager_formula *const", [*map(axes, variant.inputs + variant.outputs)]),
         "tasks": changes([step.tasks for step in variant.steps]),
+        "version_tasks": changes([each.tasks for step in variant.steps for each in step.versions]),
         "offsets": changes([each.offset for step in variant.steps for each in step.arguments]),
         "grids": array("packager_value", grids),
         "blocks": array("packager_block", blocks),

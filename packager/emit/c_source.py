@@ -24,7 +24,8 @@ class Sources:
 
 
 def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
-    symbols = dict.fromkeys(step.symbol for variant in plan.variants for step in variant.steps)
+    steps = (step for variant in plan.variants for step in variant.steps)
+    symbols = dict.fromkeys(each.symbol for step in steps for each in step.kernels)
     if plan.target.gpu:
         kernels = {symbol: f"packager_module_{index}" for index, symbol in enumerate(symbols)}
         modules = "".join(
@@ -140,10 +141,25 @@ def _program_fields(
     steps: list[str] = []
     addresses: list[str] = []
     failures: list[str] = []
+    versions: list[str] = []
     for step in variant.steps:
         kernel = "NULL" if gpu else kernels[step.symbol]
         firsts = len(addresses), len(failures)
-        steps.append(braces((kernel, typical(step.tasks), *firsts, len(step.failures))))
+        steps.append(
+            braces(
+                (
+                    kernel,
+                    typical(step.tasks),
+                    *firsts,
+                    len(step.failures),
+                    len(versions),
+                    len(step.versions),
+                )
+            )
+        )
+        versions += (
+            braces((kernels[v.symbol], typical(v.tasks), v.min_threads)) for v in step.versions
+        )
         addresses += [
             braces((f"PACKAGER_{address.region.name}", address.index, typical(address.offset)))
             for address in step.arguments
@@ -161,6 +177,7 @@ def _program_fields(
         "n_outputs": len(variant.outputs),
         "steps": array("packager_step", steps),
         "n_steps": len(steps),
+        "versions": array("packager_version", versions),
         "addresses": array("packager_address", addresses),
         "n_addresses": len(addresses),
         "failures": array("char *const", failures),

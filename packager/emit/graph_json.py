@@ -116,6 +116,7 @@ def _requirement(requirement: Requirement) -> dict[str, object]:
 
 def _node(step: Step) -> dict[str, object]:
     launches = [{"blocks": typical(go.blocks), "threads": go.threads} for go in step.launches]
+    versions = [vars(each) | {"tasks": typical(each.tasks)} for each in step.versions]
     return {
         "name": step.name,
         "ops": step.ops,
@@ -127,7 +128,8 @@ def _node(step: Step) -> dict[str, object]:
         "flops": typical(step.flops),
         "weight_bytes": step.traffic[0],
         "tensor_bytes": step.traffic[1],
-        "tasks": typical(step.tasks),
+        "tasks": max(typical(each.tasks) for each in step.kernels),
+        **({"versions": versions} if versions else {}),
         **({"launches": launches} if launches else {}),
     }
 

@@ -106,12 +106,10 @@ class Ranges:
             return size
         if domain.low == domain.high:
             return domain.low
-        # A schedule cannot be chosen for an empty tensor.
-        typical = min(max(domain.given.typical, domain.low, 1), domain.high)
-        if (allowed := domain.allowed) is not None:
-            typical = int(allowed[np.searchsorted(allowed, typical)])
         span, index = (domain.low, domain.high), len(self.dimensions)
-        self.dimensions.append(Dimension(name, domain.symbol, index, span, typical, allowed))
+        self.dimensions.append(
+            Dimension(name, domain.symbol, index, span, domain.given.typical, domain.allowed)
+        )
         return self.dimensions[-1].size
 
     def narrow(self, requirements: Iterable[Requirement]) -> bool:

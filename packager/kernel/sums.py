@@ -5,7 +5,7 @@ Equal terms all round the same way, so a running sum of n of them can be off by 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from packager.ir import sizes
 from packager.ir.dtype import DType
@@ -24,6 +24,11 @@ MAX_FLOAT32_REDUCTION_TERMS = 2048
 def serial_terms(terms: int) -> int:
     """How many of a sum's terms may be added serially, and how many such partial sums."""
     return terms if terms <= MAX_UNBLOCKED_TERMS else MAX_UNBLOCKED_TERMS // 2
+
+
+def block_rounding(unrolling: Hashable, *terms: int) -> Hashable:
+    """What the rounding of sums of these lengths depends on: a long one's blocks follow it."""
+    return unrolling if max(map(sizes.upper, terms)) > MAX_UNBLOCKED_TERMS else None
 
 
 class BlockedSums:

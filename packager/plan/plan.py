@@ -63,6 +63,17 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class StepVersion:
+    """Another kernel for a step. A run takes the first that has tasks, and enough threads."""
+
+    algorithm: str
+    schedule: Mapping[str, int]
+    symbol: str
+    tasks: int  # none at the sizes that it is not for
+    min_threads: int
+
+
+@dataclass(frozen=True)
 class Step:
     """One kernel call.
 
@@ -88,6 +99,11 @@ class Step:
     output_shape: tuple[int, ...]
     traffic: tuple[int, int] = (0, 0)  # bytes of weights, and of other tensors
     launches: tuple[Launch, ...] = ()
+    versions: tuple[StepVersion, ...] = ()
+
+    @property
+    def kernels(self) -> tuple[Step | StepVersion, ...]:
+        return self, *self.versions
 
 
 @dataclass(frozen=True)

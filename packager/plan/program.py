@@ -16,13 +16,14 @@ from packager.plan.arena import arena_blocks, plan_arena
 from packager.plan.code import Code, cpu_code, gpu_code, unaligned_arguments
 from packager.plan.dataflow import trace_dataflow
 from packager.plan.dump import NO_DUMP, Dump
-from packager.plan.plan import Address, Plan, Port, Region, Step, Variant
+from packager.plan.plan import Address, Plan, Port, Region, Step, StepVersion, Variant
 from packager.plan.storage import Allocation, KernelCall
 from packager.plan.traffic import traffic
 from packager.plan.weights import PackedWeights, unpacked_bytes
 from packager.support.notices import Progress, ignore_progress
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, needs_of
+from packager.topi.versions import Version, other_versions
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class _Function:
     code: Code
     flops: int
     compiled: Future[Compiled]
+    versions: tuple[tuple[Version, _Function], ...] = ()
+
+    @property
+    def with_versions(self) -> list[_Function]:
+        return [self, *(function for _, function in self.versions)]
 
 
 def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
@@ -87,7 +93,9 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
                     settings.progress("packing weights", len(addresses), len(calls))
                     choice = functions[call.node].choice
                     addresses[call.node] = _addresses(call, choice, arena, weights)
-            pending = {function.symbol: function.compiled for function in functions.values()}
+            pending = {
+                f.symbol: f.compiled for main in functions.values() for f in main.with_versions
+            }
             for number, (symbol, future) in enumerate(pending.items()):
                 settings.progress(_stage("compiling", settings, target), number, len(pending))
                 compiled = future.result()
@@ -99,7 +107,10 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
         for shape, blank in zip(shapes, blanks, strict=True):
             nodes = [call.node for call in shape.calls]
             steps = tuple(_step(node, functions[node], addresses[node], weights) for node in nodes)
-            scratch = max((functions[node].code.scratch_bytes for node in nodes), default=0)
+            scratch = max(
+                (f.code.scratch_bytes for node in nodes for f in functions[node].with_versions),
+                default=0,
+            )
             variants.append(replace(blank, target=target, steps=steps, scratch_bytes=scratch))
             _check_fits(variants[-1], weights.size)
     return Plan(
@@ -142,19 +153,24 @@ def _write_functions(
     keys = [(call.workload, unaligned_arguments(call) if target.gpu else ()) for call in calls]
     distinct = dict.fromkeys(keys)
     level = f"_{target.name.replace('-', '_')}" if settings.fallbacks else ""
-    functions = {}
-    for number, (workload, unaligned) in enumerate(distinct):
-        settings.progress(_stage("writing", settings, target), number, len(distinct))
-        choice = settings.choose(workload, target)
-        symbol = f"packager_kernel_{number}_{choice.algorithm}{level}"
+
+    def write(choice: Choice, name: str, unaligned: tuple[int, ...] = ()) -> _Function:
+        symbol = f"packager_kernel_{name}_{choice.algorithm}{level}"
         code = (
             gpu_code(choice, target, symbol, unaligned)
             if target.gpu
             else cpu_code(choice, target, symbol)
         )
         settings.dump.write(f"{symbol}.ll", code.text)
-        compiled = compiler.submit(code.text)
-        functions[workload, unaligned] = _Function(choice, symbol, code, choice.flops, compiled)
+        return _Function(choice, symbol, code, choice.flops, compiler.submit(code.text))
+
+    functions = {}
+    for number, (workload, unaligned) in enumerate(distinct):
+        settings.progress(_stage("writing", settings, target), number, len(distinct))
+        main = write(settings.choose(workload, target), str(number), unaligned)
+        others = enumerate(other_versions(main.choice, target), 1)
+        versions = tuple((each, write(each.choice, f"{number}v{n}")) for n, each in others)
+        functions[workload, unaligned] = replace(main, versions=versions)
     return {call.node: functions[key] for call, key in zip(calls, keys, strict=True)}
 
 
@@ -206,4 +222,14 @@ def _step(
         output_shape=node.output.shape,
         traffic=traffic(node, addresses, weights),
         launches=function.code.launches,
+        versions=tuple(
+            StepVersion(
+                f.choice.algorithm,
+                f.choice.knobs,
+                f.symbol,
+                f.code.tasks * v.applies,
+                v.min_threads,
+            )
+            for v, f in function.versions
+        ),
     )

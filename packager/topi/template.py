@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -47,6 +49,9 @@ class Template(ABC, Generic[Schedule]):
     # Where that template is selected and this one applies too, the schedule picks between them.
     alternative_to: ClassVar[type[Template[Any]] | None] = None
 
+    # A bundle learns its thread count when it is opened, so `cycles` weighs several.
+    threads: Mapping[int, float] = MappingProxyType({1: 0.4, 2: 0.35, 4: 0.15, 8: 0.1})
+
     def __init__(self, workload: Workload, target: Target) -> None:
         stage = workload.anchor
         assert stage is not None
@@ -57,6 +62,11 @@ class Template(ABC, Generic[Schedule]):
     def typical(self) -> Self:
         """The same for the typical sizes."""
         return type(self)(self.workload.at(), self.target) if self.workload.is_ranged else self
+
+    @cached_property
+    def ranged(self) -> Self:
+        """The inverse of `typical`."""
+        return type(self)(self.workload.ranged, self.target) if self.workload.ranged else self
 
     @classmethod
     @abstractmethod
@@ -75,6 +85,15 @@ class Template(ABC, Generic[Schedule]):
     @abstractmethod
     def cycles(self, schedule: Schedule) -> float:
         """An estimate from the target's description."""
+
+    def on_threads(self, threads: Mapping[int, float]) -> Self:
+        other = copy.copy(self)
+        other.threads = threads
+        return other
+
+    def rounding(self, schedule: Schedule) -> Hashable:
+        """Equal for schedules whose results are equal to the bit, as they sum in one order."""
+        return None
 
     @property
     def added_bytes(self) -> int:

@@ -12,7 +12,9 @@ LOW, HIGH = 1, 70
 def opened(model, shapes):
     """The model with these shapes, which hold names, for some of its inputs."""
     for info in model.graph.input:
-        for dim, size in zip(info.type.tensor_type.shape.dim, shapes.get(info.name, ()), strict=False):
+        for dim, size in zip(
+            info.type.tensor_type.shape.dim, shapes.get(info.name, ()), strict=False
+        ):
             if isinstance(size, str):
                 dim.dim_param = size
     return model
@@ -26,7 +28,9 @@ class Layer:
         self.pick, self.net, self.shapes = self.random.choice, Net(seed), {}
         y = getattr(self, algorithm)()
         self.model = opened(self.net.model(y, opset=19), self.shapes)
-        names = dict.fromkeys(n for shape in self.shapes.values() for n in shape if isinstance(n, str))
+        names = dict.fromkeys(
+            n for shape in self.shapes.values() for n in shape if isinstance(n, str)
+        )
         self.dim = {
             name: "1..3" if name == "batch" else f"{LOW}..{HIGH}@{self.pick((5, 14, 28, 64))}"
             for name in names
@@ -41,7 +45,9 @@ class Layer:
     def input(self, *shape):
         name = f"x{len(self.shapes)}"
         self.shapes[name] = shape
-        return self.net.input(name, self.net.randn(*(1 if isinstance(n, str) else n for n in shape)))
+        return self.net.input(
+            name, self.net.randn(*(1 if isinstance(n, str) else n for n in shape))
+        )
 
     def image(self, channels):
         height = self.pick(("height", "height", 9))
@@ -64,7 +70,9 @@ class Layer:
 
     def conv(self, kernel, channels, filters, group=1, **choices):
         x, attrs = self.image(channels * group), self.window(kernel, **choices)
-        return self.finished(self.net.conv(x, channels * group, filters * group, kernel, group=group, **attrs))
+        return self.finished(
+            self.net.conv(x, channels * group, filters * group, kernel, group=group, **attrs)
+        )
 
     def kernel(self):
         return self.pick(([3, 3], [3, 3], [5, 5], [2, 2], [1, 7], [3, 1], [4, 3]))
@@ -86,7 +94,9 @@ class Layer:
         return self.conv(self.kernel(), 1, 1, group=self.pick(CHANNELS))
 
     def winograd_f2(self):
-        return self.conv([3, 3], *self.random.sample(CHANNELS[2:], 2), strides=(1, 1, 2), dilations=[1])
+        return self.conv(
+            [3, 3], *self.random.sample(CHANNELS[2:], 2), strides=(1, 1, 2), dilations=[1]
+        )
 
     def winograd_f3(self):
         kernel = self.pick(([3, 3], [1, 7], [4, 4]))
@@ -103,7 +113,11 @@ class Layer:
         return self.finished(self.net.op(kind, x, kernel_shape=kernel, **attrs))
 
     def chain(self):
-        net, (narrow, wide), kernel = self.net, self.random.sample(CHANNELS, 2), [self.pick((3, 5))] * 2
+        net, (narrow, wide), kernel = (
+            self.net,
+            self.random.sample(CHANNELS, 2),
+            [self.pick((3, 5))] * 2,
+        )
         y = net.op("Relu", net.conv(self.image(narrow), narrow, wide, [1, 1]))
         y = net.op("Relu", net.conv(y, wide, wide, kernel, group=wide, **self.window(kernel)))
         if self.pick((0, 1)):
@@ -123,7 +137,9 @@ class Layer:
 
     def dense_blocked(self):
         depth, columns = 8 * self.pick((1, 12, 137)), self.pick((64, 83, 300))
-        y = self.net.op("MatMul", self.input("batch", "rows", depth), self.net.weight(depth, columns))
+        y = self.net.op(
+            "MatMul", self.input("batch", "rows", depth), self.net.weight(depth, columns)
+        )
         return self.net.op("Add", y, self.input("batch", "rows", columns))
 
     def attention(self):

@@ -54,7 +54,12 @@ def test_nothing_assumes_a_size():
     n, h, w = dimensions()
     assert (w > 2, n * w >= w, w != n, (w + 1) // 2 == math.ceil(w / 2)) == (True,) * 4
     assert isinstance(sizes.equal(n, 1), Condition)
-    for assuming in (lambda: bool(n > 1), lambda: range(h), lambda: max(n, w), lambda: float(w / 2)):
+    for assuming in (
+        lambda: bool(n > 1),
+        lambda: range(h),
+        lambda: max(n, w),
+        lambda: float(w / 2),
+    ):
         with pytest.raises(RangeError, match="a list of sizes"):
             assuming()
 

@@ -70,17 +70,25 @@ class Dimension(Atom):
     ) -> None:
         """`symbol` is an identifier for it. `allowed` lists the sizes that the model takes."""
         super().__init__("dimension", (), *span)
-        self.name, self.text, self.index, self.typical = name, symbol, index, typical
+        self.name, self.text, self.index = name, symbol, index
         self.dimensions = (self,)
         if allowed is None and self.high - self.low < MAX_ENUMERATED:
             allowed = np.arange(self.low, self.high + 1)
         self.allowed = allowed
+        self.typical = self.nearest(typical)
         self._atoms: dict[bytes, Atom] = {}
         self.size = _size({(self,): 1})  # which spells the operand of what follows
         self.size = self.canonical(self)
 
     def at(self, sizes: Any) -> Any:
         return sizes[self.index]
+
+    def nearest(self, size: float) -> int:
+        """The next that the model takes. Not zero, for which no schedule can be chosen."""
+        size = min(max(round(size), self.low, 1), self.high)
+        return (
+            size if self.allowed is None else int(self.allowed[np.searchsorted(self.allowed, size)])
+        )
 
     @cached_property
     def pattern(self) -> tuple[int, tuple[int, ...]]:

@@ -14,7 +14,7 @@ horizontal sums, and the keys need no transposing.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,7 +28,7 @@ from packager.kernel.expr import Expr, Index
 from packager.kernel.lanes import any_lane, transpose
 from packager.kernel.maths.floats import bits_of
 from packager.kernel.maths.mathlib import decay
-from packager.kernel.sums import BlockedSums
+from packager.kernel.sums import BlockedSums, block_rounding
 from packager.kernel.vectorize import Emitter
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue, interleave
@@ -130,7 +130,10 @@ class Attention(Template[AttentionSchedule]):
             each = gemm(keys, count, depth) + softmax / target.vector_pipes + output + reading
             total += tasks.count(count) * (each + cost.TASK_CYCLES)
         heads = math.prod(self.heads)
-        return heads * total * cost.imbalance(heads * len(tasks))
+        return heads * total * cost.imbalance(heads * len(tasks), self.threads)
+
+    def rounding(self, schedule: AttentionSchedule) -> Hashable:
+        return block_rounding(schedule, *self.ranged.extents[1:3])
 
     def write(self, k: Kernel, schedule: AttentionSchedule) -> None:
         _AttentionNest(k, self, schedule).write()

@@ -13,7 +13,7 @@ Packing A lets the micro-kernel read it as one stream, whatever its strides.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -105,7 +105,7 @@ class BlockedGemm:
             cut * KR for cut in _even_cuts(trips, [min(max(n, fewest), most) for n in k_blocks])
         ]
 
-    def cycles(self, s: BlockedSchedule) -> float:
+    def cycles(self, s: BlockedSchedule, threads: Mapping[int, float]) -> float:
         target, width = self.target, s.vectors * self.target.lanes
         tiles, k_blocks = math.ceil(self.rows / s.rows), math.ceil(self.depth / s.depth)
         whole, rest = divmod(math.ceil(self.columns / target.lanes), s.vectors)
@@ -141,7 +141,7 @@ class BlockedGemm:
         tasks = blocks * chunks
         # The last tasks may be short, and a core that falls behind holds the others up.
         padded = tasks * s.block * s.groups / (tiles * (whole + rest / s.vectors))
-        return cost.in_tasks(total, tasks) * math.pow(padded, 0.3) * (1 + 0.1 / tasks)
+        return cost.in_tasks(total, tasks, threads) * math.pow(padded, 0.3) * (1 + 0.1 / tasks)
 
     def _unpacked_slowdown(self, s: BlockedSchedule) -> float:
         """The slowdown from reading A's rows in place. Narrow tiles use up lines sooner."""

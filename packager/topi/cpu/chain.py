@@ -16,7 +16,7 @@ the mean of each output row, which starts a squeeze-and-excite. There are two lo
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +28,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import View
+from packager.kernel.sums import block_rounding
 from packager.target import Target
 from packager.topi.common.convolution import CHANNELS
 from packager.topi.cpu import cost
@@ -154,8 +155,7 @@ class Chain(Template[ChainSchedule]):
     def _largest_plane(self) -> int:
         """In pixels, of the first convolution's output."""
         assert self._first is not None
-        stage = (self.workload.ranged or self.workload).stages[self._first[-1]]
-        return sizes.upper(math.prod(stage.outputs[0].shape[2:]))
+        return sizes.upper(math.prod(self.ranged._shape(self._first)[2:]))
 
     def _last_rows(self, vectors: int) -> int:
         last = self.typical._unplaced_links[True].last
@@ -189,7 +189,14 @@ class Chain(Template[ChainSchedule]):
             vectors = schedule.last_vectors
             total += links.last.arithmetic(self._last_rows(vectors), vectors)
         total += (0.3 * (read + written) + reloaded) / target.stream_bytes_per_cycle
-        return cost.in_tasks(total, tasks)
+        return cost.in_tasks(total, tasks, self.threads)
+
+    def rounding(self, schedule: ChainSchedule) -> Hashable:
+        return block_rounding(
+            schedule,
+            *(math.prod(t.view(1).shape[1:]) for t in self._templates if isinstance(t, Direct)),
+            0,
+        )
 
     def write(self, k: Kernel, schedule: ChainSchedule) -> None:
         image, width = self._unplaced_links[True].window.image, schedule.vectors * k.lanes

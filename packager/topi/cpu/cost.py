@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from packager.target import Target
 from packager.topi.cpu.gemm import FLOAT_BYTES
 
 _FMA_LATENCY = 4
 _OVERLAPPING_ROWS, _LATE_ROW_CYCLES = 6, 0.16
-# A bundle learns its thread count when it is opened, so defaults are judged on several.
-_THREAD_WEIGHTS = {1: 0.4, 2: 0.35, 4: 0.15, 8: 0.1}
 TASK_CYCLES = 60  # to claim and enter a task
 _STRAGGLING = 0.5  # of a task: threads never start together or run equally fast
 
@@ -57,14 +55,14 @@ def rows_collide(target: Target, rows: int, stride: int) -> bool:
     return rows / sets > target.l1_bytes // page - 4
 
 
-def in_tasks(work: float, tasks: int) -> float:
+def in_tasks(work: float, tasks: int, threads: Mapping[int, float]) -> float:
     """For work that is cut into equal tasks."""
-    return (work + tasks * TASK_CYCLES) * imbalance(tasks)
+    return (work + tasks * TASK_CYCLES) * imbalance(tasks, threads)
 
 
-def imbalance(tasks: int) -> float:
-    """How much longer than a perfect split equal tasks take, over usual thread counts."""
+def imbalance(tasks: int, threads: Mapping[int, float]) -> float:
+    """How much longer than a perfect split equal tasks take, over weighted thread counts."""
     return sum(
-        weight * (math.ceil(tasks / threads) * threads + _STRAGGLING * (threads > 1)) / tasks
-        for threads, weight in _THREAD_WEIGHTS.items()
+        weight * (math.ceil(tasks / count) * count + _STRAGGLING * (count > 1)) / tasks
+        for count, weight in threads.items()
     )

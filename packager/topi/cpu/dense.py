@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -117,7 +117,10 @@ class BlockedDense(Dense):
         return self._blocked.space()
 
     def cycles(self, schedule: Any) -> float:
-        return self._blocked.cycles(schedule)
+        return self._blocked.cycles(schedule, self.threads)
+
+    def rounding(self, schedule: Any) -> Hashable:
+        return int(schedule.depth)
 
     def write(self, k: Kernel, schedule: Any) -> None:
         m, panels = self._matrices, self.panels(k)

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -26,7 +26,7 @@ from packager.ir import sizes
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
-from packager.kernel.sums import serial_terms
+from packager.kernel.sums import block_rounding, serial_terms
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import (
@@ -205,7 +205,11 @@ class GemmTemplate(Template[GemmSchedule]):
         cold = all_weights / target.stream_bytes_per_cycle
         stalled = 0 if by_columns else _EXPOSED_WAIT * max(0, cold - arithmetic / blocks.count)
         total = g.matrices * (cost.overlapped(arithmetic, memory) + stalled)
-        return cost.in_tasks(total, tasks)
+        return cost.in_tasks(total, tasks, self.threads)
+
+    def rounding(self, schedule: GemmSchedule) -> Hashable:
+        depth = self.ranged.gemm.depth
+        return schedule.order == SLICED, block_rounding((schedule.rows, schedule.vectors), depth)
 
     def write(self, k: Kernel, schedule: GemmSchedule) -> None:
         g = self.gemm

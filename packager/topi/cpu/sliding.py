@@ -146,7 +146,7 @@ class SlidingTemplate(Template[SlidingSchedule]):
         lines = math.prod(self.image.source.shape) * FLOAT_BYTES / self.target.cache_line
         crowding = _CROWDED_LINE_CYCLES * lines * max(0, schedule.columns - _WIDEST_EASY_TILE)
         work = self.arithmetic(schedule.columns) + crowding
-        return cost.in_tasks(work, tasks)
+        return cost.in_tasks(work, tasks, self.threads)
 
     def write(self, k: Kernel, schedule: SlidingSchedule) -> None:
         image, epilogue = self.image, self.epilogue(k)

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import ClassVar
@@ -27,6 +27,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
+from packager.kernel.sums import block_rounding
 from packager.topi.common.convolution import CHANNELS, conv_flops
 from packager.topi.common.cook_toom import is_accurate, weighted_planes
 from packager.topi.common.winograd_weights import added_bytes, pack_with_scales
@@ -155,7 +156,10 @@ class Winograd(Template[WinogradSchedule]):
         image = self.image.outputs * (depth + self._filters) * FLOAT_BYTES
         traffic = (0.3 * image + spilled) / target.stream_bytes_per_cycle
         work = first + (blocks - 1) * later + input_transform + output_transform + traffic
-        return cost.in_tasks(work, blocks * parts)
+        return cost.in_tasks(work, blocks * parts, self.threads)
+
+    def rounding(self, schedule: WinogradSchedule) -> Hashable:
+        return block_rounding((schedule.rows, schedule.vectors), self.image.channels)
 
     def write(self, k: Kernel, schedule: WinogradSchedule) -> None:
         total = math.prod(self._tiles.grid)
