@@ -30,6 +30,26 @@ It builds and runs each ONNX node test that has static shapes and supported type
 and axis inputs as constants. A near miss fails the test's own tolerance, but is
 within 1e-5 of the largest output.
 """
+_RANGES = """\
+## Ranged dimensions
+
+An operator takes a range along any axis, and in any input that is arithmetic on sizes. What it
+needs of a size (a `k` that fits, a multiple of a block) narrows the range, or is checked before
+each run. `python -m conformance --ranged` runs the cases with a range around each extent.
+
+These must be fixed, and the build says so:
+
+- the trips of a Loop or Scan (so the time axis of LinearAttention), and a sequence's length
+- the length of a DFT, its axis of real and imaginary parts, and the frames' length in an STFT
+- a convolution's kernel, and Col2Im's block
+- the last axis of the indices of GatherND and ScatterND
+- an axis number, and the length of a shape or of another list
+- an axis that Resize scales, or the length of a Range of floats, where float32 rounds the result
+  otherwise than exact arithmetic at some size of the range
+
+A ranged axis never broadcasts, even in a run where it is 1. Squeeze without `axes` takes it only
+where it is not 1.
+"""
 _FORMS = """\
 A *kernel* is defined in `packager/topi/operators/`. A *function* is inlined from its ONNX body.
 *Build time* means that the importer lowers it to constants or other operators.
@@ -59,6 +79,7 @@ def format_table(results: _Results, opt_level: int) -> str:
     parts = [
         _INTRODUCTION.format(level=opt_level, version=onnx.__version__),
         _markdown(["types", "cases", *(verdict.lower() for verdict in Verdict)], totals),
+        _RANGES,
         "## By operator\n",
         _FORMS,
         _markdown(["operator", "form", "cases that pass"], _operator_rows(results)),

@@ -27,6 +27,14 @@ def test_a_share_of_the_cases(one_in, residue, level):
     assert sum(o.verdict is Verdict.PASS for _, o in results) >= 0.9 * len(results)
 
 
+def test_a_share_of_the_cases_with_ranged_dimensions():
+    cases = [case for case in share(160, 2) if "_expanded" not in case.name]
+    results = list(run_cases(cases, 3, jobs=1, batch=32, ranged=True))
+    faults = {c.name: o.detail for c, o in results if o.verdict in (Verdict.WRONG, Verdict.CRASH)}
+    assert not faults
+    assert sum(o.verdict is Verdict.PASS and o.is_ranged for _, o in results) >= 0.7 * len(results)
+
+
 @pytest.mark.parametrize("name", ["test_constant", "test_reshape_allowzero_reordered", "test_size"])
 def test_cases_that_need_no_input_or_no_kernel_pass_alone(name):
     assert run_case(named(name), 3).verdict is Verdict.PASS
