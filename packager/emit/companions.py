@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from packager.emit.output_formats import OutputFormats, companion_files
 from packager.ir.dtype import DType
+from packager.ir.sizes import is_ranged
 from packager.plan.plan import Plan, Port
 from packager.runtime.manifest import PARAMS_FILE
 from packager.support.resources import MARK, TEMPLATES, fill_template
@@ -31,7 +32,7 @@ def render_companions(plan: Plan, formats: OutputFormats, bundle_id: str) -> dic
     texts = [
         fill(
             "model.hpp.in",
-            common=(TEMPLATES / "common.hpp").read_text(encoding="utf-8"),
+            **_class_parts(plan),
             inputs=_element_types(plan.variants[0].inputs),
             outputs=_element_types(plan.variants[0].outputs),
             input_dtypes=_dtypes(plan.variants[0].inputs),
@@ -45,6 +46,25 @@ def render_companions(plan: Plan, formats: OutputFormats, bundle_id: str) -> dic
         fill("static_alias.ld.in"),
     ]
     return dict(zip(companion_files(name, static=formats.static), texts, strict=False))
+
+
+def _class_parts(plan: Plan) -> dict[str, str]:
+    """A fixed model's header calls nothing that the library of an older release lacks."""
+    common = (TEMPLATES / "common.hpp").read_text(encoding="utf-8")
+    if not any(variant.dimensions for variant in plan.variants):
+        return {"common": common, "base": "Model", "ranged_api": ""}
+    varies = (
+        any(is_ranged(port.shape) or port.shape != ports[0].shape for port in ports)
+        for ports in zip(*(each.inputs for each in plan.signatures), strict=True)
+    )
+    api = fill_template(
+        "ranged_api.hpp.in",
+        name=plan.name,
+        varies=", ".join(str(each).lower() for each in varies),
+        most_axes=str(max((len(port.shape) for port in plan.variants[0].outputs), default=0)),
+    )
+    ranged = (TEMPLATES / "ranged.hpp").read_text(encoding="utf-8")
+    return {"common": common + ranged, "base": "RangedModel", "ranged_api": api}
 
 
 def _dtypes(ports: Sequence[Port]) -> str:

@@ -16,6 +16,10 @@ int main(void) {
         packager_tensor input = {NULL, in->dtype, in->ndim, in->shape, 0};
         if (rows_outputs_for(&input, 1, &out)) return 2;
         packager_tensor output = {y, out->dtype, out->ndim, out->shape, 0};
+        int64_t shape[rows_OUTPUT_0_NDIM];
+        if (rows_output_shape(&input, 1, 0, shape) || shape[0] != out->shape[0] ||
+            rows_dimensions(count, NULL))
+            return 9;
         input.data = x;
         if (rows_run(model, &input, 1, &output, 1)) return 3;
         printf("%dx%d gives %dx%d, ending in %g\n", (int)in->shape[0], (int)in->shape[1],
