@@ -121,7 +121,7 @@ def _files(page):
             "decoding.onnx": _decoding(),
             "decoder_model_merged.onnx": _merged_decoder(),
         },
-        "docs/python.md": {"digits.onnx": digits},
+        "docs/python.md": {"digits.onnx": digits, "model.onnx": convolution("batch")},
         "docs/tuning.md": {"model.onnx": product()},
         "examples/image_classification/README.md": {
             "resnet18.onnx": _classifier(),
