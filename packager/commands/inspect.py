@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-import shlex
+from argparse import ArgumentTypeError
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from packager.commands.console import options
+import click
+
+from packager.commands.console import flags, options
 from packager.commands.console.labels import shape_label, variant_label
 from packager.commands.console.options import PATH, flag, path_argument, switch
 from packager.commands.console.parser import command
@@ -33,6 +35,7 @@ from packager.runtime.manifest import (
 )
 
 _MOST_CHARACTERS = 100  # of metadata, which may list thousands of classes; --json has it whole
+_FOR_MODELS = ("input_shapes", "const", "input_names", "output_names")
 _FLAGS = {
     "Output": [
         switch("--tensors", "List the tensors at which a model can be cut."),
@@ -44,7 +47,8 @@ _FLAGS = {
         ),
         options.JSON,
     ],
-    "Timing a bundle for --html": [options.INPUTS, options.CHOOSE_SHAPE, options.THREADS],
+    **options.SHAPES,
+    "Timing a bundle for --html, at the sizes of --dim": [options.INPUTS, options.THREADS],
     **options.REMOTE,
 }
 
@@ -56,12 +60,19 @@ def main(path: Path, as_json: bool, html: Path | None, tensors: bool, **timing: 
     from packager.support.files import Use, bundle_files, refuse_overwriting
     from packager.tune.log_file import looks_like_log
 
+    is_model = not (path.is_dir() or looks_like_log(path))
+    shaping = {name: timing.pop(name) for name in _FOR_MODELS}
+    dim = timing.pop("dim") if is_model else {}
     if any(timing.values()) and not (html and path.is_dir()):
         given = next(name for name, value in timing.items() if value)
         raise PackagerError(f"--{given} is for the times on a bundle's --html page\n  leave it out")
     refuse_if_foreign(path)
-    if tensors and (path.is_dir() or looks_like_log(path)):
-        raise PackagerError(f"--tensors is for a model, and {path} is none\n  give the .onnx file")
+    for name, value in () if is_model else {"tensors": tensors, **shaping}.items():
+        if value:
+            raise PackagerError(
+                f"--{name.replace('_', '-')} is for a model, and {path} is none\n"
+                "  give the .onnx file"
+            )
     if html:
         read = bundle_files(path) if path.is_dir() else [Use(path, "the file to inspect")]
         read.append(Use(timing["inputs"], "the file of --inputs"))
@@ -71,12 +82,13 @@ def main(path: Path, as_json: bool, html: Path | None, tensors: bool, **timing: 
         if html:
             from packager.commands.reports.bundle_page import TimingFlags, write_bundle_page
 
+            timing["dim"] = _without_ranges(timing["dim"])
             write_bundle_page(html, path, manifest, _facts(manifest), TimingFlags(**timing))
         if as_json:
             print(json.dumps(manifest, indent=2))
         else:
             _inspect_bundle(manifest)
-    elif looks_like_log(path):
+    elif not is_model:
         from packager.commands.reports.log_summary import inspect_log  # which loads the compiler
 
         inspect_log(path, as_json, html)
@@ -86,7 +98,14 @@ def main(path: Path, as_json: bool, html: Path | None, tensors: bool, **timing: 
             "  build the model, and inspect the folder"
         )
     else:
-        _inspect_model(path, as_json, tensors)
+        _inspect_model(path, as_json, tensors, dim, shaping)
+
+
+def _without_ranges(dim: Mapping[str, tuple[int, ...] | str]) -> flags.Sizes:
+    try:
+        return {name: flags.without_range(name, sizes) for name, sizes in dim.items()}
+    except ArgumentTypeError as error:
+        raise click.BadParameter(str(error), param_hint="'--dim'") from None
 
 
 def _facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -150,23 +169,21 @@ def _print_kernels(nodes: Sequence[Mapping[str, Any]], level: str) -> None:
     _section(plural(len(kernels), "kernel") + level, kernels)
 
 
-def _inspect_model(path: Path, as_json: bool, lists_tensors: bool) -> None:
-    from packager.import_.survey import survey_model  # a bundle is inspected without onnx
+def _inspect_model(
+    path: Path, as_json: bool, lists_tensors: bool, dim: Any, shaping: Mapping[str, Any]
+) -> None:
+    from packager.import_.inputs import Bindings  # a bundle is inspected without onnx
+    from packager.import_.survey import survey_model
 
-    survey = survey_model(path, tensors=lists_tensors)
+    survey = survey_model(path, Bindings(**shaping), dim, tensors=lists_tensors)
     if as_json:
         print_json(asdict(survey))
         return
     print(f"opset {survey.opset}")
     for title, tensors in (("inputs", survey.inputs), ("outputs", survey.outputs)):
         _section(title, [(t.name, t.dtype, _declared_shape(t.shape)) for t in tensors])
-    named = [(name, f"fix with --dim {shlex.quote(name)}=N") for name in survey.open_dimensions]
-    unnamed = [
-        (f"in {t.name}", "fix with --input-shapes")
-        for t in survey.inputs
-        if t.shape is None or "?" in t.shape
-    ]
-    _section("open dimensions", named + unnamed)
+    if survey.flags:
+        print(f"\nopen dimensions\n  fix with {escape(survey.flags)}")
     by_count = sorted(survey.operators.items(), key=lambda item: (-item[1], item[0]))
     _section("operators", [(operator, str(count)) for operator, count in by_count])
     inner = survey.tensors or ()

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 
-from packager.errors import PackagerError
+from packager.errors import PackagerError, escape
 from packager.import_.bodies import graph_body
 from packager.import_.builder import GraphBuilder
 from packager.import_.cuts import check_tensor_names, cut_at_inputs
 from packager.import_.divergences import divergences
 from packager.import_.inputs import Bindings, bind_inputs
 from packager.import_.model_file import check_model
+from packager.import_.open_axes import OpenAxes
 from packager.import_.ranges import Ranges
-from packager.import_.refusals import Cause, Refused, causes, refusal_text
+from packager.import_.refusals import Cause, OpenShape, Refused, causes, refusal_text
 from packager.import_.source import Source
+from packager.import_.suggestions import Importer, suggest_sizes
 from packager.import_.walker import Slot, Walker
 from packager.ir import sizes
 from packager.ir.graph import Graph, Value
@@ -39,12 +41,32 @@ def import_model(source: Source, bindings: Bindings) -> tuple[Graph, list[Value]
     """The graph, and the inputs that `--const` fixed."""
     attempt = attempt_import(source.take(), source.path, bindings)
     if attempt.causes:
-        raise PackagerError(refusal_text(attempt.causes))
+        found = attempt.causes
+        del attempt  # with its weights
+        raise PackagerError(
+            refusal_text([_with_flags(each, found, source, bindings) for each in found])
+        )
     for warning in (*attempt.notes, *divergences(attempt.graph)):
         if warning not in source.warnings:
             source.warnings.add(warning)
             logger.warning("%s", warning)
     return attempt.graph, attempt.fixed
+
+
+def _with_flags(cause: Cause, found: Sequence[Cause], source: Source, bindings: Bindings) -> Cause:
+    if not isinstance(cause, OpenShape):
+        return cause
+    importer = importer_of(source.take(), source.path)
+    flags = suggest_sizes(OpenAxes(cause.shapes, bindings), importer, found).flags
+    return replace(cause, message=f"{cause.message}\n  fix it with {escape(flags)}")
+
+
+def importer_of(model: onnx.ModelProto, path: Path | None) -> Importer:
+    def importer(bindings: Bindings) -> tuple[Graph, Sequence[Cause]]:
+        attempt = attempt_import(model, path, bindings)
+        return attempt.graph, attempt.causes
+
+    return importer
 
 
 def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings) -> Attempt:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import shlex
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,13 +15,14 @@ from numpy.typing import ArrayLike
 
 from packager.errors import PackagerError, escape, quote
 from packager.import_.bodies import weights_of
-from packager.import_.ranges import Ranges, parse_range, size_from_text
+from packager.import_.range_text import parse_range
+from packager.import_.ranges import Ranges, size_from_text
 from packager.import_.refusals import OpenShape, Refused, listed
 from packager.import_.tensors import check_size, element_type
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType, Value
 from packager.ir.limits import PORT, SHAPES, TABLE
-from packager.ir.sizes import demand, is_ranged
+from packager.ir.sizes import demand, is_ranged, lower, upper
 
 Shape: TypeAlias = tuple[int | str, ...]
 UNNAMED = "?"
@@ -178,7 +178,8 @@ def _shapes(
     shapes = {name: _filled(shape, dim) for name, shape in declared.items()}
     given: dict[str, tuple[int, ...]] = {}
     for name in filter(bindings.input_shapes.__contains__, declared):
-        sizes: Shape = _given_shape(name, bindings.input_shapes[name], shapes[name])
+        has_range = [isinstance(bindings.dim.get(str(d)), str) for d in declared[name] or ()]
+        sizes: Shape = _given_shape(name, bindings.input_shapes[name], shapes[name], has_range)
         axes = shapes[name] or [UNNAMED] * len(sizes)
         given[name] = tuple(
             resolved(
@@ -227,12 +228,18 @@ def _fits(sizes: Sequence[int | str], shape: Shape | None) -> bool:
     )
 
 
-def _given_shape(name: str, sizes: Sequence[int | str], shape: Shape | None) -> Shape:
+def _given_shape(
+    name: str, sizes: Sequence[int | str], shape: Shape | None, has_range: Sequence[bool]
+) -> Shape:
+    """`has_range` tells the axes to which --dim gave one. A shape may repeat that."""
     is_list = isinstance(sizes, Collection) and not isinstance(sizes, str)
     if not is_list or not all(is_size(size) or isinstance(size, str) for size in sizes):
         raise PackagerError(
             f"--input-shapes gives {name!r} the shape {sizes!r}\n  give a list of whole numbers"
         )
+    if shape and len(sizes) == len(shape):
+        axes = zip(sizes, shape, has_range, strict=True)
+        sizes = [d if (has or is_ranged(d)) and _covers(name, s, d) else s for s, d, has in axes]
     if not _fits(sizes, shape):
         fix = "only open dimensions can be chosen: for others, export the model again"
         for seen, taken, order in (("NHWC", "NCHW", (0, 3, 1, 2)), ("NCHW", "NHWC", (0, 2, 3, 1))):
@@ -243,7 +250,14 @@ def _given_shape(name: str, sizes: Sequence[int | str], shape: Shape | None) -> 
             f"--input-shapes gives {name!r} the shape {_text(sizes)}, "
             f"but it is {_text(shape or ())}\n  {fix}"
         )
-    return tuple(size if isinstance(size, str) else int(size) for size in sizes)
+    return tuple(int(size) if is_size(size) else size for size in sizes)
+
+
+def _covers(name: str, given: int | str, size: int | str) -> bool:
+    if not isinstance(given, str) or isinstance(size, str):
+        return False
+    span = parse_range(given, f"--input-shapes gives {name!r}")
+    return span.low <= lower(size) and upper(size) <= span.high
 
 
 def _array(name: str, value: ArrayLike) -> np.ndarray:
@@ -285,21 +299,14 @@ def _constant(name: str, type_: TensorType, bindings: Bindings) -> np.ndarray:
 
 
 def _open_shapes(shapes: Mapping[str, Shape | None]) -> OpenShape:
-    """Names the inputs that are left open, and the flags that would fix them all."""
-    lines, by_shape = [], []
-    named: list[str] = []
+    """Names each input that adds to what is left open."""
+    lines = []
+    named: set[str] = set()
     for name, shape in shapes.items():
         own = dimension_names([shape])
         if shape is None:
             lines.append(f"input {quote(name)} has no declared shape")
-            by_shape.append(f"{name}:[...]")
-        elif UNNAMED in shape or not set(own) <= set(named):
+        elif UNNAMED in shape or not named.issuperset(own):
             lines.append(f"input {quote(name)} has a dimension that is not fixed: {_text(shape)}")
-            if UNNAMED in shape:
-                example = ",".join("1" if isinstance(d, str) else str(d) for d in shape)
-                by_shape.append(f"{name}:[{example}]")
-            else:
-                named += own
-    flags = [f"--dim {shlex.quote(f'{d}=1')}" for d in dict.fromkeys(named)]
-    flags += [f"--input-shapes {shlex.quote(' '.join(by_shape))}"] if by_shape else []
-    return OpenShape("\n  ".join([*lines, f"fix it with {escape(' '.join(flags))}"]))
+            named.update(() if UNNAMED in shape else own)
+    return OpenShape("\n  ".join(lines), shapes)

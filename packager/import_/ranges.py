@@ -9,47 +9,20 @@ from __future__ import annotations
 
 import bisect
 import keyword
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from packager.errors import PackagerError, quote
+from packager.import_.range_text import Range
 from packager.ir import sizes
 from packager.ir.limits import DIMENSIONS
 from packager.ir.sizes import Condition, Dim, Dimension, Requirement
 from packager.runtime.expressions import parse_size
 
-_RANGE = re.compile(r"\s*([0-9]{1,18})\s*\.\.\s*([0-9]{1,18})\s*(?:@\s*([0-9]{1,18})\s*)?")
 _MAX_SEARCHED = 1 << 20  # combinations of sizes
 _FUNCTIONS = {"min": sizes.minimum, "max": sizes.maximum}
-
-
-@dataclass(frozen=True)
-class Range:
-    low: int
-    high: int
-    typical: int
-
-    def __str__(self) -> str:
-        return f"{self.low}..{self.high}"
-
-
-def parse_range(text: str, subject: str) -> Range:
-    """`LOW..HIGH` or `LOW..HIGH@TYPICAL`. `subject` says where it was given."""
-    if not (found := _RANGE.fullmatch(text)):
-        raise PackagerError(
-            f"{subject} the size {text!r}\n  give a whole number, or a range such as 1..512@64"
-        )
-    low, high = int(found[1]), int(found[2])
-    typical = int(found[3]) if found[3] else low + (high - low + 1) // 4
-    if not low <= typical <= high:
-        raise PackagerError(
-            f"{subject} the range {text.strip()}, which is out of order\n"
-            "  write LOW..HIGH or LOW..HIGH@TYPICAL, with TYPICAL between the two"
-        )
-    return Range(low, high, typical)
 
 
 def size_from_text(text: str, symbols: Mapping[str, int]) -> int | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias, final
 
 from packager.errors import escape
+from packager.ir.sizes import Dimension
 
 _MAX_NAMES = 8
 _MAX_MESSAGES = 12
@@ -36,12 +37,21 @@ class Unsupported:
 
 @dataclass(frozen=True)
 class OpenShape:
-    """An input whose shape a flag has yet to fix."""
+    """Inputs whose shapes a flag has yet to decide."""
 
     message: str
+    shapes: Mapping[str, tuple[int | str, ...] | None] = field(compare=False)  # of all inputs
 
 
-Cause: TypeAlias = Unsupported | OpenShape | str
+@dataclass(frozen=True)
+class NeedsFixedSize:
+    """A node that cannot take these dimensions' ranges."""
+
+    message: str
+    dimensions: Sequence[Dimension] = field(compare=False)
+
+
+Cause: TypeAlias = Unsupported | OpenShape | NeedsFixedSize | str
 
 
 @final
@@ -80,7 +90,7 @@ def describe(found: Sequence[Cause]) -> list[str]:
     """One message for all unsupported operators, then one for each other cause."""
     unsupported = [cause for cause in found if isinstance(cause, Unsupported)]
     others = [
-        cause.message if isinstance(cause, OpenShape) else cause
+        cause if isinstance(cause, str) else cause.message
         for cause in found
         if not isinstance(cause, Unsupported)
     ]

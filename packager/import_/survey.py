@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 
 from packager.errors import PackagerError
 from packager.import_.cuts import inferred_types
-from packager.import_.importer import attempt_import
+from packager.import_.importer import importer_of
 from packager.import_.inputs import (
     UNNAMED,
     Bindings,
     Shape,
     declared_shape,
     dimension_names,
+    each_combination,
     fed_inputs,
 )
 from packager.import_.model_file import domain_of, opsets_of, read_model
+from packager.import_.open_axes import OpenAxes, Span
 from packager.import_.refusals import Cause, OpenShape, describe
+from packager.import_.suggestions import Importer, suggest_sizes
 from packager.import_.tensors import type_name
 
 _TRIAL_SIZES = (64, 96)
@@ -46,7 +49,8 @@ class Survey:
     opset: int
     inputs: tuple[DeclaredTensor, ...]
     outputs: tuple[DeclaredTensor, ...]
-    open_dimensions: tuple[str, ...]  # those with a name, which --dim fixes
+    open_dimensions: tuple[str, ...]  # those with a name, for --dim
+    flags: str | None  # that would give a size or a range to all that are left open
     operators: Mapping[str, int]  # in subgraphs and functions too
     refusals: tuple[str, ...]  # all but for open dimensions
     tensors: tuple[InnerTensor, ...] | None  # of the main graph, if they were asked for
@@ -69,30 +73,28 @@ def _operator(node: onnx.NodeProto) -> str:
     return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
 
 
-def _refusals(model: onnx.ModelProto, path: Path) -> list[str]:
-    try:
-        found = attempt_import(model, path, Bindings()).causes
-    except PackagerError as error:
-        return [str(error)]
-    if any(isinstance(cause, OpenShape) for cause in found):
-        # Without shapes, only the names of operators were judged. A refusal that comes word for
-        # word with two different sizes is one that no choice of sizes avoids.
-        first, second = _TRIAL_SIZES
-        if suspects := [cause for cause in _trial(model, path, first) if cause not in found]:
-            again = _trial(model, path, second)
+def _refusals(importer: Importer, bindings: Bindings) -> tuple[list[str], str | None]:
+    """And the flags for what is left open."""
+    found = _causes(importer, bindings)
+    if (open_ := next((each for each in found if isinstance(each, OpenShape)), None)) is None:
+        return describe(found), None
+    axes = OpenAxes(open_.shapes, bindings)
+    suggestion = suggest_sizes(axes, importer, found)
+    # Without shapes, only the names of operators were judged.
+    if suggestion.causes is not None:
+        found += [cause for cause in suggestion.causes if cause not in found]
+    else:
+        # A refusal that comes word for word with two sizes is one that no choice of sizes avoids.
+        first, second = (axes.bind(dict.fromkeys(axes.axes, Span(n, n))) for n in _TRIAL_SIZES)
+        if suspects := [cause for cause in _causes(importer, first) if cause not in found]:
+            again = _causes(importer, second)
             found += [cause for cause in suspects if cause in again]
-    return describe([cause for cause in found if not isinstance(cause, OpenShape)])
+    return describe([each for each in found if not isinstance(each, OpenShape)]), suggestion.flags
 
 
-def _trial(model: onnx.ModelProto, path: Path, size: int) -> list[Cause]:
-    """What is refused if every open dimension has this size."""
-    shapes = {
-        info.name: [size if isinstance(extent, str) else extent for extent in shape]
-        for info in fed_inputs(model.graph)
-        if (shape := declared_shape(info)) is not None
-    }
+def _causes(importer: Importer, bindings: Bindings) -> list[Cause]:
     try:
-        return attempt_import(model, path, Bindings(input_shapes=shapes)).causes
+        return list(importer(bindings)[1])
     except PackagerError as error:
         return [str(error)]
 
@@ -108,18 +110,27 @@ def _inner_tensors(model: onnx.ModelProto) -> Iterator[InnerTensor]:
 
 
 def survey_model(
-    path: str | os.PathLike[str], *, refusals: bool = True, tensors: bool = False
+    path: str | os.PathLike[str],
+    bindings: Bindings | None = None,
+    dim: Mapping[str, int | str | Sequence[int]] | None = None,
+    *,
+    refusals: bool = True,
+    tensors: bool = False,
 ) -> Survey:
-    """Finding the `refusals` takes an import, which reads the weights."""
+    """Finding the `refusals` and `flags` takes imports, which read the weights."""
     model = read_model(path)
     inputs = tuple(map(_declared, fed_inputs(model.graph)))
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    importer, given = importer_of(model, Path(path)), bindings or Bindings()
+    combinations = each_combination(dim or {}) if refusals else ()
+    verdicts = [_refusals(importer, replace(given, dim=each)) for each in combinations]
     return Survey(
         opset=opsets_of(model.opset_import).get("", 0),
         inputs=inputs,
         outputs=tuple(map(_declared, model.graph.output)),
         open_dimensions=tuple(dimension_names([tensor.shape for tensor in inputs])),
+        flags=verdicts[0][1] if verdicts else None,
         operators=dict(Counter(map(_operator, nested_nodes(nodes)))),
-        refusals=tuple(_refusals(model, Path(path)) if refusals else ()),
+        refusals=tuple(dict.fromkeys(text for texts, _ in verdicts for text in texts)),
         tensors=tuple(_inner_tensors(model)) if tensors else None,
     )

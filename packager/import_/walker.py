@@ -19,7 +19,7 @@ from packager.import_.builder import GraphBuilder
 from packager.import_.call import HANDLERS, Item, OperatorCall
 from packager.import_.definitions import add_defined, plain
 from packager.import_.model_file import domain_of, opsets_of
-from packager.import_.refusals import BlockedError, Refused, Unsupported
+from packager.import_.refusals import BlockedError, NeedsFixedSize, Refused, Unsupported
 from packager.import_.schemas import (
     check_node,
     default_attributes,
@@ -161,7 +161,10 @@ class Walker:
             raise
         except LimitError as error:
             raise _StopError(f"{label}: {error}") from None
-        except (OperatorError, RangeError) as error:
+        except RangeError as error:
+            cause = NeedsFixedSize(f"{label}: {error}", error.dimensions)
+            return Refused(cause, _refused_among(inputs))
+        except OperatorError as error:
             message = f"{label}: {error}"
         except PackagerError as error:
             message = str(error)

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 from packager.errors import escape, escape_message
@@ -23,3 +24,13 @@ def _make_plain(record: logging.LogRecord) -> bool:
 
 logger = logging.getLogger("packager")
 logger.addFilter(_make_plain)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For work whose warnings the user has had, or did not ask for."""
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

@@ -178,5 +178,6 @@ def test_several_causes_each_have_their_own_line():
     inputs = "float[a] x, float[b] z, string[1] s"
     model = parse(f"m ({inputs}) => (float[a] y, string[1] s) {{ y = Add(x, z) }}")
     first, second, fix, other, *_ = refusal(model).split("\n  ")
-    assert ('"x"' in first, '"z"' in second, fix) == (True, True, "fix it with --dim a=1 --dim b=1")
+    assert ('"x"' in first, '"z"' in second) == (True, True)
+    assert fix == "fix it with --dim a=1..512 --dim b=1..512"
     assert other.startswith("also: input 's'")

@@ -234,7 +234,7 @@ def test_open_dimensions_come_with_the_flags_that_fix_them_all():
         '  input "m" has a dimension that is not fixed: [b, t]',
         '  input "u" has a dimension that is not fixed: [?, 3]',
         '  input "r" has no declared shape',
-        "  fix it with --dim b=1 --dim t=1 --input-shapes 'u:[1,3] r:[...]'",
+        "  fix it with --dim b=1..8 --dim t=1..512 --input-shapes 'u:[1..8,3] r:[...]'",
     ]
 
 

@@ -12,16 +12,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from packager.errors import escape, quote
+from packager.errors import PackagerError, escape, quote
+from packager.import_.range_text import parse_range
 
-Sizes: TypeAlias = Mapping[str, Sequence[int]]  # of --dim
+Sizes: TypeAlias = Mapping[str, Sequence[int]]  # of --dim, where it picks what a bundle runs
 
 _UNNAMED = ""  # the key of a shape that came without its input's name
 _MAX_RANK = 64  # numpy's
 
 _SIZE_SEPARATOR = r"\s*[,xX×]\s*|\s+"
 _SCALAR = "scalar"  # as trtexec has it
-_SHAPE = rf"\[[^\]]*\]|\([^)]*\)|[0-9]+(?:(?:{_SIZE_SEPARATOR})[0-9]+)*|{_SCALAR}"
+_SIZE = r"[0-9]+(?:\.\.[0-9]+(?:@[0-9]+)?)?"  # or a range
+_SHAPE = rf"\[[^\]]*\]|\([^)]*\)|{_SIZE}(?:(?:{_SIZE_SEPARATOR}){_SIZE})*|{_SCALAR}"
 _QUOTED = "'[^']+'|\"[^\"]+\""
 # A name may hold any character. Unless it is in quotes, it ends as soon as the rest can follow.
 _NAME = rf"({_QUOTED}|.*?\S)\s*"
@@ -32,7 +34,7 @@ _LITERAL = r"""'(?:[^'\\]|\\.)+'|"(?:[^"\\]|\\.)+\""""
 _DICT_ITEM = re.compile(
     rf"({_LITERAL}|.*?\S)\s*[:=]\s*(?:torch\.Size\()?({_SHAPE})(?:(?<=\])\))?{_END}", re.DOTALL
 )
-_NAMED_SIZES = re.compile(rf"{_NAME}=\s*([0-9]+(?:\s*,\s*[0-9]+)*){_END}", re.DOTALL)
+_NAMED_SIZES = re.compile(rf"{_NAME}=\s*({_SIZE}(?:\s*,\s*{_SIZE})*){_END}", re.DOTALL)
 _LISTED_NAME = re.compile(rf"({_QUOTED})\s*(?=,|\Z)|([^,\s][^,]*)")
 
 
@@ -70,7 +72,7 @@ def names(text: str) -> list[str]:
     return found
 
 
-def input_shapes(text: str) -> list[tuple[str, tuple[int, ...]]]:
+def input_shapes(text: str) -> list[tuple[str, tuple[int | str, ...]]]:
     """Parse `x:[1,3,224,224] mask:1x128`, the same as a dict in braces, or a shape alone."""
     text = text.strip()
     if re.fullmatch(_SHAPE, text):
@@ -87,12 +89,53 @@ def input_shapes(text: str) -> list[tuple[str, tuple[int, ...]]]:
     return [(name, _shape(shape)) for name, shape in entries]
 
 
-def dimension(text: str) -> list[tuple[str, tuple[int, ...]]]:
-    """Parse `batch=1`, `batch=1,4,8` or `batch=1 tokens=128`."""
+def dimension(text: str) -> list[tuple[str, tuple[int, ...] | str]]:
+    """Parse `batch=1`, `batch=1,4,8`, `tokens=1..512@64` or `batch=1 tokens=128`."""
     entries, rest = _entries(_NAMED_SIZES, text, _unquoted)
     if rest or not entries:
         entries = [_assignment(text, example="batch=1")]  # which says what is wrong, if anything
-    return [(name, tuple(map(whole_number, sizes.split(",")))) for name, sizes in entries]
+    return [(name, _sizes(name, sizes)) for name, sizes in entries]
+
+
+def chosen_sizes(text: str) -> list[tuple[str, tuple[int, ...]]]:
+    """As `dimension`, for a bundle that is built."""
+    return [(name, without_range(name, sizes)) for name, sizes in dimension(text)]
+
+
+def without_range(name: str, sizes: tuple[int, ...] | str) -> tuple[int, ...]:
+    if isinstance(sizes, str):
+        raise ArgumentTypeError(
+            f"{quote(name)} has the range {sizes}, which is for building a model\n"
+            "  a bundle runs at one size: give that, or a list of sizes"
+        )
+    return sizes
+
+
+def _sizes(name: str, text: str) -> tuple[int, ...] | str:
+    if _is_range(text):
+        if "," in text:
+            raise ArgumentTypeError(
+                f"{quote(name)} has a range within a list\n  give one range, or a list of sizes"
+            )
+        return _range(text, f"{quote(name)} has")
+    try:
+        return tuple(map(whole_number, text.split(",")))
+    except ArgumentTypeError as error:
+        raise ArgumentTypeError(
+            f"{error}\n  give a size, a list such as 1,4,8, or a range such as 1..512"
+        ) from None
+
+
+def _is_range(text: str) -> bool:
+    return ".." in text or "@" in text
+
+
+def _range(text: str, subject: str) -> str:
+    try:
+        parse_range(text, subject)
+    except PackagerError as error:
+        raise ArgumentTypeError(str(error)) from None
+    return "".join(text.split())
 
 
 def constant(text: str) -> list[tuple[str, Any]]:
@@ -134,15 +177,22 @@ def _as_json(word: re.Match[str]) -> str:
     return json.dumps(number)
 
 
-def _shape(text: str) -> tuple[int, ...]:
+def _shape(text: str) -> tuple[int | str, ...]:
     if text == _SCALAR:
         return ()
     sizes = text.strip("[]()").strip().removesuffix(",").strip()
+    sizes = re.sub(r"\s*(\.\.|@)\s*", r"\1", sizes)
+    return tuple(_extent(size, text) for size in re.split(_SIZE_SEPARATOR, sizes)) if sizes else ()
+
+
+def _extent(text: str, shape: str) -> int | str:
+    if _is_range(text):
+        return _range(_unquoted(text), f"the shape {escape(shape)} has")  # JSON quotes it
     try:
-        return tuple(map(whole_number, re.split(_SIZE_SEPARATOR, sizes))) if sizes else ()
+        return whole_number(text)
     except ArgumentTypeError as error:
         raise ArgumentTypeError(
-            f"in the shape {escape(text)}, {error}\n  a bundle's shapes are fixed: give every size"
+            f"in the shape {escape(shape)}, {error}\n  give every size, or a range such as 32..960"
         ) from None
 
 

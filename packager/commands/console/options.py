@@ -92,12 +92,44 @@ INPUTS = flag(
     type=PATH,
 )
 CHOOSE_SHAPE = _repeatable(
-    "--dim", "NAME=SIZES", "Choose among a bundle's shapes.", flags.dimension, _merged
+    "--dim",
+    "NAME=SIZES",
+    "Choose among a bundle's shapes, or within a range.",
+    flags.chosen_sizes,
+    _merged,
 )
 REMOTE = {
     "Running somewhere else": [
         flag("--runner", "COMMAND", "Run the model behind this command, such as an emulator."),
         flag("--ssh", "HOST", "Run the model on that machine, as in pi@board."),
+    ]
+}
+
+SHAPES = {
+    "Shapes, inputs and outputs": [
+        _repeatable(
+            "--dim",
+            "NAME=SIZES",
+            "Give a named dimension a size, a list as in batch=1,4,8, or a range as in "
+            "tokens=1..512@64, where 64 is the typical size.",
+            flags.dimension,
+            _merged,
+        ),
+        _repeatable(
+            "--input-shapes",
+            "SHAPES",
+            'Give whole shapes, as in "x:[1,3,32..960,32..960] mask:[1,128]".',
+            flags.input_shapes,
+            _merged,
+        ),
+        _repeatable("--const", "NAME=VALUE", "Fix an input's value.", flags.constant, _merged),
+        _repeatable(
+            "--input-names",
+            "A,B",
+            "Start the model at these tensors. A:float32 gives a type that the model lacks.",
+            flags.names,
+        ),
+        _repeatable("--output-names", "A,B", "End the model at these tensors.", flags.names),
     ]
 }
 
@@ -130,30 +162,7 @@ KERNELS = {
             type=click.Choice(LIBCS),
         ),
     ],
-    "Shapes, inputs and outputs": [
-        _repeatable(
-            "--dim",
-            "NAME=SIZES",
-            "Fix a named dimension to one size or several, as in batch=1,4,8.",
-            flags.dimension,
-            _merged,
-        ),
-        _repeatable(
-            "--input-shapes",
-            "SHAPES",
-            'Fix whole shapes, as in "x:[1,3,224,224] mask:[1,128]".',
-            flags.input_shapes,
-            _merged,
-        ),
-        _repeatable("--const", "NAME=VALUE", "Fix an input's value.", flags.constant, _merged),
-        _repeatable(
-            "--input-names",
-            "A,B",
-            "Start the model at these tensors. A:float32 gives a type that the model lacks.",
-            flags.names,
-        ),
-        _repeatable("--output-names", "A,B", "End the model at these tensors.", flags.names),
-    ],
+    **SHAPES,
     "Optimisation": [
         flag("-O --opt-level", None, "Default: 3.", type=click.Choice(range(4)), default=3),
         _repeatable("--disable-pass", "PASS", "Skip a pass, such as winograd.", flags.names),
