@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from packager.commands.console import options
-from packager.commands.console.labels import variant_label
+from packager.commands.console.labels import ranges_label, variant_label
 from packager.commands.console.options import COUNT, PATH, flag, switch
 from packager.commands.console.parser import command
 from packager.commands.console.progress import show_progress
@@ -83,6 +83,8 @@ def main(model: Path, output: Path, as_json: bool, **keywords: Any) -> None:
     contents = plural(sum(len(shape["nodes"]) for shape in shapes), "kernel")
     if len(shapes) > 1:
         contents += f" for {len(shapes)} shapes"
+    if ranges := ranges_label(manifest):
+        contents += f" {'with' if len(shapes) > 1 else 'for'} {ranges}"
     print(escape(f"{news}: {contents}, {format_bytes(manifest['params_bytes'])} of params"))
     for variant in variants_of(manifest) if keywords["tuning_log"] else ():
         counts = _counts(variant)
@@ -95,6 +97,7 @@ def _counts(variant: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "target": variant["target"],
         "dim": variant.get("dim", {}),
+        **({"dimensions": variant["dimensions"]} if variant.get("dimensions") else {}),
         "kernels": len(variant["nodes"]),
         "tunable": len(tunable),
         "tuned": sum(node["schedule_source"] == "tuned" for node in tunable),

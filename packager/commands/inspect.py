@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from packager.commands.console import flags, options
-from packager.commands.console.labels import shape_label, variant_label
+from packager.commands.console.labels import ranges_label, shape_label, variant_label
 from packager.commands.console.options import PATH, flag, path_argument, switch
 from packager.commands.console.parser import command
 from packager.commands.console.terminal import (
@@ -109,16 +109,18 @@ def _without_ranges(dim: Mapping[str, tuple[int, ...] | str]) -> flags.Sizes:
 
 
 def _facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
+    ranges = ranges_label(manifest)
     return [
         ("name", manifest["name"]),
         ("target", ", ".join(targets_of(manifest))),
         *_gpu_facts(manifest),
+        *([("ranges", ranges)] if ranges else []),
         ("C library", manifest["libc"]),
         ("opt level", str(manifest["opt_level"])),
         ("built by", f"packager {manifest['packager_version']}"),
         ("bundle id", manifest["bundle_id"]),
         ("params", format_bytes(manifest["params_bytes"])),
-        ("arena", format_bytes(manifest["arena_bytes"])),
+        ("arena", format_bytes(manifest["arena_bytes"]) + " at the largest sizes" * bool(ranges)),
         (
             "scratch",
             format_bytes(manifest["scratch_bytes"]) + ("" if manifest.get("gpu") else " a thread"),
@@ -130,6 +132,7 @@ def _inspect_bundle(manifest: Mapping[str, Any]) -> None:
     print_table(_facts(manifest), "<<")
     for shape in shapes_of(manifest):
         label = shape_label(shape)
+        _print_ranges(shape, label and f" with {label}")
         for role in ("inputs", "outputs"):
             rows = [(t["name"], t["dtype"], format_shape(t["shape"])) for t in shape[role]]
             _section(role + (label and f" with {label}"), rows)
@@ -139,6 +142,22 @@ def _inspect_bundle(manifest: Mapping[str, Any]) -> None:
     _section("metadata", [(_shortened(key), _shortened(value)) for key, value in metadata])
     for variant in variants_of(manifest):
         _print_kernels(variant["nodes"], variant_label(variant))
+
+
+def _print_ranges(shape: Mapping[str, Any], label: str) -> None:
+    dimensions = [
+        (
+            each["name"] + f" (as {each['symbol']})" * (each["symbol"] != each["name"]),
+            f"{each['allowed']}; typically {each['typical']}",
+        )
+        for each in shape.get("dimensions") or ()
+    ]
+    _section(f"ranged dimensions{label}", dimensions)
+    needs = [
+        (f"{each['gap']} {'==' if each['is_equality'] else '>='} 0", f"or else {each['reason']}")
+        for each in shape.get("requirements") or ()
+    ]
+    _section(f"checked before each run{label}", needs)
 
 
 def _shortened(text: str) -> str:

@@ -46,7 +46,8 @@ def main(
     with open_bundle(bundle, threads, runner, ssh) as model:
         case = next(each_case(model, bundle, inputs, dim))
         if case.label and inputs is None and not dim:
-            report("note", f"running the first shape, {case.label}; choose another with --dim")
+            which = "at the typical size" if case.sizes else "the first shape"
+            report("note", f"running {which}, {case.label}; choose another with --dim")
         results = model.run(case.feed)
     if outputs is not None:
         write_arrays(outputs, results)  # first, so that a closed pipe cannot lose them

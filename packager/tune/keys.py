@@ -8,10 +8,12 @@ import re
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.graph import TensorType
 from packager.topi.workload import Argument, Stage, Workload
 
 _SHAPE = re.compile(r"\[((?:\d{1,18}(?:,\d{1,18})*)?)\]@")
+_RANGE = re.compile(r"\d{1,18}\.\.\d{1,18}@")  # what comes before a ranged extent's typical size
 _OPERATOR = re.compile(r"\b(\w+)\(%")
 # Exporters differ in whether they spell these out.
 _DEFAULTS = {
@@ -25,7 +27,8 @@ def workload_key(workload: Workload) -> str:
     """`INPUTS | OPERATORS | OUTPUTS`.
 
     It leaves out the algorithms that the opt level allows, and the values of constants, so that
-    a log serves other levels and a retrained model.
+    a log serves other levels and a retrained model. A ranged size is `LOW..HIGH@TYPICAL`, and a
+    ranged stride its typical value.
     """
     parts = (
         map(_argument, workload.inputs),
@@ -36,8 +39,9 @@ def workload_key(workload: Workload) -> str:
 
 
 def shapes_in(key: str) -> list[tuple[int, ...]]:
-    """Of the inputs, then the outputs."""
-    return [tuple(map(int, filter(None, found.split(",")))) for found in _SHAPE.findall(key)]
+    """Of the inputs, then the outputs, at the typical sizes."""
+    shapes = _SHAPE.findall(_RANGE.sub("", key))
+    return [tuple(map(int, filter(None, found.split(",")))) for found in shapes]
 
 
 def label_of(key: str) -> str:
@@ -58,7 +62,7 @@ def label_of(key: str) -> str:
 
 def _argument(argument: Argument) -> str:
     kind = "const:" if argument.is_constant else ""
-    return f"{kind}{_type(argument.type)}@{_value(argument.strides)}"
+    return f"{kind}{_type(argument.type)}@{_value(sizes.at(argument.strides))}"
 
 
 def _stage(stage: Stage) -> str:
@@ -85,6 +89,10 @@ def _type(tensor: TensorType) -> str:
 
 def _value(value: object) -> str:
     match value:
+        case sizes.Dim():
+            return f"{sizes.lower(value)}..{sizes.upper(value)}@{value.typical}"
+        case sizes.Ratio():
+            return _value(sizes.at(value))
         case tuple() | list():
             return f"[{','.join(map(_value, value))}]"
         case int() | np.integer() | np.bool_():

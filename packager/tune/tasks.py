@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from packager.ir.sizes import typical, upper
 from packager.plan.arena import plan_arena
 from packager.plan.program import packed_arguments
 from packager.plan.storage import KernelCall
@@ -35,7 +36,8 @@ class Task:
         self.default = self.space.points[candidate_of(choice)]
         self.flops = choice.flops
         self.problem = Problem(
-            replace(call.workload),  # without what it has cached, which cannot be pickled
+            # Without its ranges and what it has cached, which cannot be pickled.
+            replace(call.workload.at(), ranged=None),
             target,
             threads,
             packed_arguments(call.node, choice),
@@ -88,7 +90,7 @@ def find_tasks(
     calls: Sequence[KernelCall], target: Target, threads: int, records: Sequence[Record] = ()
 ) -> list[Task]:
     """Each task starts with those of `records` that fit it."""
-    footprint = unpacked_bytes(calls) + plan_arena(calls)[1]
+    footprint = unpacked_bytes(calls) + _arena_bytes(calls)
     steps = defaultdict(list)
     for number, call in enumerate(calls):
         if call.workload.anchor:
@@ -101,6 +103,13 @@ def find_tasks(
     for task in tasks:
         task.records.extend(filter(task.accepts, records))
     return tasks
+
+
+def _arena_bytes(calls: Sequence[KernelCall]) -> int:
+    """About what a run at the typical sizes uses, where the plan is for the largest."""
+    allocations, planned = plan_arena(calls)
+    lengths = [each.value.type.nbytes for each in allocations]
+    return planned * sum(map(typical, lengths)) // max(1, sum(map(upper, lengths)))
 
 
 def _rounded(seconds: float | None) -> float | None:

@@ -40,7 +40,7 @@ class Mismatch:
 
 @dataclass
 class Verdict:
-    """Of all the samples of one shape."""
+    """Of all the samples of one shape, or of one size within its ranges."""
 
     case: Case
     accuracy: Accuracy
@@ -67,14 +67,15 @@ class Verdict:
 class _Response:
     """Which outputs the samples have moved. The others were compared to little purpose."""
 
-    _first: Arrays | None = None
+    _first: Arrays | None = None  # of the latest size
+    _sizes: Mapping[str, int] | None = None
     _finite: set[str] = field(default_factory=set)
     _moved: set[str] | None = None  # unknown until the second sample
 
-    def add(self, outputs: Arrays) -> None:
+    def add(self, outputs: Arrays, sizes: Mapping[str, int]) -> None:
         self._finite |= {n for n, a in outputs.items() if not a.size or np.isfinite(a).any()}
-        if (first := self._first) is None:
-            self._first = outputs
+        if (first := self._first) is None or sizes != self._sizes:
+            self._first, self._sizes = outputs, sizes
             return
         self._moved = (self._moved or set()) | {
             name
@@ -100,26 +101,28 @@ class Checker:
     are_random: bool
     _noted: set[str] = field(default_factory=set)
 
-    def check(self, samples: Iterable[Sample]) -> Verdict:
-        """Of one shape. They are drawn one at a time, and share a session."""
+    def check(self, samples: Iterable[Sample]) -> list[Verdict]:
+        """Of one variant, by size. They are drawn one at a time, and share a session."""
         rest = iter(samples)
         first = next(rest)
         reference = self._reference(first.case)
-        outcome = Verdict(first.case, self._accuracy(first.case, reference))
+        accuracy = self._accuracy(first.case, reference)
+        outcomes: dict[str, Verdict] = {}
         widened = functools.cache(lambda: self._widened(first.case) if reference.has_half else None)
-        refusals, response = [], _Response()
+        refusals, response, has_failed = [], _Response(), False
         for sample in itertools.chain([first], rest):
-            if sample.is_spare and (outcome.failure or not response.idle(reference.varying)):
+            if sample.is_spare and (has_failed or not response.idle(reference.varying)):
                 continue
             try:
                 expected = reference.run(sample.case.feed)
             except PackagerError as error:
                 if not self.are_random:
                     raise
-                refusals.append(error)
+                refusals.append((error, sample.case))
                 continue
             actual = self.packaged.run(sample.case.feed)
-            response.add(dict(expected))
+            response.add(dict(expected), sample.case.sizes)
+            outcome = outcomes.setdefault(sample.case.label, Verdict(sample.case, accuracy))
             differences = {n: compare(actual[n], expected[n], outcome.accuracy) for n in actual}
             # On a half model, the error may be onnxruntime's, which rounds more often.
             second = widened() if any(each.fault for each in differences.values()) else None
@@ -142,23 +145,26 @@ class Checker:
                     if not differences[name].fault:
                         self._note(f"output {quote(name)} differs only where near-ties decide it")
             outcome.add(sample, differences, is_widened=second is not None)
-        if not outcome.samples:
+            has_failed |= outcome.failure is not None
+        if not outcomes:
             raise PackagerError(
-                f"{refusals[0]}\n  if the random inputs are at fault, give --inputs"
+                f"{refusals[0][0]}\n  if the random inputs are at fault, give --inputs"
             )
         if refusals:
-            reason = str(refusals[0]).partition("\n")[0]
-            report("warning", f"skipped {plural(len(refusals), 'random sample')}, as {reason}")
+            reason = str(refusals[0][0]).partition("\n")[0]
+            sizes = "; ".join(dict.fromkeys(case.label for _, case in refusals if case.sizes))
+            skipped = plural(len(refusals), "random sample") + (sizes and f" with {sizes}")
+            report("warning", f"skipped {skipped}, as {reason}")
         idle = [f"output {quote(n)} {why}" for n, why in response.idle(reference.varying).items()]
         are_all_idle = idle and len(idle) == len(reference.varying & outcome.worst.keys())
-        if are_all_idle and self.are_random and not outcome.failure:
+        if are_all_idle and self.are_random and not has_failed:
             raise PackagerError(
                 f"the random samples prove nothing: {'; '.join(idle)}\n"
                 "  give real samples with --inputs"
             )
         for text in idle:
             self._note(f"{text}; try {'real' if self.are_random else 'other'} --inputs")
-        return outcome
+        return list(outcomes.values())
 
     def _perturbed_runs(
         self, case: Case, plain: Reference, accuracy: Accuracy, is_widened: bool
@@ -191,7 +197,10 @@ class Checker:
     ) -> Reference:
         names = [port["name"] for port in case.variant["outputs"]]
         constants = case.variant["constants"]
-        reference = Reference(self.model, case.feed, names, constants, is_widened, perturbed)
+        is_ranged = bool(case.sizes) and not perturbed  # noise has the shapes of one run
+        reference = Reference(
+            self.model, case.feed, names, constants, is_widened, perturbed, is_ranged
+        )
         for restamp in reference.restamps:
             self._note(f"{restamp}; comparing at the former, which has the model's operators too")
         return reference

@@ -13,11 +13,11 @@ import onnx
 from packager.commands.checking.comparison import Difference, compare
 from packager.commands.checking.reference import names_read, reference_outputs, varying_tensors
 from packager.commands.checking.ties import QUANTISERS
-from packager.commands.running.cases import Case
+from packager.commands.running.cases import Case, specs_of
 from packager.errors import PackagerError
 from packager.import_.model_file import read_model
 from packager.runtime.manifest import COPY_AGAIN, GRAPH_FILE
-from packager.runtime.model import Model, read_arena, run_steps, signature_index
+from packager.runtime.model import Model, read_arena, run_steps
 from packager.runtime.signature import tensor_info
 from packager.support.tolerance import Accuracy
 
@@ -90,8 +90,9 @@ def inner_tensors(
     model: Model, case: Case, tensors: Sequence[Mapping[str, Any]]
 ) -> Iterator[tuple[Mapping[str, Any], np.ndarray]]:
     """Each of these `tensors` of graph.json, read as soon as the bundle has computed it."""
-    signature = model.signatures[signature_index(model, case.feed)]
-    out = {info.name: np.zeros(info.shape, info.dtype) for info in signature.outputs}
+    out = {
+        info.name: np.zeros(info.shape, info.dtype) for info in specs_of(case.variant, "outputs")
+    }
     done = 0
     for tensor in tensors:
         if done <= tensor["node"]:

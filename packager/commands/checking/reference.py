@@ -42,7 +42,7 @@ def import_onnxruntime() -> Any:
 class Reference:
     """The model as it is written, for inputs of the shapes of these. `output_names` may be inner
     tensors. If it `is_widened`, it computes and gives float32 in place of 16-bit floats. Each of
-    the `perturbed` operands gets an input of noise."""
+    the `perturbed` operands gets an input of noise. One that `is_ranged` takes other shapes too."""
 
     def __init__(
         self,
@@ -52,6 +52,7 @@ class Reference:
         constants: Mapping[str, Any],
         is_widened: bool = False,
         perturbed: Mapping[str, np.ndarray] | None = None,
+        is_ranged: bool = False,
     ) -> None:
         model = read_model(path)
         _check_names(model.graph, [*inputs, *constants], output_names, path)
@@ -68,6 +69,8 @@ class Reference:
         folder = resolve_data_files(model, path)
         with self._explaining():
             self._feed = _feed(model.graph, inputs, constants)
+            if is_ranged:
+                _open_extents(model.graph, inputs)
             if is_widened:
                 widen(model)
             self._noise = add_noise_inputs(model.graph, perturbed or {})
@@ -234,6 +237,12 @@ def varying_tensors(graph: onnx.GraphProto, inputs: Collection[str]) -> set[str]
         if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(names_read(node)):
             varying.update(name for name in node.output if name)
     return varying
+
+
+def _open_extents(graph: onnx.GraphProto, names: Collection[str]) -> None:
+    for value in graph.input:
+        for dim in value.type.tensor_type.shape.dim if value.name in names else ():
+            dim.Clear()
 
 
 def _feed(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,7 +25,7 @@ from packager.import_.model_file import read_model
 from packager.passes.constants import fold_constants
 from packager.runtime.manifest import GRAPH_FILE, constant_numbers
 from packager.runtime.signature import TensorInfo
-from packager.support.notices import logger
+from packager.support.notices import silenced
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 5, 32
 _CHEAP = 1 << 22  # flops and bytes, of all samples together
@@ -47,7 +48,41 @@ _STYLES = (
 _PIXELS = _Style(255, is_signed=False)
 
 
-def find_demands(path: Path, variant: Mapping[str, Any]) -> Mapping[str, Demand] | None:
+def _warn(text: str) -> None:
+    report("warning", text)
+
+
+def demands_by_size(
+    path: Path, variants: Iterable[Mapping[str, Any]]
+) -> Iterator[Mapping[str, Demand] | None]:
+    """For one variant at several sizes, of which the first three are the typical and the ends.
+
+    Each takes an import, so if those ask the same of every element, that serves for the rest.
+    """
+    warn = functools.cache(_warn)
+    found = (find_demands(path, variant, warn) for variant in variants)
+    first = list(itertools.islice(found, 3))
+    yield from first
+    uniform = [None if each is None else _uniform(each) for each in first]
+    is_same = uniform[0] is not None and uniform.count(uniform[0]) == len(uniform)
+    yield from itertools.repeat(uniform[0]) if is_same else found
+
+
+def _uniform(demands: Mapping[str, Demand]) -> dict[str, Demand] | None:
+    """As they hold for any shape. None if they differ between the elements of an input."""
+    found = {}
+    for name, demand in demands.items():
+        bounds = [np.unique(bound) for bound in demand.bounds]
+        if any(len(bound) != 1 for bound in bounds):
+            return None
+        *limits, table = (float(bound[0]) for bound in bounds)
+        found[name] = demand.with_bounds([*limits, min(table, 0)])  # nodes are numbered by size
+    return found
+
+
+def find_demands(
+    path: Path, variant: Mapping[str, Any], warn: Callable[[str], None] = _warn
+) -> Mapping[str, Demand] | None:
     """On the inputs of a variant in graph.json. None if the model does not import with them."""
     model = read_model(path)
     ops = {node.op_type for node in all_nodes(model)}
@@ -55,11 +90,11 @@ def find_demands(path: Path, variant: Mapping[str, Any]) -> Mapping[str, Demand]
     if not has_integers and ops.isdisjoint(("Cast", "CastLike", "OneHot", "Sub")):
         return {}
     try:
-        return _demands(model, path, variant)
+        return _demands(model, path, variant, warn)
     except PackagerError as error:
         if has_integers:
             reason = str(error).partition("\n")[0]
-            report("warning", f"integers are only 0 or 1, as their range is unknown: {reason}")
+            warn(f"integers are only 0 or 1, as their range is unknown: {reason}")
         return None
 
 
@@ -70,7 +105,9 @@ def _constants(variant: Mapping[str, Any]) -> dict[str, Any]:
         raise PackagerError(f'{GRAPH_FILE} is damaged: "constants" is invalid') from None
 
 
-def _demands(model: onnx.ModelProto, path: Path, variant: Mapping[str, Any]) -> dict[str, Demand]:
+def _demands(
+    model: onnx.ModelProto, path: Path, variant: Mapping[str, Any], warn: Callable[[str], None]
+) -> dict[str, Demand]:
     typed = {port["name"]: f"{port['name']}:{port['dtype']}" for port in variant["inputs"]}
     names, declared = [*typed, *variant["constants"]], {info.name for info in model.graph.input}
     bindings = Bindings(
@@ -79,19 +116,15 @@ def _demands(model: onnx.ModelProto, path: Path, variant: Mapping[str, Any]) -> 
         const=_constants(variant),
         output_names=[port["name"] for port in variant["outputs"]],
     )
-    was_disabled, logger.disabled = logger.disabled, True  # the build has given its warnings
-    try:
+    with silenced():  # the build has given its warnings
         attempt = attempt_import(model, path, bindings)
-    finally:
-        logger.disabled = was_disabled
     if attempt.causes:
         raise PackagerError("the model is one that a build would refuse")
     demands, narrowed = input_demands(fold_constants(attempt.graph))
     for name, node in narrowed.items():
-        report(
-            "warning",
+        warn(
             f"input {quote(name)} is kept to a few small values, as its range through {node.op} "
-            f"node {quote(node.name)} is unknown\n  to check the rest, give --inputs",
+            f"node {quote(node.name)} is unknown\n  to check the rest, give --inputs"
         )
     return demands
 

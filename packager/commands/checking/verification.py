@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from packager.commands.checking.checker import Checker, Mismatch, Sample, Verdict
+from packager.commands.checking.comparison import Difference
 from packager.commands.checking.divergence import Divergence, first_divergence
 from packager.commands.checking.origin import changed_files
 from packager.commands.checking.reference import import_onnxruntime
 from packager.commands.checking.samples import (
-    find_demands,
+    demands_by_size,
     pixel_sample,
     random_samples,
     usual_count,
 )
+from packager.commands.checking.trial_sizes import trial_sizes
 from packager.commands.console.flags import Sizes
 from packager.commands.console.terminal import plural, print_json, print_table, report
-from packager.commands.running.cases import Case, each_case
+from packager.commands.running.cases import (
+    Case,
+    each_case,
+    given_sizes,
+    matching_shapes,
+    running_shapes,
+    specs_of,
+)
+from packager.commands.running.inputs import announce_random_inputs
 from packager.commands.running.opening import open_bundle
 from packager.errors import PackagerError, quote
 from packager.runtime.manifest import read_manifest
 from packager.runtime.model import Model, signature_index
+from packager.support.run_sizes import fixed_at
 
 _MOST_LAYERS_SHOWN = 12
+_MOST_SIZES_SHOWN = 12
+_AT_OTHER_SIZES = (1, 3)  # a slice of the samples, whose first has integers of only 0 and 1
 _ADVICE = {  # by whether the bundle was built from the model
     True: "lower -O or use --disable-pass to find the cause",
     None: "if it was built from this model, lower -O or use --disable-pass to find the cause",
@@ -61,7 +76,7 @@ def verify(
             if inputs
             else _random_samples(model, packaged, bundle, dim, samples)
         )
-        outcomes = [checker.check(each) for each in shapes]
+        outcomes = [outcome for each in shapes for outcome in checker.check(each)]
         failure = next((outcome.failure for outcome in outcomes if outcome.failure), None)
         divergence = _locate(model, packaged, failure) if failure else None
     tolerance, count = outcomes[0].accuracy.tolerance, sum(each.samples for each in outcomes)
@@ -84,7 +99,7 @@ def verify(
     else:
         _print_table(outcomes)
     if failure:
-        raise PackagerError(_explain(peer, failure, count, divergence, is_same))
+        raise PackagerError(_explain(peer, failure, outcomes, divergence, is_same))
     if not as_json:
         print(f"the bundle matches {peer}, to within {tolerance:g} on {plural(count, 'sample')}")
 
@@ -104,17 +119,35 @@ def _random_samples(
     model: Path, packaged: Model, bundle: Path, dim: Sizes, count: int | None
 ) -> Iterator[Iterable[Sample]]:
     """For each shape that `dim` allows."""
+    shapes = running_shapes(packaged, bundle)
+    runs = [
+        (shape, trial_sizes(shape, given))
+        for shape in map(shapes.__getitem__, matching_shapes(shapes, dim))
+        for given in given_sizes(shape, dim)
+    ]
+    if packaged.inputs:
+        announce_random_inputs()
+    return (_samples_of(model, shape, trials, count) for shape, trials in runs)
 
-    def of_shape(case: Case) -> Iterator[Sample]:
-        specs = packaged.signatures[signature_index(packaged, case.feed)].inputs
-        demands = find_demands(model, case.variant)
-        feeds = random_samples(specs, demands, count, usual_count(case.variant))
-        for number, feed in enumerate(feeds, 1):
-            yield Sample(replace(case, feed=feed), f"random sample {number}")
-        pixels = replace(case, feed=pixel_sample(specs, demands))
-        yield Sample(pixels, "a random sample from 0 to 255", is_spare=True)
 
-    return map(of_shape, each_case(packaged, bundle, None, dim))
+def _samples_of(
+    model: Path, shape: Mapping[str, Any], trials: Sequence[Mapping[str, int]], count: int | None
+) -> Iterator[Sample]:
+    """Without a `count`, only the first of the sizes gets the usual number."""
+    variants = [fixed_at(shape, sizes) for sizes in trials]
+    for sizes, variant, demands in zip(
+        trials, variants, demands_by_size(model, variants), strict=False
+    ):
+        specs, is_first = specs_of(variant, "inputs"), sizes is trials[0]
+        feeds: Iterable[tuple[int, dict[str, Any]]]
+        feeds = enumerate(random_samples(specs, demands, count, usual_count(variant)), 1)
+        if not (count or is_first):
+            feeds = itertools.islice(feeds, *_AT_OTHER_SIZES)
+        for number, feed in feeds:
+            yield Sample(Case(variant, feed, sizes), f"random sample {number}")
+        if is_first:
+            pixels = Case(variant, pixel_sample(specs, demands), sizes)
+            yield Sample(pixels, "a random sample from 0 to 255", is_spare=True)
 
 
 def _locate(model: Path, packaged: Model, failure: Mismatch) -> Divergence | None:
@@ -140,13 +173,21 @@ def _as_json(divergence: Divergence, sample: Sample) -> dict[str, object]:
 
 
 def _explain(
-    peer: str, failure: Mismatch, samples: int, divergence: Divergence | None, is_same: bool | None
+    peer: str,
+    failure: Mismatch,
+    outcomes: Sequence[Verdict],
+    divergence: Divergence | None,
+    is_same: bool | None,
 ) -> str:
-    case = failure.sample.case
+    case, samples = failure.sample.case, sum(each.samples for each in outcomes)
     where = case.label and f" with {case.label}"
     where += f" on {failure.sample.name}" if samples > 1 else ""
     faults = "; ".join(f"output {quote(name)} {each.fault}" for name, each in failure.wrong.items())
     lines = [f"the bundle differs from {peer}{where}: {faults}"]
+    if case.sizes and len(outcomes) > 1:
+        failed = [each.case.label for each in outcomes if each.failure]
+        listed = "; ".join(failed[:_MOST_SIZES_SHOWN]) + "; ..." * (len(failed) > _MOST_SIZES_SHOWN)
+        lines.append(f"it differs at {len(failed)} of the {len(outcomes)} sizes tried: {listed}")
     if divergence:
         layers = [f"{layer.op} {quote(layer.name)}" for layer in divergence.layers]
         if (hidden := len(layers) - _MOST_LAYERS_SHOWN) > 0:
@@ -168,6 +209,15 @@ def _print_table(outcomes: Sequence[Verdict]) -> None:
     rows += [
         (name, f"{d.error:.1e}", "MISMATCH" if d.fault else "ok", outcome.case.label)
         for outcome in outcomes
-        for name, (d, _) in outcome.worst.items()
+        for name, d in _shown(outcome).items()
     ]
     print_table(rows, "<><<")
+
+
+def _shown(outcome: Verdict) -> dict[str, Difference]:
+    """A range has many sizes, so each shows only the outputs that fail, or else its worst."""
+    found = {name: difference for name, (difference, _) in outcome.worst.items()}
+    if not outcome.case.sizes:
+        return found
+    worst = max(found, key=lambda name: found[name].error)
+    return {name: each for name, each in found.items() if each.fault} or {worst: found[worst]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from packager.commands.console.labels import variant_label
 from packager.commands.console.terminal import format_schedule, format_shape, plural, report
 from packager.commands.reports.drawings import graph_rows, memory_plan
 from packager.commands.reports.pages import text, write_page
-from packager.commands.running.cases import each_case, matching_shapes
+from packager.commands.running.cases import each_case, each_size, matching_shapes
 from packager.commands.running.clocks import clock_of
 from packager.commands.running.opening import open_bundle
 from packager.errors import PackagerError
@@ -40,6 +40,7 @@ class _Profile:
     variant: Mapping[str, Any]
     ms: Sequence[float] | None  # of each kernel
     origin: str
+    sizes: Mapping[str, int] = field(default_factory=dict)  # of ranged dimensions
 
     @property
     def shares(self) -> list[float]:
@@ -57,6 +58,8 @@ def write_bundle_page(
 ) -> None:
     shapes = shapes_of(manifest)
     chosen = [shapes[number] for number in matching_shapes(shapes, timing.dim)]
+    for shape in chosen:
+        each_size(shape, timing.dim)  # a wrong --dim is an error, even where the bundle cannot run
     try:
         profiles = _measure(bundle, timing)
     except PackagerError as error:
@@ -87,20 +90,20 @@ def _measure(bundle: Path, timing: TimingFlags) -> list[_Profile]:
             device = gpu_name(model) or f"{threads} of {clock.cpu}"
             caveat = " That was under an emulator, so it says nothing of a real CPU."
             origin = f"They took {sum(ms):.3f} ms on {device}.{caveat if clock.is_emulated else ''}"
-            profiles.append(_Profile(case.variant, ms, origin))
+            profiles.append(_Profile(case.variant, ms, origin, case.sizes))
     return profiles
 
 
 def _section(number: int, profile: _Profile) -> str:
     variant, anchor = profile.variant, f"shape{number}-kernel"
-    title = plural(len(variant["nodes"]), "kernel") + variant_label(variant)
+    title = plural(len(variant["nodes"]), "kernel") + variant_label(variant, profile.sizes)
     return "\n".join(
         [
             f"<details{'' if number else ' open'}><summary>{text(title)}</summary>",
             f"<p>{text(profile.origin)}</p>",
             "<h3>By algorithm</h3>",
             _algorithms(profile),
-            "<h3>Memory plan</h3>",
+            f"<h3>Memory plan{', at the largest sizes' * bool(variant.get('dimensions'))}</h3>",
             memory_plan(variant, anchor),
             "<h3>Fused graph</h3>",
             "<p>A row is a kernel, in the order of the calls. Winograd is orange, other templates "

@@ -52,7 +52,7 @@ def _print_kernels(kernels: Sequence[KernelTiming]) -> None:
             str(position),
             f"{kernel.median_ms:.3f}",
             f"{kernel.share:.1%}",
-            f"{kernel.gflop_per_s:.1f}",
+            "-" if kernel.gflop_per_s is None else f"{kernel.gflop_per_s:.1f}",
             *_beside_roofline(kernel),
             _MARKS.get(kernel.note, ""),
             kernel.algorithm,
@@ -90,7 +90,8 @@ def _print_roofline(roofline: Roofline, kernels: Sequence[KernelTiming]) -> None
 def _print_timing(timing: Timing, label: str) -> None:
     device = timing.gpu or f"{plural(timing.threads, 'thread')} of {timing.cpu}"
     print(escape(f"{timing.name}{label and f' with {label}'} for {timing.target}, on {device}"))
+    rate = "" if timing.gflop_per_s is None else f"; {timing.gflop_per_s:.1f} GFLOP/s"
     print(
         f"median {timing.median_ms:.3f} ms, min {timing.min_ms:.3f} ms, "
-        f"p90 {timing.p90_ms:.3f} ms over {timing.runs} runs; {timing.gflop_per_s:.1f} GFLOP/s"
+        f"p90 {timing.p90_ms:.3f} ms over {timing.runs} runs{rate}"
     )

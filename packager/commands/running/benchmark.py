@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,10 @@ from packager.commands.running.roofline import Roofline, measure_roofline, note_
 from packager.runtime.model import Model, gpu_name, thread_count
 
 _EMULATED = "this runs under an emulator, so its times say nothing of a real CPU"
+_UNCOUNTED = (
+    "GFLOP/s and rooflines are left out except at the typical sizes, for which the bundle "
+    "counts its work"
+)
 _MIN_RUNS = 5
 
 
@@ -39,7 +42,7 @@ class Timing:
     median_ms: float
     min_ms: float
     p90_ms: float
-    gflop_per_s: float
+    gflop_per_s: float | None
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class KernelTiming:
     output_shape: Sequence[int]
     median_ms: float
     share: float
-    gflop_per_s: float
+    gflop_per_s: float | None
     roofline_ms: float | None
     bound: str | None
     note: str | None  # a key of NOTES
@@ -70,26 +73,28 @@ def benchmark(
     model: Model, cases: Iterable[Case], durations: Durations, profile: bool
 ) -> list[Result]:
     results: list[Result] = []
-    roofline = None
+    roofline, is_probed = None, False
     for case in cases:
         clock = clock_of(model, case.feed)
         if clock.is_emulated and not results:
             report("warning", _EMULATED)
+        if not case.is_typical and all(each.case.is_typical for each in results):
+            report("note", _UNCOUNTED)
         clock.time_runs(durations.warm_up, at_least=1)
-        timing = _timing(model, clock, clock.time_runs(durations.timed, _MIN_RUNS), case.variant)
+        timing = _timing(model, clock, clock.time_runs(durations.timed, _MIN_RUNS), case)
         kernels = None
         if profile:
             steps = clock.time_steps(durations.timed, _MIN_RUNS)
-            if not (results or timing.emulated or timing.gpu):
+            if case.is_typical and not (is_probed or timing.emulated or timing.gpu):
                 roofline = measure_roofline(model, case.variant, durations.probe, _MIN_RUNS)
-            kernels = _kernel_timings(steps, case.variant, roofline)
-        results.append(Result(case, timing, kernels, roofline))
+                is_probed = True
+            kernels = _kernel_timings(steps, case, roofline if case.is_typical else None)
+        results.append(Result(case, timing, kernels, roofline if case.is_typical else None))
     return results
 
 
-def _timing(
-    model: Model, clock: Clock, seconds: Sequence[float], manifest: Mapping[str, Any]
-) -> Timing:
+def _timing(model: Model, clock: Clock, seconds: Sequence[float], case: Case) -> Timing:
+    manifest = case.variant
     fastest, median, p90 = np.percentile(seconds, [0, 50, 90]).tolist()
     return Timing(
         name=manifest["name"],
@@ -102,13 +107,14 @@ def _timing(
         median_ms=median * 1e3,
         min_ms=fastest * 1e3,
         p90_ms=p90 * 1e3,
-        gflop_per_s=ratio(sum(node["flops"] for node in manifest["nodes"]) / 1e9, median),
+        gflop_per_s=_rate(case, sum(node["flops"] for node in manifest["nodes"]), median),
     )
 
 
 def _kernel_timings(
-    steps: Sequence[Sequence[float]], manifest: Mapping[str, Any], roofline: Roofline | None
+    steps: Sequence[Sequence[float]], case: Case, roofline: Roofline | None
 ) -> list[KernelTiming]:
+    manifest = case.variant
     medians = np.median(steps, axis=0).tolist()
     total = sum(medians)
     limits = [roofline.least_ms(node) if roofline else (None, None) for node in manifest["nodes"]]
@@ -120,13 +126,17 @@ def _kernel_timings(
             output_shape=node["output_shape"],
             median_ms=seconds * 1e3,
             share=ratio(seconds, total),
-            gflop_per_s=ratio(node["flops"] / 1e9, seconds),
+            gflop_per_s=_rate(case, node["flops"], seconds),
             roofline_ms=least,
             bound=bound,
-            note=note_on(node, seconds * 1e3, least, bound),
+            note=note_on(node, seconds * 1e3, least, bound) if case.is_typical else None,
         )
         for node, seconds, (least, bound) in zip(manifest["nodes"], medians, limits, strict=True)
     ]
+
+
+def _rate(case: Case, flops: int, seconds: float) -> float | None:
+    return ratio(flops / 1e9, seconds) if case.is_typical else None
 
 
 def ratio(amount: float, seconds: float) -> float:

@@ -34,6 +34,7 @@ def read_inputs(signatures: Sequence[Signature], path: Path) -> tuple[int, dict[
     specs = signatures[number].inputs
     for spec in specs:
         check_shape(spec, stored[spec.name].shape)
+    signatures[number].at([stored[spec.name].shape for spec in specs])  # before it is unpacked
     return number, {spec.name: _convert(spec, stored[spec.name].read()) for spec in specs}
 
 

@@ -59,6 +59,8 @@ def measure_roofline(
 ) -> Roofline | None:
     """None, with a warning, where the probe cannot be built or run."""
     threads, arena = thread_count(model), manifest["arena_bytes"]
+    if manifest.get("dimensions"):  # the arena is for the largest sizes, and a run packs it anew
+        arena = min(arena, max((node["tensor_bytes"] for node in manifest["nodes"]), default=0))
     sizes = [min(size, _MOST_PROBED_BYTES) for size in (manifest["params_bytes"] + arena, arena)]
     try:
         from packager.commands.running.probe import write_probe  # 32-bit ARM has only the loader

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from packager.runtime.model import Model, load, profile
-from packager.runtime.signature import TensorInfo
+from packager.runtime.signature import RangedSignature, Signature, TensorInfo
+from packager.support.run_sizes import usual_sizes
 from packager.tune.measure.runner import Race
 
 _LOADS = 4  # a kernel's time depends on memory placement, so sample several loads
@@ -41,12 +42,20 @@ def _take_turns(
 ) -> list[list[np.ndarray]]:
     with load(untuned, threads) as first, load(tuned, threads) as second:
         rng = np.random.default_rng(0)
-        feeds = [{i.name: _random(i, rng) for i in each.inputs} for each in first.signatures]
+        feeds = [{i.name: _random(i, rng) for i in _typical(s).inputs} for s in first.signatures]
         turns: list[list[np.ndarray]] = []
         deadline = time.monotonic() + seconds
         while len(turns) < (_MAX_TURNS if time.monotonic() < deadline else _MIN_TURNS):
             turns.append([np.hstack([_turn(m, feed) for feed in feeds]) for m in (first, second)])
         return turns
+
+
+def _typical(signature: Signature) -> Signature:
+    if not isinstance(signature, RangedSignature):
+        return signature
+    ranges = signature.ranges
+    shapes = (port["shape"] for port in ranges.inputs)
+    return signature.at(ranges.shapes(shapes, usual_sizes(ranges, {})))
 
 
 def _turn(model: Model, inputs: dict[str, np.ndarray]) -> np.ndarray:
