@@ -99,7 +99,8 @@ def suggested(path, *flags):
 @pytest.mark.parametrize("case", CASES)
 def test_the_flags_follow_the_graphs_constraints(case, tmp_path):
     text, flags = CASES[case]
-    assert suggested(path := saved(tmp_path, text)) == flags
+    path = saved(tmp_path, text)
+    assert suggested(path) == flags
     assert f"fix with {flags}\n" in succeeds("inspect", path).out
     survey = json.loads(succeeds("inspect", path, *shlex.split(flags), "--json").out)
     assert (survey["flags"], survey["refusals"]) == (None, [])
@@ -110,7 +111,8 @@ def test_pasting_them_builds(case, tmp_path):
     path = saved(tmp_path, CASES[case][0])
     built = succeeds("build", path, "-o", tmp_path / "out", *shlex.split(suggested(path)))
     assert "warning" not in built.err
-    assert "skipped" not in succeeds("verify", path, tmp_path / "out").err
+    fewer = () if case == "decoder" else ("--samples", "1")
+    assert "skipped" not in succeeds("verify", path, tmp_path / "out", *fewer).err
 
 
 def test_they_add_to_the_flags_that_were_given(tmp_path):

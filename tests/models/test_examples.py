@@ -105,24 +105,27 @@ def test_images_are_cropped_normalised_and_ranked(tmp_path):
 
 
 @pytest.mark.slow
-def test_sentence_similarity(tmp_path):
-    """Downloads the model. The reference runs each sentence alone, with no padding."""
-    example = ROOT / "examples/sentence_similarity"
+def test_sentence_embedding(tmp_path):
+    """Downloads the model. The reference runs each piece of text alone, with no padding."""
+    example = ROOT / "examples/sentence_embedding"
     run(sys.executable, example / "download.py", cwd=tmp_path)
     model, vocabulary = tmp_path / "minilm.onnx", tmp_path / "tokenizer.json"
-    packager.build(model, tmp_path / "out", dim={"batch_size": 2, "sequence_length": 16})
-    sentences = ("A kitten is napping.", "Interest rates rose again.", "The cat sleeps.")
-    out = run(sys.executable, example / "similarity.py", tmp_path / "out", vocabulary, *sentences)
+    packager.build(model, tmp_path / "out", dim={"batch_size": "1..2", "sequence_length": "1..48"})
+    sentences = ("A kitten is napping.", "Interest rates rose again. " * 12, "The cat sleeps.")
+    out = run(sys.executable, example / "embed.py", tmp_path / "out", vocabulary, *sentences)
 
     tokenizer = Tokenizer.from_file(str(vocabulary)).compile()
     vectors = []
     for sentence in sentences:
-        ids = np.int64([tokenizer.encode(sentence, padding=None).ids])
-        feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-        mean = reference(model, feeds)["last_hidden_state"][0].mean(axis=0)
-        vectors.append(mean / np.linalg.norm(mean))
+        first, *words, last = tokenizer.encode(sentence, padding=None, truncation=None).ids
+        total = 0
+        for start in range(0, len(words), 46):
+            ids = np.int64([[first, *words[start : start + 46], last]])
+            feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+            total += reference(model, feeds)["last_hidden_state"][0].sum(axis=0)
+        vectors.append(total / np.linalg.norm(total))
     cosines, ranked = zip(*(line.split(maxsplit=1) for line in out.splitlines()), strict=True)
-    assert ranked == sentences[:0:-1]
+    assert ranked == (sentences[2], f"{sentences[1][:70]}...")
     np.testing.assert_allclose(np.float32(cosines), vectors[:0:-1] @ vectors[0], atol=1e-3)
 
 
