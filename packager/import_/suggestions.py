@@ -173,11 +173,7 @@ class _Search:
             graph, causes = self._importer(self._axes.bind(guess))
         except PackagerError:
             return _Trial(guess)
-        faults = [
-            cause
-            for cause in causes
-            if cause not in self._known and not isinstance(cause, OpenShape | Unsupported)
-        ]
+        faults = [cause for cause in causes if not self._is_known(cause)]
         shapes, spans = {value.name: value.shape for value in graph.inputs}, dict(guess)
         for key, axis in self._axes.axes.items():
             if axis.input in shapes:
@@ -186,6 +182,11 @@ class _Search:
         unranged = [d for c in faults if isinstance(c, NeedsFixedSize) for d in c.dimensions]
         # A failed one's graph would only keep its weights in memory.
         return _Trial(spans, len(faults), None if faults else graph, causes, unranged)
+
+    def _is_known(self, cause: Cause) -> bool:
+        if isinstance(cause, Unsupported):  # the tensors that it lists depend on the sizes
+            return any(isinstance(k, Unsupported) and k.node == cause.node for k in self._known)
+        return isinstance(cause, OpenShape) or cause in self._known
 
     def trimmed(self, trial: _Trial) -> Spans:
         """Cuts wide guesses to usual sizes, then until the largest sizes are fit to run."""

@@ -332,7 +332,7 @@ def test_a_suggested_flag_is_safe_to_paste(tmp_path):
     onnx.save(model, tmp_path / "odd.onnx")
     flags = refusal("build", tmp_path / "odd.onnx", "-o", tmp_path).partition("fix it with ")[2]
     words = output_of("sh", "-c", f"printf '%s\\n' {flags}", cwd=tmp_path).splitlines()
-    assert words == ["--input-shapes", f"{name}:[1,1]"]
+    assert words == ["--input-shapes", f"{name}:[1..8,1..512]"]
 
 
 def test_a_build_by_awkward_paths_with_nul_in_its_names(tmp_path, monkeypatch):
