@@ -6,6 +6,7 @@ None needs a case for when it is free: the memory plan sees that from the defini
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from packager.ir import sizes
@@ -13,7 +14,7 @@ from packager.ir.graph import LAYOUT_TRANSFORM
 from packager.kernel import expr as e
 from packager.kernel.access import guard
 from packager.kernel.expr import Expr
-from packager.topi.arguments import require_elements
+from packager.topi.arguments import require_all, require_elements
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import (
     Check,
@@ -54,6 +55,16 @@ def _reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
     return compute(shape, x.dtype, lambda *i: x[e.unravel(e.ravel(i, shape), x.shape)])
 
 
+def _cancelled(shape: Sequence[int], divisors: Sequence[int]) -> tuple[int, int]:
+    """Their products without what they share, so that a need names only the sizes that it is of."""
+    left = Counter(shape)
+    size, divisor = (
+        math.prod(x.elements()) for x in (left - Counter(divisors), Counter(divisors) - left)
+    )
+    common = sizes.common_factor(size, divisor) if size else 1
+    return size // common, divisor // common
+
+
 @operator("Reshape", kind=Kind.MOVEMENT, traits=_RESHAPE | Trait.REMAPS_AXES)
 def reshape(x: Tensor, *, shape: Sequence[int], allowzero: int = 0) -> Tensor:
     misfit = f"{x.type} cannot take the shape {list(shape)}"
@@ -63,10 +74,12 @@ def reshape(x: Tensor, *, shape: Sequence[int], allowzero: int = 0) -> Tensor:
             require_elements([n], x.shape[d : d + 1], misfit)
     extents = [x.shape[d] if n == 0 and not allowzero else n for d, n in enumerate(shape)]
     if -1 in extents:
-        others = -math.prod(extents)
-        require(extents.count(-1) == 1 and others > 0, misfit)
-        require(sizes.equal(x.size % others, 0), misfit)
-        extents[extents.index(-1)] = x.size // others
+        given = [n for n in extents if n != -1]
+        require(len(given) == len(extents) - 1, misfit)
+        require_all((n > 0 for n in given), misfit)
+        size, others = _cancelled(x.shape, given)
+        require(sizes.equal(size % others, 0), misfit)
+        extents[extents.index(-1)] = size // others
     return _reshaped(x, extents)
 
 
