@@ -12,7 +12,7 @@ from packager.import_.call import Item, OperatorCall, handles
 from packager.import_.tensors import element_type
 from packager.ir.dtype import DType
 from packager.ir.graph import COUNTING, Value
-from packager.ir.sizes import Ratio, equal, is_ranged, maximum, minimum, upper
+from packager.ir.sizes import equal, is_ranged, maximum, minimum, upper
 from packager.topi.tensor import normalize_axis, require, require_equal
 
 # These are refused unless the input at this position, which decides the size, is a constant.
@@ -67,10 +67,11 @@ def _ranged_count(call: OperatorCall, start: Value, limit: Value, delta: Value) 
     if start.dtype.is_integer:
         first, stop, step = (call.number(value, "length") for value in (start, limit, delta))
         require(abs(step) > 0, f"it never gets from {first} to {stop}")
-        return math.ceil((Ratio.of(stop) - first) / step)
-    start, limit, delta = (_cast(call, value, DType.FLOAT64) for value in (start, limit, delta))
-    steps = call.emit("Ceil", call.emit("Div", call.emit("Sub", limit, start), delta))
-    count: int = call.number(_cast(call, steps, DType.INT64), "length")
+        count: int = -((first - stop) // step) if step > 0 else -((stop - first) // -step)
+    else:
+        start, limit, delta = (_cast(call, each, DType.FLOAT64) for each in (start, limit, delta))
+        steps = call.emit("Ceil", call.emit("Div", call.emit("Sub", limit, start), delta))
+        count = call.number(_cast(call, steps, DType.INT64), "length")
     return count
 
 
