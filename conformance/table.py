@@ -41,8 +41,9 @@ These must be fixed, and the build says so:
 
 - the trips of a Loop or Scan (so the time axis of LinearAttention), and a sequence's length
 - the length of a DFT, its axis of real and imaginary parts, and the frames' length in an STFT
-- a convolution's kernel, and Col2Im's block
+- a convolution's kernel, Col2Im's block, and the channels of CausalConvWithState
 - the last axis of the indices of GatherND and ScatterND
+- what decides an If whose branches differ in shape or take different sizes, as in Pack
 - an axis number, and the length of a shape or of another list
 - an axis that Resize scales, or the length of a Range of floats, where float32 rounds the result
   otherwise than exact arithmetic at some size of the range

@@ -16,7 +16,7 @@ from packager.import_ import withdrawn
 from packager.import_.call import Item
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
-from packager.ir.sizes import is_ranged
+from packager.ir.sizes import RangeError, is_ranged
 from packager.topi.tensor import OperatorError, require
 
 OLDEST_OPSET = 7
@@ -84,6 +84,9 @@ def schema_body(
     except (InferenceError, ValidationError, RuntimeError) as error:
         raise OperatorError(str(error).removeprefix("[ShapeInferenceError] ")) from None
     function = onnx.FunctionProto.FromString(content)
+    shapes = [item.shape for item in inputs if isinstance(item, Value)]
+    if not function.node and is_ranged(shapes):
+        raise RangeError("ONNX does not define it for these ranged inputs", shapes)
     require(function.node, "ONNX does not define it for these inputs and attributes")
     return function
 

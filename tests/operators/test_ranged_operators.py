@@ -75,6 +75,10 @@ INDEXING = [
     "y0 = CumSum(past, $1)",
     "t0 = Shape<start=2, end=3>(x) y0, y1 = TopK<axis=2, largest=0>(x, t0)",
     "y0 = Det(q)",
+    "t0 = Size(v) t1 = Greater(t0, $8) y0 = If<then_branch = a () => (t2) { t2 = Neg(m) },"
+    " else_branch = b () => (t3) { t3 = Abs(m) }>(t1)",
+    "t0 = Tile(x, $[1, 1, 1, 3]) t1 = Shape<end=3>(x) t2 = Concat<axis=0>(t1, $[-1, 3])"
+    " y0 = Reshape(t0, t2)",
     'y0 = Einsum<equation="nii,nw->wi">(q, m)',
     "t0 = Shape<end=1>(x) t1 = Expand($1, t0) y0 = ReverseSequence(s, t1)",
 ]
@@ -134,6 +138,16 @@ SEQUENCES = [
 ]
 
 
+TABLES = {
+    "movement": MOVEMENT,
+    "indexing": INDEXING,
+    "statistics": STATISTICS,
+    "windows": WINDOWS,
+    "resizes": RESIZES,
+    "sequences": SEQUENCES,
+}
+
+
 def model_of(rows, inputs=INPUTS):
     rng, weights, nodes = np.random.default_rng(0), [], []
 
@@ -173,15 +187,17 @@ def compare(folder, rows, sizes, inputs=INPUTS, **options):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize(
-    "table",
-    [
-        slow_unless(name == "MOVEMENT", name)
-        for name in ("MOVEMENT", "INDEXING", "STATISTICS", "WINDOWS", "RESIZES", "SEQUENCES")
-    ],
-)
+@pytest.mark.parametrize("table", [slow_unless(name == "movement", name) for name in TABLES])
 def test_one_bundle_matches_at_every_size(table, tmp_path):
-    compare(tmp_path, globals()[table], SIZES, dim=RANGES)
+    compare(tmp_path, TABLES[table], SIZES, dim=RANGES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table", TABLES)
+def test_one_cuda_bundle_matches_at_several_sizes(table, driver, tmp_path):
+    driver.require(80)
+    options = {"target": "cuda -arch=sm_80", "target_host": "host"}
+    compare(tmp_path, TABLES[table], [SIZES[0], *SIZES[3:6]], dim=RANGES, **options)
 
 
 @pytest.mark.slow
@@ -221,9 +237,11 @@ def test_what_an_operator_needs_narrows_the_range(row, taken, refused, tmp_path)
     [
         "y0 = DFT<axis=2>(g)",
         "t0 = SplitToSequence(v) y0 = SequenceAt(t0, $0)",
-        "t0 = SplitToSequence(v, $100) y0 = SequenceLength(t0) t1 = SplitToSequence(past, $100)"
-        " y1 = SequenceLength(t1)",
+        "t0 = SplitToSequence(past, $100) y0 = SequenceLength(t0)",
         "y0 = GatherND(x, i)",
+        # Every run computes both branches, and one of them cannot take what the other is for.
+        "t0 = Size(v) t1 = Greater(t0, $2) y0 = If<else_branch = a () => (t2) {t2 = ReduceMax(v)},"
+        " then_branch = b () => (t5) { t3, t4 = TopK(v, $[3]) t5 = ReduceMin(t3) }>(t1)",
         # In float32, 1 / 41 * 41 is less than 1.
         "t0 = Shape(v) t1 = Cast<to=1>(t0) t2 = Div($[1.0], t1) y0 = Resize(v, , t2)",
     ],
