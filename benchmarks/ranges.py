@@ -69,7 +69,8 @@ class _Case:
 def _bundles(case: _Case, folder: Path) -> tuple[Path, list[Path], str]:
     """The ranged one, a fixed one for each input set, and a line on what the builds took."""
     ranged, fixed = folder / "ranged", [folder / f"fixed-{n}" for n in range(len(case.feeds))]
-    builds = {ranged: case.ranges, **dict(zip(fixed, map(case.sizes, case.feeds), strict=True))}
+    builds: dict[Path, Mapping[str, int | str]] = {ranged: case.ranges}
+    builds |= zip(fixed, map(case.sizes, case.feeds), strict=True)
     own, *others = (
         seconds_of(partial(packager.build, case.model, bundle, dim=dim, force=True))
         for bundle, dim in builds.items()
@@ -77,7 +78,8 @@ def _bundles(case: _Case, folder: Path) -> tuple[Path, list[Path], str]:
     size, *sizes = (read_manifest(bundle)["params_bytes"] / 1e6 for bundle in builds)
     note = (
         f"{folder.name}: built in {own:.1f} s, and fixed to the typical size in "
-        f"{others[len(others) // 2]:.1f} s; {size:.1f} MB of params, and fixed up to {max(sizes):.1f}"
+        f"{others[len(others) // 2]:.1f} s; "
+        f"{size:.1f} MB of params, and fixed up to {max(sizes):.1f}"
     )
     return ranged, fixed, note
 
@@ -114,7 +116,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default="build/ranges", metavar="DIR")
     add_race_arguments(parser)
     options = parser.parse_intermixed_args()
-    peers, rows, notes = chosen_peers(options.peers or _PEERS), [], []
+    peers, notes, rows = chosen_peers(options.peers or _PEERS), [], list[list[str]]()
     every: list[list[Race]] = []
     for name in options.names:
         case = _Case.of(options.folder / name)

@@ -23,7 +23,7 @@ _MIN_SHARED_CYCLES = 100_000  # less gains nothing from many threads
 _WIDE_GAIN = 1.2
 _WIDE_UP_TO = 4  # times the typical size: beyond, the main schedule has tasks enough
 # Sizes to judge the main schedule at, as multiples of the typical one, going outwards.
-_SMALLER, _LARGER = (1 / 3, 1 / 8, 1 / 32), (4, 16)
+_SMALLER, _LARGER = (1 / 4, 1 / 24), (4, 24)
 _SIZED_GAIN = 1.2
 
 

@@ -154,11 +154,14 @@ class Layer:
 
 
 def sizes_to_try(dimensions, rng, count):
-    """Both ends, and then with the last dimension at `count` sizes in a row from each end, which
-    pass every tile's edge. The others are random."""
+    """Both ends, and then with the last dimension at its first `count` sizes, which pass every
+    tile's edge, and at every fifth. The others are random."""
     yield {each.name: each.low for each in dimensions}
     yield {each.name: each.high for each in dimensions}
     for varied in dimensions[-1:]:
-        for size in np.unique([*varied.allowed[:count], *varied.allowed[-count // 2 :]]):
-            others = {each.name: int(rng.choice(each.allowed[:24])) for each in dimensions}
+        for size in np.unique([*varied.allowed[:count], *varied.allowed[::-5]]):
+            others = {
+                each.name: int(rng.choice(each.allowed[: rng.choice((24, HIGH))]))
+                for each in dimensions
+            }
             yield others | {varied.name: int(size)}

@@ -19,6 +19,7 @@ from packager.ir.sizes import polynomials
 
 # An expression of one dimension is judged by its value at every size, if there are no more.
 MAX_ENUMERATED = 1 << 20
+_MAX_KEPT = 1 << 13
 _MAX_PATTERNS, _RUNS_SHOWN = 1024, 8
 _OPERATIONS: Mapping[str, Callable[[Any, Any], Any]] = {
     "//": lambda a, b: a // np.maximum(b, 1),  # a divisor is zero only where a tensor is empty
@@ -48,12 +49,20 @@ class Atom:
     def __init__(self, op: str, operands: tuple[int, ...], low: int, high: int) -> None:
         self.op, self.operands, self.low, self.high = op, operands, low, high
         self.dimensions = dimensions_in(operands)
+        self._table: np.ndarray | None = None  # its value at each size of its one dimension
         self.text = _spelled(op, operands) if operands else ""
         self.typical = int(_OPERATIONS[op](*map(typical, operands))) if operands else 0
 
     def at(self, sizes: Any) -> Any:
         """`sizes[n]` is that of dimension n: a number, or an array of them."""
-        return _OPERATIONS[self.op](*(evaluated(each, sizes) for each in self.operands))
+        first = self.dimensions[0]
+        is_table = len(self.dimensions) == 1 and sizes[first.index] is first.allowed
+        if is_table and self._table is not None:
+            return self._table
+        values = _OPERATIONS[self.op](*(evaluated(each, sizes) for each in self.operands))
+        if is_table and len(values) <= _MAX_KEPT:
+            self._table = values
+        return values
 
 
 class Dimension(Atom):
@@ -178,6 +187,8 @@ class Dim(_Integer):
         return hash(self.typical)
 
     def __eq__(self, other: object) -> bool:
+        if type(other) is int and other != self.typical:
+            return False
         if isinstance(other, Dim) and self.terms == other.terms:
             return True
         if not isinstance(other, Dim | Integral) or self.typical != typical(other):  # type: ignore[arg-type]
@@ -191,12 +202,16 @@ class Dim(_Integer):
         return self != 0
 
     def __add__(self, other: Any) -> Any:
-        if isinstance(other, Dim | Integral):
+        if type(other) is int and not other:
+            return self
+        if isinstance(other, _WHOLE):
             return _size(polynomials.add(self.terms, _terms(other)))
         return Ratio(self, 1).__add__(other)
 
     def __mul__(self, other: Any) -> Any:
-        if isinstance(other, Dim | Integral):
+        if type(other) is int and other in (0, 1):
+            return other and self
+        if isinstance(other, _WHOLE):
             return _size(polynomials.multiply(self.terms, _terms(other)))
         return Ratio(self, 1).__mul__(other)
 
@@ -259,6 +274,9 @@ class Dim(_Integer):
         raise RangeError(f"it needs a fixed size where it has {self}", self)
 
     __int__ = __float__ = __pow__ = bit_length = __index__
+
+
+_WHOLE = (int, Dim, Integral)
 
 
 @dataclass(frozen=True)
@@ -417,7 +435,7 @@ def common_factor(a: int, b: int) -> int:
 def _sizes_in(item: object) -> Iterator[Dim]:
     if isinstance(item, Dim):
         yield item
-    elif is_dataclass(item):
+    elif type(item) is not int and is_dataclass(item):
         yield from _sizes_in([getattr(item, each.name) for each in fields(item)])
     elif isinstance(item, tuple | list):
         for each in item:

@@ -35,6 +35,8 @@ def add(a: Terms[F], b: Terms[F], times: int = 1) -> Terms[F]:
 
 
 def multiply(a: Terms[F], b: Terms[F]) -> Terms[F]:
+    if len(b) == 1 and () in b:
+        return {monomial: n * b[()] for monomial, n in a.items()}
     return collected(
         (tuple(sorted(x + y, key=lambda factor: factor.text)) if x and y else x + y, m * n)
         for x, m in a.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -40,12 +40,26 @@ class Expr:
         bounds: tuple[int, int] = _UNBOUNDED,
     ) -> None:
         self.op, self.dtype, self.args, self.payload, self.lanes = op, dtype, args, payload, lanes
-        self.low, self.limit = bounds
-        self.high = sizes.upper(self.limit)
+        if op != "affine":
+            self.low, self.limit = bounds
+            self.high = sizes.upper(self.limit)
         self.free = _NO_VARIABLES
         for arg in args:
             if not arg.free <= self.free:
                 self.free = self.free | arg.free if self.free else arg.free
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """A sum's bounds, on first use. Most sums are addresses, which nothing compares."""
+            if name not in ("low", "high", "limit"):
+                raise AttributeError(name)
+            weights, low = self.payload
+            limit = low
+            for least, most in map(_weighted_bounds, self.args, weights):
+                low, limit = low + least, limit + most
+            self.low, self.limit, self.high = sizes.lower(low), limit, sizes.upper(limit)
+            return getattr(self, name)
 
     def __bool__(self) -> bool:
         raise TypeError("an Expr has no value until the kernel runs: use select() or guard()")
@@ -260,7 +274,8 @@ def weighted_sum(terms: Iterable[tuple[Index, int]], constant: int = 0) -> Expr:
     total: dict[Expr, int] = {}
     for term, weight in terms:
         atoms, offset = linear_form(term) if isinstance(term, Expr) else ({}, term)
-        constant += offset * weight
+        if offset:
+            constant += offset * weight
         for atom, inner_weight in atoms.items():
             total[atom] = total.get(atom, 0) + inner_weight * weight
     if isinstance(constant := constant + total.pop(UNIT, 0), Dim):
@@ -279,12 +294,8 @@ def weighted_sum(terms: Iterable[tuple[Index, int]], constant: int = 0) -> Expr:
         return index(constant)
     if len(ordered) == 1 and ordered[0][1] == 1 and not constant:
         return ordered[0][0]
-    low = limit = constant
-    for atom, weight in ordered:
-        least, most = _weighted_bounds(atom, weight)
-        low, limit = low + least, limit + most
     args, weights = zip(*ordered, strict=True)
-    return node("affine", DType.INDEX, args, (weights, constant), 1, (sizes.lower(low), limit))
+    return node("affine", DType.INDEX, args, (weights, constant))
 
 
 def _weighted_bounds(atom: Expr, weight: int) -> tuple[int, int]:
@@ -306,10 +317,10 @@ def _shifted(value: Expr, by: int) -> Expr:
     """`value + by`, the quick way: unrolled tiles ask for little else."""
     if not by:
         return value
-    if value.op != "affine" or len(value.args) == 1:
+    if value.op != "affine" or (len(value.args) == 1 and value.args[0] is not UNIT):
         return weighted_sum(((value, 1),), by)
-    (weights, constant), bounds = value.payload, (value.low + by, value.limit + by)
-    return node("affine", DType.INDEX, value.args, (weights, constant + by), 1, bounds)
+    weights, constant = value.payload
+    return node("affine", DType.INDEX, value.args, (weights, constant + by))
 
 
 def _split_multiples(value: Expr, divisor: int) -> tuple[Expr, Expr]:

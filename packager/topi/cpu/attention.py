@@ -325,7 +325,11 @@ class _AttentionNest:
         factors = [k.local(1 / blocks.total(total)) for total in totals]
         for n, factor in enumerate(factors):
             deferred = k.get(factor) if weights is held else k.vector(1)
-            k.store(self.factors, n * k.lanes, deferred * k.load(self.value_scale, 0))
+            k.store(
+                self.factors,
+                first % self.width + n * k.lanes,
+                deferred * k.load(self.value_scale, 0),
+            )
         if weights is held:
             return
         for batch in self._each_score(vectors):

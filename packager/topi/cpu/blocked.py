@@ -164,13 +164,14 @@ class _BlockedNest:
         self.groups = math.ceil(gemm.columns / self.width)
         self.k_blocks = math.ceil(gemm.depth / s.depth)
         self.chunks = math.ceil(self.groups / s.groups)
-        blocks = Blocks(1, sum(run.count for run in self.runs), s.block)
-        self.blocks, self.block_tiles = math.ceil(blocks.tiles / s.block), blocks.piece_tiles
+        blocks = Blocks.of(1, self.runs, s.block)
+        self.blocks, self.block_tiles = blocks.pieces, blocks.piece_tiles
+        slots = s.block + blocks.spare
         self.block, chunk = k.parallel(self.blocks, self.chunks)
         self.first_group = chunk * s.groups
         self.stop_group = e.minimum(self.first_group + s.groups, self.groups)
-        self.packed_a = k.scratch((s.block * s.copies, s.depth // KR, s.rows, KR))
-        self.partial_sums = k.scratch((s.groups * (self.k_blocks > 1), s.block, s.rows, self.width))
+        self.packed_a = k.scratch((slots * s.copies, s.depth // KR, s.rows, KR))
+        self.partial_sums = k.scratch((s.groups * (self.k_blocks > 1), slots, s.rows, self.width))
 
     def write(self) -> None:
         k = self.k

@@ -214,7 +214,7 @@ class GemmTemplate(Template[GemmSchedule]):
     def write(self, k: Kernel, schedule: GemmSchedule) -> None:
         g = self.gemm
         runs = tile_runs(g.along, schedule.rows)
-        blocks = Blocks(g.lines, sum(run.count for run in runs), schedule.block)
+        blocks = Blocks.of(g.lines, runs, schedule.block)
         width = schedule.vectors * k.lanes
         groups = math.ceil(g.columns / width)
         epilogue = self.epilogue(k)
@@ -259,7 +259,9 @@ class GemmTemplate(Template[GemmSchedule]):
         width, slices = schedule.vectors * k.lanes, self.slices
         depth = g.depth // slices
         matrix, block, group = k.parallel(g.matrices, blocks.count, math.ceil(g.columns / width))
-        partial_sums = k.scratch((blocks.size, schedule.rows, schedule.vectors, k.lanes))
+        partial_sums = k.scratch(
+            (blocks.size + blocks.spare, schedule.rows, schedule.vectors, k.lanes)
+        )
         panel_count = math.ceil((width + panel - math.gcd(width, panel)) / panel)
         streams = [n * panel * g.depth for n in range(panel_count)]
 

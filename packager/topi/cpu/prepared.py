@@ -18,7 +18,7 @@ from packager.topi.common.convolution import CHANNELS
 from packager.topi.cpu.direct import Pointwise
 from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators, PanelPrefetcher, padded_stride
 from packager.topi.cpu.gemm_loops import ALL_COLUMNS, BY_BLOCK, GemmSchedule, Tile
-from packager.topi.cpu.tiles import each_group
+from packager.topi.cpu.tiles import Blocks, each_group, tile_runs
 from packager.topi.parts import Part, spans, unplaced
 from packager.topi.tensor import Tensor
 
@@ -46,7 +46,9 @@ class Prepared(Pointwise):
 
     def write(self, k: Kernel, schedule: GemmSchedule) -> None:
         row = padded_stride(k.target, self.gemm.depth)
-        self._tiles = k.scratch((_held_tiles(schedule), schedule.rows, row))
+        blocks = Blocks.of(1, tile_runs(self.gemm.along, schedule.rows), schedule.block)
+        held = _held_tiles(schedule) + blocks.spare * (schedule.order == BY_BLOCK)
+        self._tiles = k.scratch((held, schedule.rows, row))
         self._schedule = schedule
         super().write(k, schedule)
 

@@ -151,7 +151,7 @@ class SlidingTemplate(Template[SlidingSchedule]):
     def write(self, k: Kernel, schedule: SlidingSchedule) -> None:
         image, epilogue = self.image, self.epilogue(k)
         runs = tile_runs(image.along, schedule.columns)
-        blocks = Blocks(self._lines, sum(run.count for run in runs), schedule.block)
+        blocks = Blocks.of(self._lines, runs, schedule.block)
         (block,) = k.parallel(blocks.count)
         for line, start, run in blocks.each_tile(k, block, runs):
             n, row = e.unravel(line, (image.batch, image.down.steps))

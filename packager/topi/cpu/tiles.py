@@ -177,6 +177,21 @@ class Blocks:
     lines: int
     tiles: int  # in a line
     size: int
+    # A ranged line's small tiles would make a block more than a fixed line of its length has. So
+    # the blocks are counted by whole tiles, and may each hold up to `spare` more than `size`.
+    whole_tiles: int | None = None
+    spare: int = 0
+
+    @staticmethod
+    def of(lines: int, runs: Sequence[TileRun], size: int) -> Blocks:
+        tiles = sum(run.count for run in runs)
+        if not sizes.is_ranged(tiles):
+            return Blocks(lines, tiles, size)
+        most, last = max(run.size for run in runs), runs[-1]
+        spare = sum(sizes.upper(run.count) for run in runs if run.size < most)
+        return Blocks(
+            lines, tiles, size, math.ceil((last.start + last.count * last.size) / most), spare
+        )
 
     @staticmethod
     def choices(lines: int, tiles: int) -> list[int]:
@@ -187,24 +202,24 @@ class Blocks:
         return sizes.maximum(1, self.size // self.tiles)
 
     @property
-    def _pieces(self) -> int:
-        return math.ceil(self.tiles / self.size)
+    def pieces(self) -> int:
+        return math.ceil((self.whole_tiles or self.tiles) / self.size)
 
     @property
     def piece_tiles(self) -> int:
         """No schedule can cut a ranged line evenly, so a run does."""
-        return math.ceil(self.tiles / self._pieces) if sizes.is_ranged(self.tiles) else self.size
+        return math.ceil(self.tiles / self.pieces) if sizes.is_ranged(self.tiles) else self.size
 
     @property
     def count(self) -> int:
-        return math.ceil(self.lines / self._lines_each) * self._pieces
+        return math.ceil(self.lines / self._lines_each) * self.pieces
 
     def each_tile(
         self, k: Kernel, block: Expr, runs: Sequence[TileRun]
     ) -> Iterator[tuple[Expr, Expr, TileRun]]:
         """Loop over a block's tiles: yields the line, the first output and the tile's run."""
-        first_line = block // self._pieces * self._lines_each
-        first_tile = block % self._pieces * self.piece_tiles
+        first_line = block // self.pieces * self._lines_each
+        first_tile = block % self.pieces * self.piece_tiles
         stop_line = first_line + self._lines_each
         with k.loop(e.minimum(stop_line, self.lines), first_line) as line:
             for _, start, run in each_tile_from(k, runs, first_tile, self.piece_tiles):
