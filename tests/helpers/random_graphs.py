@@ -315,3 +315,48 @@ class _Grower:
     def softmax(self, x):
         if x.rank and x.size:
             self.op(x.shape, "Softmax", x, axis=self.axis(x)[1])
+
+
+class _OpenGrower(_Grower):
+    """Leaves sizes to the run wherever an exporter could: it takes shapes from Shape, and gives
+    a constant no extent but the channels'."""
+
+    def operand(self, shape):
+        known = [t for t in self.tensors if t.shape == shape]
+        if known and self.chance(0.6):
+            return self.pick(known)
+        return self.constant(shape) if set(shape) <= {1, *_CHANNELS[3:]} else self.input(shape)
+
+    def extents(self, rank):
+        return tuple(self.pick((2, 5, 6, 7, 9)) for _ in range(rank))
+
+    def reshape(self, x):
+        if x.rank < 2 or not x.size:
+            return
+        at, op = self.random.randrange(x.rank - 1), self.net.op
+        shape = op("Shape", x.name)
+        front, back = (
+            op("Slice", shape, *map(self.net.ints, ends)) for ends in ((0, at), (at + 2, 9))
+        )
+        merged = (*x.shape[:at], x.shape[at] * x.shape[at + 1], *x.shape[at + 2 :])
+        y = self.op(merged, "Reshape", x, op("Concat", front, self.net.ints(-1), back, axis=0))
+        if self.chance(0.5):
+            self.op(x.shape, "Reshape", self.unary(y), shape)
+
+    def split(self, x):
+        """Off the first element."""
+        if x.rank and x.size:
+            axis, written = self.axis(x)
+            bounds = map(self.net.ints, (1, 2**63 - 1, written))
+            self.op(_with(x.shape, axis, x.shape[axis] - 1), "Slice", x, *bounds)
+
+    gather = split
+
+
+def open_graph(seed, steps=14):
+    """A model, and its inputs' shapes. An extent of n is the dimension `dn`, unless it is 1."""
+    grower = _OpenGrower(seed)
+    while len(grower.tensors) < steps:
+        grower.grow()
+    model, feeds = grower.finish()
+    return model, {name: [f"d{n}" if n > 1 else n for n in x.shape] for name, x in feeds.items()}
