@@ -132,15 +132,25 @@ def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     result = []
     for extents in zip(*padded, strict=True):
-        # A ranged extent never broadcasts, even where it is 1. Fixed ones come first.
-        first, *others = sorted(
-            dict.fromkeys(n for n in extents if n != 1), key=sizes.is_ranged
-        ) or [1]
-        if others:
+        long = sorted(dict.fromkeys(n for n in extents if n != 1), key=sizes.is_ranged)
+        first, *others = long or [1]
+        for other in others:
             texts = " and ".join(str(list(shape)) for shape in shapes)
-            require_equal([first] * len(others), others, f"the shapes {texts} do not broadcast")
+            require(_matches(first, other), f"the shapes {texts} do not broadcast")
         result.append(first)
     return tuple(result)
+
+
+def _matches(first: int, other: int) -> object:
+    """An extent broadcasts only if it is 1 at every size.
+
+    Against a fixed extent, a ranged one is first narrowed to that or 1, which may leave only 1.
+    """
+    dimension, *more = sizes.dimensions_in(other) or [None]
+    if not sizes.is_ranged(first) and dimension and not more and dimension.allowed is not None:
+        if not sizes.is_sure(either := sizes.equal((other - first) * (other - 1), 0)):
+            return either
+    return sizes.equal(first, other)
 
 
 def placed(position: Sequence[Index], axes: Sequence[int], values: Sequence[Index]) -> Position:
