@@ -43,7 +43,7 @@ def each_combination(dim: Mapping[str, int | str | Sequence[int]]) -> list[dict[
     """A size or a range for every dimension, in all ways. The last dimension changes fastest."""
     choices: list[Collection[int | str]] = []
     for name, given in dim.items():
-        if isinstance(given, str):
+        if isinstance(given, str) and ".." in given:
             choices.append([given])
             continue
         is_list = isinstance(given, list | tuple | range) or np.ndim(given) > 0
