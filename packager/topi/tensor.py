@@ -146,9 +146,11 @@ def _matches(first: int, other: int) -> object:
 
     Against a fixed extent, a ranged one is first narrowed to that or 1, which may leave only 1.
     """
-    dimension, *more = sizes.dimensions_in(other) or [None]
-    if not sizes.is_ranged(first) and dimension and not more and dimension.allowed is not None:
-        if not sizes.is_sure(either := sizes.equal((other - first) * (other - 1), 0)):
+    dimensions = sizes.dimensions_in(other)
+    can_narrow = len(dimensions) == 1 and dimensions[0].allowed is not None
+    if can_narrow and not sizes.is_ranged(first):
+        either = sizes.equal((other - first) * (other - 1), 0)
+        if not sizes.is_sure(either):
             return either
     return sizes.equal(first, other)
 
