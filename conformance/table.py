@@ -39,7 +39,7 @@ each run. `python -m conformance --ranged` runs the cases with a range around ea
 
 These must be fixed, and the build says so:
 
-- the trips of a Loop or Scan (so the time axis of LinearAttention), and a sequence's length
+- the trips of a Loop or Scan, as in LinearAttention and LogCumSumExp, and a sequence's length
 - the length of a DFT, its axis of real and imaginary parts, and the frames' length in an STFT
 - a convolution's kernel, Col2Im's block, and the channels of CausalConvWithState
 - the last axis of the indices of GatherND and ScatterND
