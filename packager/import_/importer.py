@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,10 +23,11 @@ from packager.import_.source import Source
 from packager.import_.suggestions import Importer, suggest_sizes
 from packager.import_.walker import Slot, Walker
 from packager.ir import sizes
-from packager.ir.graph import Graph, Value
+from packager.ir.graph import Graph, Node, Value
 from packager.ir.limits import CONSTANT, CONSTANTS, MOST_GROWTH, PORT
 from packager.support.notices import logger
 from packager.topi.folding import check_constants
+from packager.topi.registry import Kind, kind_of
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings
             inputs = bind_inputs(model.graph, bindings, ranges)
             walker = Walker(model, path)
             outputs = dict(map(_output, body.outputs, walker.walk(body, inputs)))
-        if not ranges.narrow(requirements):
+        if not ranges.narrow(requirements, _scheduled_extents(walker.builder.nodes)):
             break
         del inputs, walker, outputs  # with the weights, which the next attempt reads again
     bound = [value for value in inputs.values() if isinstance(value, Value)]
@@ -108,6 +109,13 @@ def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings
             found.append(str(error))
     fixed = [value for value in bound if value.data is not None]
     return Attempt(graph, fixed, [*dict.fromkeys(found)], ranges.notes())
+
+
+def _scheduled_extents(nodes: Sequence[Node]) -> Iterator[int]:
+    for node in nodes:
+        if kind_of(node) not in (Kind.ELEMENTWISE, Kind.MOVEMENT):
+            shapes = (value.shape for value in (*node.operands, *node.outputs))
+            yield from (n for shape in shapes for n in shape if isinstance(n, sizes.Dim))
 
 
 def _check_sizes(graph: Graph, builder: GraphBuilder) -> None:

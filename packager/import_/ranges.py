@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import keyword
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -85,8 +85,11 @@ class Ranges:
         )
         return self.dimensions[-1].size
 
-    def narrow(self, requirements: Iterable[Requirement]) -> bool:
-        """Whether they changed anything. Then the next attempt starts, with new dimensions."""
+    def narrow(self, requirements: Sequence[Requirement], extents: Iterable[int]) -> bool:
+        """Whether they changed anything. Then the next attempt starts, with new dimensions.
+
+        `extents` are those that schedules are chosen for.
+        """
         before = dict(self._domains)
         for each in requirements:
             dimension, *others = sizes.dimensions_in(each.condition.gap)
@@ -94,7 +97,7 @@ class Ranges:
                 self._restrict(dimension, each)
         is_same = all(self._domains[name] is domain for name, domain in before.items())
         is_same = is_same and not any(self._eliminate(each.condition) for each in requirements)
-        if is_same and not self._move_typical(list(requirements)):
+        if is_same and not (self._move_typical(requirements) or self._fill(extents, requirements)):
             return False
         self._sizes, self.dimensions = {}, []
         return True
@@ -128,7 +131,7 @@ class Ranges:
                 return True
         return False
 
-    def _move_typical(self, requirements: list[Requirement]) -> bool:
+    def _move_typical(self, requirements: Sequence[Requirement]) -> bool:
         """To the nearest sizes that the model takes, since schedules are chosen at them."""
         usual = {each.index: each.typical for each in self.dimensions}
         moved: set[Dimension] = set()
@@ -140,13 +143,28 @@ class Ranges:
                     f"the model takes no sizes near the typical ones, where {given}: "
                     f"{broken.reason}\n  give sizes that it takes, as in LOW..HIGH@TYPICAL"
                 )
-            for each, size in zip(tied, found, strict=True):
-                domain, usual[each.index] = self._domains[each.name], size
-                self._domains[each.name] = replace(
-                    domain, given=replace(domain.given, typical=size)
-                )
+            usual |= self._set_typical(tied, found)
             moved.update(tied)
         return bool(moved)
+
+    def _fill(self, extents: Iterable[int], requirements: Sequence[Requirement]) -> bool:
+        """Move the typical sizes to where one more extent is above zero, and no other is lost."""
+        unsure = [each for each in dict.fromkeys(extents) if isinstance(each > 0, Condition)]
+        kept = [each.condition for each in requirements]
+        kept += [Condition(each - 1) for each in unsure if sizes.typical(each) > 0]
+        for wanted in (Condition(each - 1) for each in unsure if sizes.typical(each) <= 0):
+            tied, conditions = _tied_to(wanted, [wanted, *kept])
+            if found := _nearest_sizes(tied, conditions):
+                self._set_typical(tied, found)
+                return True
+        return False
+
+    def _set_typical(self, dimensions: list[Dimension], found: list[int]) -> dict[int, int]:
+        """Returns them by index."""
+        for each, size in zip(dimensions, found, strict=True):
+            domain = self._domains[each.name]
+            self._domains[each.name] = replace(domain, given=replace(domain.given, typical=size))
+        return {each.index: size for each, size in zip(dimensions, found, strict=True)}
 
     def notes(self) -> list[str]:
         """One for each dimension whose range holds sizes that the model does not take."""

@@ -30,6 +30,7 @@ from packager.topi.tensor import Routine, from_view
 MAX_ELEMENTS = 256
 _MAX_CHECKED = 1 << 22  # combinations of sizes
 _MAX_DENOMINATOR = 1 << 16
+_MAX_RANGED = 1 << 60  # sums of sizes are evaluated in int64
 _ARITHMETIC: Mapping[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -95,7 +96,7 @@ def as_number(element: Any) -> Any:
         return float(element.computed({}))
     try:
         return element.rounded("floor") if element.exact.denominator == 1 else element.exact
-    except _UnknownError:
+    except (_UnknownError, OverflowError):
         return element.exact
 
 
@@ -115,7 +116,7 @@ def evaluate_sizes(node: Node, inputs: Sequence[np.ndarray | None]) -> list[np.n
         for output, tensor in zip(outputs, result, strict=False):
             for position in np.ndindex(output.shape):
                 output[position] = interpreter.value(tensor.stored(position))
-    except (_UnknownError, RangeError, ZeroDivisionError, RecursionError):
+    except (_UnknownError, RangeError, ArithmeticError, RecursionError):
         return None
     return outputs
 
@@ -132,6 +133,8 @@ class _Interpreter:
                 expr.dtype.lowest <= sizes.lower(found) and sizes.upper(found) <= expr.dtype.highest
             ):
                 raise _UnknownError  # it wraps
+            if isinstance(found, sizes.Dim) and max(map(abs, found.bounds)) > _MAX_RANGED:
+                raise _UnknownError
         return self._known[expr]
 
     def _one(self, expr: Expr) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from packager.ir import sizes
 from packager.ir.graph import Graph, Node, Value
 from packager.passes.device import Device
 from packager.passes.phases import split_phases
@@ -72,6 +73,9 @@ def _as_phases(node: Node, templates: Sequence[type[Template[Any]]]) -> list[Nod
 
 
 def _with_template(node: Node, templates: Sequence[type[Template[Any]]], room: int) -> Node:
+    counts = (value.type.size for value in (*node.operands, *node.outputs))
+    if any(sizes.is_ranged(count) and not sizes.typical(count) for count in counts):
+        return node  # no sizes fill all tensors at once, and an empty one has no schedule
     for template in templates:
         if needs := template.needs(node):
             if needs.packed_input and _padded_bytes(node, needs.output_axis) > room:
