@@ -1,4 +1,4 @@
-"""Operators that static shapes turn into constants, or into simpler operators."""
+"""Operators that known shapes turn into constants, or into simpler operators."""
 
 from __future__ import annotations
 

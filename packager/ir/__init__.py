@@ -1,1 +1,1 @@
-"""The graph: typed, with static shapes and explicit layouts."""
+"""The graph: typed, with fixed or ranged shapes and explicit layouts."""

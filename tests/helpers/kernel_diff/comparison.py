@@ -21,11 +21,15 @@ def kernels_of(build):
     graph = json.loads((build / "bundle/graph.json").read_text(encoding="utf-8"))
     seen, kernels = Counter(), {}
     for node in graph["nodes"]:
-        path = build / "ir" / f"{node['symbol']}.ll"
-        code = path.read_text(encoding="utf-8").replace(node["symbol"], "")
-        summary = f"{'+'.join(node['ops'])} {node['output_shape']} {node['algorithm']}"
         seen[node["name"]] += 1
-        kernels[node["name"], seen[node["name"]]] = Kernel(code, node["tasks"], summary, path)
+        for number, each in enumerate((node, *node.get("versions", ()))):
+            path = build / "ir" / f"{each['symbol']}.ll"
+            code = path.read_text(encoding="utf-8").replace(each["symbol"], "")
+            summary = f"{'+'.join(node['ops'])} {node['output_shape']} {each['algorithm']}"
+            summary += f", version {number}" * bool(number)
+            kernels[node["name"], seen[node["name"]], number] = Kernel(
+                code, each["tasks"], summary, path
+            )
     return kernels
 
 
