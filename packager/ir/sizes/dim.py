@@ -56,13 +56,23 @@ class Atom:
     def at(self, sizes: Any) -> Any:
         """`sizes[n]` is that of dimension n: a number, or an array of them."""
         first = self.dimensions[0]
-        is_table = len(self.dimensions) == 1 and sizes[first.index] is first.allowed
-        if is_table and self._table is not None:
-            return self._table
-        values = _OPERATIONS[self.op](*(evaluated(each, sizes) for each in self.operands))
-        if is_table and len(values) <= _MAX_KEPT:
-            self._table = values
-        return values
+        if len(self.dimensions) > 1 or sizes[first.index] is not first.allowed:
+            return self._computed(sizes)
+        if len(sizes[first.index]) > _MAX_KEPT:
+            return _long_table(self)
+        if self._table is None:
+            self._table = self._computed(sizes)
+        return self._table
+
+    def _computed(self, sizes: Any) -> Any:
+        return _OPERATIONS[self.op](*(evaluated(each, sizes) for each in self.operands))
+
+
+@lru_cache(maxsize=32)
+def _long_table(atom: Atom) -> Any:
+    """Too long to keep for every atom. Without it, nested ones take exponential time."""
+    (only,) = atom.dimensions
+    return atom._computed({only.index: only.allowed})
 
 
 class Dimension(Atom):
