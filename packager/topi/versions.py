@@ -38,7 +38,8 @@ def other_versions(main: Choice, target: Target) -> list[Version]:
     if main.template is None or target.gpu:
         return []
     sized = (_for_sizes(main, target, scales) for scales in (_SMALLER, _LARGER))
-    return list(filter(None, (_for_many_threads(main, main.template), *sized)))
+    # Sizes first: the last version rounds as the main schedule does, and these need not.
+    return list(filter(None, (*sized, _for_many_threads(main, main.template))))
 
 
 def _elements(main: Choice) -> int:

@@ -95,7 +95,7 @@ def test_weights_that_are_packed_again_give_the_same_bundle(tmp_path, monkeypatc
     made = []
     monkeypatch.setattr("packager.plan.weights._SPARE_BYTES", 0)
     monkeypatch.setattr(
-        "packager.plan.program.Weights", lambda n: made.append(PackedWeights(n)) or made[0]
+        "packager.plan.program.PackedWeights", lambda n: made.append(PackedWeights(n)) or made[0]
     )
     assert run(model, net.feeds).graph["bundle_id"] == result.graph["bundle_id"]
     assert any(callable(param.source) for param in made[0].params)

@@ -106,6 +106,16 @@ def test_a_far_size_gets_a_version_of_its_own(tmp_path):
             check(bundle, model, {"x": net.randn(rows, 256)})
 
 
+def test_a_far_size_gives_the_same_bits_on_many_threads(tmp_path):
+    net = Net()
+    y = net.op("MatMul", net.input("x", net.randn(1, 1536)), net.weight(1536, 384))
+    packager.build(opened(net.model(y), {"x": ("n", 1536)}), tmp_path, dim={"n": "1..2048@256"})
+
+    with packager.load(tmp_path, threads=1) as alone, packager.load(tmp_path, threads=64) as many:
+        for feeds in ({"x": net.randn(rows, 1536)} for rows in (1, 8, 256)):
+            assert many.run(feeds)[y].tobytes() == alone.run(feeds)[y].tobytes()
+
+
 def two_layers():
     net = Net()
     x = net.conv(net.input("x", net.randn(1, 64, 14, 14)), 64, 128, [3, 3], pads=[1] * 4)

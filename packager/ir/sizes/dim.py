@@ -16,11 +16,11 @@ import xxhash
 
 from packager.errors import PackagerError, quote
 from packager.ir.sizes import polynomials
+from packager.ir.sizes.patterns import Pattern, pattern_of
 
 # An expression of one dimension is judged by its value at every size, if there are no more.
 MAX_ENUMERATED = 1 << 20
 _MAX_KEPT = 1 << 13
-_MAX_PATTERNS, _RUNS_SHOWN = 1024, 8
 _OPERATIONS: Mapping[str, Callable[[Any, Any], Any]] = {
     "//": lambda a, b: a // np.maximum(b, 1),  # a divisor is zero only where a tensor is empty
     "%": lambda a, b: a % np.maximum(b, 1),
@@ -110,29 +110,12 @@ class Dimension(Atom):
         )
 
     @cached_property
-    def pattern(self) -> tuple[int, tuple[int, ...]]:
-        """A period, and the remainders by it of the sizes that the model takes."""
-        if self.allowed is None:
-            return 1, (0,)
-        is_allowed = np.isin(np.arange(self.low, self.high + 1), self.allowed)
-        periods = (int(size) - self.low for size in self.allowed[1:_MAX_PATTERNS])
-        repeating = (n for n in periods if (is_allowed[n:] == is_allowed[:-n]).all())
-        period = next(repeating, len(is_allowed))
-        return period, tuple(np.unique(self.allowed % period).tolist())
+    def pattern(self) -> Pattern:
+        return pattern_of(self.allowed)
 
     @property
     def allowed_text(self) -> str:
-        period, remainders = self.pattern
-        span = f"{self.low} to {self.high}"
-        if len(remainders) == period:
-            return span
-        if remainders == (0,):
-            return f"a multiple of {period} from {span}"
-        runs = np.split(remainders, np.flatnonzero(np.diff(remainders) > 1) + 1)
-        texts = [f"{run[0]} to {run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs]
-        listed = ", ".join(texts[:_RUNS_SHOWN]) + ", ..." * (len(texts) > _RUNS_SHOWN)
-        example = f", such as any multiple of {period}" * (0 in remainders)
-        return f"{span}, with a remainder of {listed} when divided by {period}{example}"
+        return self.pattern.text(self.low, self.high)
 
     def canonical(self, atom: Atom) -> int:
         """One spelling for all atoms of this dimension that are multiples of one another.

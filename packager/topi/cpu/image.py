@@ -67,7 +67,7 @@ def is_float_image(node: Node) -> bool:
         and len(t.shape) in (3, 4)
         and t.type.size
         and not sizes.is_ranged(t.shape[CHANNELS])
-        and all(map(sizes.lower, t.shape[2:]))
+        and all(sizes.lower(extent) > 0 for extent in t.shape[2:])
         for t in (node.operands[0], node.output)
     )
 

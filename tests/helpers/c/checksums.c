@@ -27,6 +27,7 @@ static int32_t counted(packager_pool *pool, packager_kernel *kernel, void *const
 #include "model.c"
 #include "overlap.c"
 #include "params.c"
+#include "sizes.c"
 #include "tensors.c"
 
 static void print_pooled_tasks(const char *params, uint64_t flags) {
