@@ -14,6 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import packager
+from packager.runtime.manifest import read_manifest
 
 _MULTIPLY_ADD = re.compile(r"(fmla\s+v\d+\.4s|v(mla|fma)\.f32\s+q|vfmadd\d+ps)")
 _STACK = re.compile(r"\bsp\b|\(%rsp")
@@ -89,7 +90,8 @@ def gemm_loops(target: str) -> Mapping[str, list[Loop]]:
     with tempfile.TemporaryDirectory() as folder:
         packager.build(_layers(), Path(folder, "bundle"), target=target, dump_ir=folder)
         listings = {
-            path.stem.split("_")[3]: path.read_text() for path in sorted(Path(folder).glob("*.s"))
+            node["algorithm"].partition("_")[0]: Path(folder, f"{node['symbol']}.s").read_text()
+            for node in read_manifest(Path(folder, "bundle"))["nodes"]
         }
     return {
         algorithm: [loop for loop in _loops(text) if _accumulates(loop)]

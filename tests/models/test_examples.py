@@ -134,8 +134,8 @@ def test_the_speed_benchmark_keeps_single_operators_out_of_the_mean(tmp_path):
         shutil.copy(MODEL, tmp_path / f"{name}.onnx")
     options = ["digits", "single_conv", "--threads", "2", "--rounds", "1", "--peers", "onnxruntime"]
     out = run(sys.executable, "-m", "benchmarks.speed", tmp_path, *options)
-    table = re.search(r"\| digits .*\n.*geometric mean.*\n\| single_conv .*", out)[0]
-    network, mean, _ = ([cell.strip(" *") for cell in row.split("|")] for row in table.split("\n"))
+    table = re.search(r"\| \*\*Models.*\n\| digits .*\n\| single_conv .*", out)[0]
+    mean, network, _ = ([cell.strip(" *") for cell in row.split("|")] for row in table.split("\n"))
     assert mean[4] == network[4]
     assert float(network[6]) < 1e-4
 

@@ -126,30 +126,20 @@ def _ranged_runs(axis: WindowAxis, most: int) -> list[TileRun]:
     is_known = edge > 1 and not sizes.is_ranged(axis.before)
     start = 0
     if is_known and 0 < clear <= edge:
-        start = add(
-            sizes.indicator(stop >= edge),
-            edge,
-            pattern(edge, lambda n, tap: axis.source(n, tap) >= 0),
-        )
+        inside = pattern(edge, lambda n, tap: axis.source(n, tap) >= 0)
+        start = add(sizes.indicator(stop >= edge), edge, inside)
     start = add(sizes.maximum(sizes.minimum(clear, steps) - start, 0), 1, meets_padding=True)
     overhang = axis.source(steps - edge, 0) - axis.extent
     has_right = 0
-    if (
-        is_known
-        and isinstance(overhang, int)
-        and sizes.is_sure(stop >= steps - edge)
-        and stop != steps
-    ):
+    holds_padding = stop != steps and sizes.is_sure(stop >= steps - edge)
+    if is_known and holds_padding and isinstance(overhang, int):
         has_right = sizes.indicator(steps - edge >= sizes.maximum(start, clear))
     end = steps - edge * has_right
     interior = sizes.maximum(sizes.minimum(stop, end) - start, 0)
     add(end - start - interior + add_interior(interior, 2), 1, meets_padding=True)
     if has_right:
-        add(
-            has_right,
-            edge,
-            pattern(edge, lambda n, tap: overhang + axis.source(n, tap) + axis.before < 0),
-        )
+        inside = pattern(edge, lambda n, tap: overhang + axis.source(n, tap) + axis.before < 0)
+        add(has_right, edge, inside)
     return runs
 
 
