@@ -13,7 +13,7 @@ from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.lanes import transpose
 from packager.kernel.vectorize import Emitter, contiguous_variable, unguarded_reductions
-from packager.topi.loops import each_vector, task_count
+from packager.topi.loops import each_position, each_vector, task_count
 from packager.topi.nest import Nest, nests_of, transposed_variable
 from packager.topi.tensor import Routine
 from packager.topi.workload import Workload
@@ -22,6 +22,7 @@ from packager.topi.workload import Workload
 # runs are long, and it prefetches along them.
 _TRANSPOSED_RUN = 2560  # elements
 _TRANSPOSED_AHEAD = 32
+_UNITS_ENOUGH = 256  # at the typical sizes, for a ranged kernel never to split a run of vectors
 
 
 def write_generic(k: Kernel, workload: Workload) -> None:
@@ -104,14 +105,16 @@ def _distribute(
 ) -> _NestTasks:
     """Distribute the values of `variables` to tasks, and pieces of a run of vectors if too few."""
     extents = [variable.payload for variable in variables]
+    if sizes.is_ranged(extents) and not sizes.is_ranged(vectors):
+        may_split &= sizes.typical(math.prod(extents)) < _UNITS_ENOUGH
     length = math.ceil(vectors / math.ceil(wanted / math.prod(extents))) if may_split else vectors
     pieces = math.ceil(vectors / length)
     units = math.prod(extents) * pieces
     each = math.ceil(units / wanted)
 
     def write(task: Expr) -> None:
-        with k.loop(e.minimum((task + 1) * each, units), task * each) as unit:
-            *position, piece = e.unravel(unit, [*extents, pieces])
+        stop = e.minimum((task + 1) * each, units)
+        for *position, piece in each_position(k, [*extents, pieces], task * each, stop):
             part = nest.substitute(dict(zip(variables, position, strict=True)))
             write_unit(part, piece * length, (piece + 1) * length)
 

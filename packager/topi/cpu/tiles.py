@@ -7,8 +7,7 @@ size. Edge tiles get code of their own, so the interior has no tests for padding
         for run in runs:                # unrolled: left edge, interior, right edge
             for tile in run:
 
-A ranged line has whole tiles, and then tiles of half, a quarter and so on of that size, each of
-which a run uses once or not at all.
+A ranged line has whole tiles, and then as many of each smaller size as fit what is left.
 """
 
 from __future__ import annotations
@@ -25,6 +24,8 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.topi.window import WindowAxis
+
+_FEW_TILES = 16
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,15 @@ def _halves(size: int) -> list[int]:
     return [half, *_halves(half)] if size > 1 else []
 
 
+def _ranged_sizes(length: Any, most: int) -> list[int]:
+    """The tile sizes of a ranged line, largest first. They are few, as each has its own code."""
+    third = math.ceil(most / 3)
+    # Where tiles are few the last one counts, so the typical line's is one tile.
+    whole, rest = (0, 0) if isinstance(length, Expr) else divmod(sizes.typical(length), most)
+    last = [rest] if whole < _FEW_TILES and rest > third else []
+    return sorted({most, *last, third, 1}, reverse=True)
+
+
 def _ranged_runs(axis: WindowAxis, most: int) -> list[TileRun]:
     """Without padding, the axis's length may also be an expression."""
     runs: list[TileRun] = []
@@ -103,7 +113,7 @@ def _ranged_runs(axis: WindowAxis, most: int) -> list[TileRun]:
 
     def add_interior(length: Any, smallest: int) -> Any:
         """Returns how much is left."""
-        for size in (most, *_halves(most)):
+        for size in _ranged_sizes(length, most):
             if size >= smallest:
                 add(length // size, size)
                 length %= size
