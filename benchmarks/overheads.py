@@ -40,13 +40,15 @@ def _loader_rows(folder: Path) -> list[list[str]]:
     model = onnx.parser.parse_model(_TINY)
     packager.build(model, folder / "one", dim={"n": 1})
     packager.build(model, folder / "six", dim={"n": [6, 5, 4, 3, 2, 1]})
-    one, six = (packager.load(folder / name, threads=1) for name in ("one", "six"))
+    packager.build(model, folder / "range", dim={"n": "1..512"})
+    one, six, ranged = (packager.load(folder / name, threads=1) for name in ("one", "six", "range"))
     x: Any = np.ones((1, 8), np.float32)
     y: Any = np.empty_like(x)
     calls: dict[str, Callable[[], object]] = {
         "numpy": partial(one.run, {"x": x}),
         "numpy, with `out`": partial(one.run, {"x": x}, {"y": y}),
         "numpy, the last of six shapes": partial(six.run, {"x": x}),
+        "numpy, a ranged shape": partial(ranged.run, {"x": x}),
     }
     if importlib.util.find_spec("torch"):
         import torch

@@ -1,7 +1,8 @@
-"""The engines that Packager is timed against, each at its best for float32 latency."""
+"""The engines that Packager is timed against, each at its best for latency."""
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +14,19 @@ import numpy as np
 
 from packager.commands.checking.reference import import_onnxruntime
 from packager.errors import PackagerError
+from packager.target import Target
 
 Feed = Mapping[str, np.ndarray]
 Run = Callable[[], Sequence[np.ndarray]]  # one inference; the outputs are in the model's order
+
+_OPENVINO_TYPES = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
+_ONEDNN_LIMITS = {  # by a target's best feature
+    "avx512bf16": "AVX512_CORE_BF16",
+    "avx512vnni": "AVX512_CORE_VNNI",
+    "avx512f": "AVX512_CORE",
+    "avxvnni": "AVX2_VNNI",
+    "avx2": "AVX2",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class Job:
     feed: Feed
     output_shapes: Sequence[tuple[int, ...]]
     threads: int
+    precision: str = "fp32"  # of the layers that are not in integers, as for --precision
 
 
 class UnsupportedError(PackagerError):
@@ -52,7 +64,10 @@ def _onnxruntime(job: Job) -> Run:
     options.intra_op_num_threads = job.threads
     for name, size in job.dimensions.items():  # so that it optimises for fixed shapes, as we do
         options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(str(job.model), options, ["CPUExecutionProvider"])
+    try:
+        session = onnxruntime.InferenceSession(str(job.model), options, ["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no other base
+        raise UnsupportedError(" ".join(str(error).split())) from error
     return lambda: session.run(None, job.feed)
 
 
@@ -70,11 +85,19 @@ def import_openvino() -> Any:
     return openvino
 
 
+def limit_openvino(target: Target) -> None:
+    """To the target's instructions. Call it before OpenVINO is imported."""
+    if target.architecture != "x86_64":
+        raise PackagerError(f"OpenVINO cannot be limited to {target.name}\n  leave out --target")
+    limits = (limit for feature, limit in _ONEDNN_LIMITS.items() if feature in target.features)
+    os.environ["ONEDNN_MAX_CPU_ISA"] = next(limits, "SSE41")
+
+
 def _openvino(job: Job) -> Run:
     openvino = import_openvino()
-    core = openvino.Core()
+    core, precision = openvino.Core(), _OPENVINO_TYPES[job.precision]
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # its default is bfloat16 on some CPUs
+        "INFERENCE_PRECISION_HINT": precision,  # its default is bfloat16 on some CPUs
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": job.threads,
     }
@@ -85,8 +108,8 @@ def _openvino(job: Job) -> Run:
         compiled = core.compile_model(model, "CPU", settings)
     except RuntimeError as error:
         raise UnsupportedError(" ".join(str(error).split())) from error
-    if compiled.get_property("INFERENCE_PRECISION_HINT") != openvino.Type.f32:
-        raise UnsupportedError("it would not compute in float32")
+    if compiled.get_property("INFERENCE_PRECISION_HINT") != getattr(openvino.Type, precision):
+        raise UnsupportedError(f"it would not compute in {job.precision}")
     request, feed = compiled.create_infer_request(), dict(job.feed)
     return lambda: request.infer(feed, share_inputs=True).to_tuple()
 

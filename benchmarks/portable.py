@@ -32,6 +32,7 @@ from packager.plan.sharing import groups_sharing_weights
 from packager.runtime.manifest import read_manifest
 from packager.target import resolve_target, resolve_variants
 from packager.topi.selection import default_choice
+from packager.topi.used_features import bundle_targets
 from packager.tune.advice import Advice
 
 BUILDS = ("portable", "same algorithms", "own algorithms")
@@ -39,13 +40,15 @@ BUILDS = ("portable", "same algorithms", "own algorithms")
 
 def build_levels(model: Path, folder: Path) -> Iterator[tuple[str, list[Path]]]:
     """For each level that this CPU has, the bundles of BUILDS."""
-    targets = resolve_variants("x86-64")
     lowered = lower(model, LoweringOptions(Bindings(dim=fixed_dimensions(model))))
+    workloads = [call.workload for call in lowered.calls]
+    targets = bundle_targets(workloads, resolve_variants("x86-64"))
+    (own,) = bundle_targets(workloads, [resolve_target("x86-64")])
     groups = groups_sharing_weights(lowered.calls)
     shared = Advice((), None, is_strict=False).shared_chooser(groups, targets)
     settings = Settings("model", targets[0], 3, shared, fallbacks=targets[1:])
     plan = plan_program([lowered], settings)
-    for index in range(targets.index(resolve_target("x86-64")), len(targets)):
+    for index in range(targets.index(own), len(targets)):
         variant = plan.variants[index]
         bundles = [folder / f"{index}-{number}" for number in range(len(BUILDS))]
         write_bundle(replace(plan, variants=plan.variants[index:]), bundles[0])

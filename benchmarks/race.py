@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,8 @@ from packager.runtime.model import Model
 UNTUNED, TUNED, FIXED = "Packager", "tuned", "fixed"
 _WARM_UP_SECONDS, _WARM_UP_RUNS = 0.05, 1
 _TURN_SECONDS, _TURN_RUNS = 0.15, 2
+# Low precision explains no distance beyond both this, and this multiple of onnxruntime's.
+_MAX_DISTANCE, _MAX_RATIO = 0.1, 2
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Race:
     """One model at one thread count."""
 
     rounds: Mapping[str, Sequence[float]]  # for each engine, its median seconds in each round
-    error: float  # ours, as `packager verify` measures it
+    error: float  # ours, as `packager verify` measures it, or in low precision as `distance` does
 
     def seconds(self, engine: str) -> float:
         return statistics.median(self.rounds[engine])
@@ -51,6 +53,14 @@ class Race:
         return statistics.median(self.speedups(engine))
 
 
+@dataclass(frozen=True)
+class LowPrecision:
+    """Engines then round differently, so each is checked against the float model."""
+
+    precision: str
+    exact: Sequence[np.ndarray]  # the float model's outputs
+
+
 def race(
     model: Path,
     bundles: Mapping[str, Path],
@@ -58,6 +68,7 @@ def race(
     threads: int,
     rounds: int,
     given: Feed | None = None,
+    low: LowPrecision | None = None,
 ) -> Race:
     """On `given` inputs, the peers keep their dimensions open."""
     with ExitStack() as stack:
@@ -67,23 +78,30 @@ def race(
         }
         feed = given or random_inputs(ours[UNTUNED].inputs)
         shapes = [output.shape for output in _run(ours[UNTUNED], feed)]
-        job = Job(model, {} if given else fixed_dimensions(model), feed, shapes, threads)
+        dimensions = {} if given else fixed_dimensions(model)
+        job = Job(model, dimensions, feed, shapes, threads, low.precision if low else "fp32")
         engines: dict[str, Run] = {name: partial(_run, each, feed) for name, each in ours.items()}
-        reference = REFERENCE.prepare(job)
-        expected = reference()
+        expected = low.exact if low else REFERENCE.prepare(job)()
+        check: Callable[[Run, Sequence[np.ndarray]], float] = _error
+        if low:
+            usual = distance(REFERENCE.prepare(job)(), low.exact)
+            check = partial(_distance_checked, limit=max(_MAX_DISTANCE, _MAX_RATIO * usual))
         try:
-            error = max(_error(run, expected) for run in engines.values())
+            error = max(check(run, expected) for run in engines.values())
         except UnsupportedError as fault:
             raise packager.PackagerError(
                 f"{model.stem}: {fault}\n  find the opt level at fault with benchmarks.accuracy"
             ) from None
         for peer in peers:
             try:
-                run = reference if peer is REFERENCE else peer.prepare(job)
-                _error(run, expected)
+                run = peer.prepare(job)
+                if low:  # without VNNI a peer's sums saturate, and it is still the one to beat
+                    engines[peer.name] = run
+                check(run, expected)
                 engines[peer.name] = run
             except UnsupportedError as fault:
-                report("note", f"{model.stem} races without {peer.name}: {fault}")
+                verb = "races against an inexact" if peer.name in engines else "races without"
+                report("note", f"{model.stem} {verb} {peer.name}: {fault}")
         if len(engines) == len(ours):
             raise packager.PackagerError(f"no peer runs {model.stem}\n  add {REFERENCE.name}")
         turns = {name: partial(_take_turn, run) for name, run in engines.items()}
@@ -100,6 +118,18 @@ def _error(run: Run, expected: Sequence[np.ndarray]) -> float:
     if fault := next((each.fault for each in differences if each.fault), None):
         raise UnsupportedError(f"it differs from {REFERENCE.name}: an output {fault}")
     return max(each.error for each in differences)
+
+
+def distance(outputs: Sequence[np.ndarray], exact: Sequence[np.ndarray]) -> float:
+    """The norm of the difference over that of the float model's outputs."""
+    ours, theirs = (np.concatenate(each, axis=None, dtype=np.float64) for each in (outputs, exact))
+    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+
+
+def _distance_checked(run: Run, exact: Sequence[np.ndarray], limit: float) -> float:
+    if not (found := distance(run(), exact)) <= limit:
+        raise UnsupportedError(f"its distance from the float model is {found:.2f}")
+    return found
 
 
 def _take_turn(run: Run) -> float:

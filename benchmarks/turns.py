@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import packager
 
@@ -11,10 +12,12 @@ _IDLE_PROBE_SECONDS = 0.02
 _IDLE_SHARE = 0.1  # of one core
 _IDLE_PATIENCE_SECONDS = 5.0
 
+_T = TypeVar("_T")
 
-def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+
+def take_turns(turns: Mapping[str, Callable[[], _T]], rounds: int) -> dict[str, list[_T]]:
     """The seconds that each turn gives in each round."""
-    seconds: dict[str, list[float]] = {name: [] for name in turns}
+    seconds: dict[str, list[_T]] = {name: [] for name in turns}
     order = list(turns)
     for _ in range(rounds):
         for name in order:

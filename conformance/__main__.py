@@ -6,9 +6,10 @@ import argparse
 import re
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
-from conformance.cases import all_cases
+from conformance.cases import MAX_SIZE, all_cases
 from conformance.runner import Verdict, run_cases
 from conformance.table import format_table, groups
 
@@ -19,6 +20,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--op", action="append", metavar="NAME[,NAME]", help="only these operators")
     parser.add_argument("--no-expanded", action="store_true", help="skip the *_expanded cases")
     parser.add_argument("--ranged", action="store_true", help="give each input extent a range")
+    parser.add_argument("--fed", action="store_true", help="bind no input as a constant")
     parser.add_argument("-O", "--opt-level", type=int, choices=range(4), default=3)
     parser.add_argument("--target", default="host")
     parser.add_argument("--runner", metavar="COMMAND", help="as for `packager run`")
@@ -43,7 +45,7 @@ def main() -> int:
     arguments = _arguments()
     operators = {name for names in arguments.op or () for name in names.split(",")}
     cases = [
-        case
+        replace(case, max_size=MAX_SIZE) if arguments.fed else case
         for case in all_cases()
         if re.search(arguments.k, case.name)
         and (not operators or case.operator in operators)

@@ -30,7 +30,8 @@ def joined(cases: Sequence[Case]) -> tuple[onnx.ModelProto, dict[str, np.ndarray
     for case in cases:
         model = onnx.ModelProto.FromString(case.model)
         own = dict(zip((info.name for info in model.graph.input), case.inputs, strict=True))
-        bound = [numpy_helper.from_array(own.pop(name), name) for name in shape_inputs(model.graph)]
+        shaping = [] if case.max_size else shape_inputs(model.graph)
+        bound = [numpy_helper.from_array(own.pop(name), name) for name in shaping]
         nodes = [
             helper.make_node("Constant", [], [tensor.name], value=tensor)
             for tensor in (*bound, *model.graph.initializer)

@@ -17,16 +17,19 @@ from onnx import TensorProto
 
 from packager.emit.cache import cache_entry
 from packager.import_.survey import nested_nodes
+from packager.ir.dtype import DType
 from packager.onnx_backend import as_array
 
 _MAIN_TYPES = {TensorProto.FLOAT, TensorProto.BOOL} | {
     getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)
 }
 _OTHER_FLOATS = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+_NARROW_TYPES = {dtype.value for dtype in DType if dtype.is_narrow}
+MAX_SIZE = 256  # above every computed extent of the cases
+RANDOM = "random"  # such a case expects the numbers that numpy drew
 _OUT_OF_SCOPE = {
-    "data-dependent size": {"Compress", "NonMaxSuppression", "NonZero", "Unique"},
     "image decoding": {"ImageDecoder"},
-    "random": {"Bernoulli", "RandomUniformLike"},
+    RANDOM: {"Bernoulli", "RandomUniformLike"},
     "optional type": {"OptionalGetElement", "OptionalHasElement"},
 }
 
@@ -42,7 +45,9 @@ class Case:
     atol: float
     has_other_floats: bool  # float16, bfloat16 or float64: these cases are counted apart
     out_of_scope: str  # why a compiler of static inference may refuse it, if it may
+    has_narrow_types: bool = False  # float8, float4, int4 or int2: counted apart too
     opened: tuple[int, ...] = ()  # the extents of its inputs that are ranged dimensions
+    max_size: int | None = None  # with one, the inputs that decide a shape are fed, not bound
 
 
 @functools.cache
@@ -87,6 +92,7 @@ def _generate() -> list[Case]:
                 case.atol,
                 any(port.elem_type in _OTHER_FLOATS for port in ports),
                 _out_of_scope(graph, feeds),
+                any(port.elem_type in _NARROW_TYPES for port in ports),
             )
         )
     return cases
@@ -94,7 +100,7 @@ def _generate() -> list[Case]:
 
 def _is_static(tensor: onnx.TypeProto.Tensor) -> bool:
     return (
-        tensor.elem_type in _MAIN_TYPES | _OTHER_FLOATS
+        tensor.elem_type in _MAIN_TYPES | _OTHER_FLOATS | _NARROW_TYPES
         and tensor.HasField("shape")
         and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
     )
@@ -102,7 +108,7 @@ def _is_static(tensor: onnx.TypeProto.Tensor) -> bool:
 
 def _out_of_scope(graph: onnx.GraphProto, feeds: dict[str, np.ndarray]) -> str:
     for node in nested_nodes(graph.node):
-        if node.domain in ("ai.onnx.ml", "ai.onnx.preview.training"):
+        if node.domain == "ai.onnx.preview.training":
             return node.domain
         for reason, operators in _OUT_OF_SCOPE.items():
             if node.op_type in operators:
@@ -110,5 +116,5 @@ def _out_of_scope(graph: onnx.GraphProto, feeds: dict[str, np.ndarray]) -> str:
         if node.op_type == "Dropout" and len(node.input) == 3:
             ratio, training = (feeds.get(name) for name in node.input[1:])
             if training and ratio != 0:
-                return "random"
+                return RANDOM
     return ""

@@ -53,7 +53,7 @@ def _tried(case: Case, extents: Sequence[int]) -> Opening:
     own = [int(each.name.rpartition("_")[2]) for each in graph.dimensions]
     takes_own_sizes = (
         all(each.allowed is None or own[each.index] in each.allowed for each in graph.dimensions)
-        and all(each.condition.holds(own) for each in graph.requirements)
+        and all(each.checked_after or each.condition.holds(own) for each in graph.requirements)
         and all(sizes.at(value.shape, own) == feeds[value.name].shape for value in graph.inputs)
     )
     refusal = "" if takes_own_sizes else "the ranges that are left exclude the case's own sizes"

@@ -18,13 +18,14 @@ import numpy as np
 import onnx
 
 from conformance.batches import joined, ranges_of
-from conformance.cases import Case
+from conformance.cases import RANDOM, Case
 from conformance.ranges import MOST_IN_BATCH, Opening, opened
 from packager import PackagerError
 from packager.import_.importer import attempt_import
 from packager.import_.inputs import Bindings
 from packager.onnx_backend import Backend
 from packager.remote.connection import CrashError
+from packager.support.arguments import as_bounds
 from packager.support.notices import logger
 
 _NEAR = 1e-5  # of the largest output
@@ -36,6 +37,7 @@ class Verdict(StrEnum):
     PASS = "pass"
     REFUSED = "refused"
     NEAR_MISS = "near miss"
+    UNCHECKED = "unchecked"
     WRONG = "WRONG"
     CRASH = "CRASH"
 
@@ -132,19 +134,22 @@ def _run_together(group: Sequence[Case], opt_level: int, **options: Any) -> dict
         outputs = iter(_run_joined(accepted, opt_level, **options))
         for case in accepted:
             outcome = judge([next(outputs) for _ in case.expected], case)
-            if outcome.verdict is Verdict.PASS:
+            if outcome.verdict in (Verdict.PASS, Verdict.UNCHECKED):
                 outcomes[case.name] = outcome
     return outcomes
 
 
 def _run_joined(cases: Sequence[Case], opt_level: int, **options: Any) -> Sequence[np.ndarray]:
     model, feeds = joined(cases)
-    return Backend.prepare(model, opt_level=opt_level, dim=ranges_of(cases), **options).run(feeds)
+    return Backend.prepare(
+        model, opt_level=opt_level, dim=ranges_of(cases), max_size=cases[0].max_size, **options
+    ).run(feeds)
 
 
 def _imports(case: Case) -> bool:
     with suppress(Exception):
-        return not attempt_import(joined([case])[0], None, Bindings(dim=ranges_of([case]))).causes
+        bindings = Bindings(dim=ranges_of([case]), max_size=as_bounds(case.max_size))
+        return not attempt_import(joined([case])[0], None, bindings).causes
     return False
 
 
@@ -154,7 +159,9 @@ def run_case(case: Case, opt_level: int, **options: Any) -> Outcome:
         if case.opened:
             outputs = _run_joined([case], opt_level, **options)
         else:
-            outputs = Backend.prepare(model, opt_level=opt_level, **options).run(case.inputs)
+            outputs = Backend.prepare(
+                model, opt_level=opt_level, max_size=case.max_size, **options
+            ).run(case.inputs)
     except PackagerError as error:
         is_bug = isinstance(error, CrashError) or "report this" in str(error)
         return Outcome(Verdict.CRASH if is_bug else Verdict.REFUSED, str(error))
@@ -178,6 +185,8 @@ def _judge_array(actual: np.ndarray, expected: np.ndarray, case: Case) -> Outcom
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         got, wanted = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
         return Outcome(Verdict.WRONG, f"{got}, not {wanted}")
+    if case.out_of_scope == RANDOM:
+        return Outcome(Verdict.UNCHECKED, "it runs, and draws other random numbers than numpy")
     if expected.dtype.kind in "iub":
         close = near = actual == expected
     else:

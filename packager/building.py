@@ -16,6 +16,7 @@ from packager.runtime.manifest import read_manifest
 from packager.runtime.system import process_libc
 from packager.support.arguments import (
     PathLike,
+    as_bounds,
     as_list,
     as_model,
     as_path,
@@ -45,12 +46,16 @@ def build(
     input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     dim: Mapping[str, int | str | Sequence[int]] | None = None,
     const: Mapping[str, ArrayLike] | None = None,
+    state: Mapping[str, str] | None = None,
+    last_row: Sequence[str] = (),
+    max_size: int | Mapping[str, int] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     disable_pass: Sequence[str] = (),
     tuning_log: PathLike | Sequence[PathLike] | None = None,
     tuned_for_threads: int | None = None,
     strict_log: bool = False,
+    strict_speed: bool = False,
     embed_params: bool = False,
     static: bool = False,
     wheel: bool = False,
@@ -76,7 +81,8 @@ def build(
     others = {"dump_ir": dump_ir, "depfile": depfile, "stamp": stamp}
     given = {key: as_path(key, path) for key, path in others.items() if path is not None}
     destination = Destination(folder, bool(force), **given)
-    check_bindings(input_shapes, dim, const)
+    check_bindings(input_shapes, dim, const, state)
+    bounds = as_bounds(max_size)
     check_progress(progress)
     if name is None:
         name = default_name(source.stem if isinstance(source, Path) else "model")
@@ -91,11 +97,15 @@ def build(
         input_shapes=input_shapes or {},
         dim=dim or {},
         const=const or {},
+        state=state or {},
+        last_row=as_list("last_row", last_row),
+        max_size=bounds,
         input_names=as_list("input_names", input_names or ()),
         output_names=as_list("output_names", output_names or ()),
         disable_pass=as_list("disable_pass", disable_pass),
         tuned_for_threads=tuned_for_threads,
         strict_log=strict_log,
+        strict_speed=strict_speed,
         embed_params=embed_params,
         static=static,
         wheel=wheel,

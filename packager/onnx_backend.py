@@ -62,7 +62,10 @@ _VALUES_END = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
 class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
-        """`options` are keywords of `packager.build`, and `runner` as in `packager run`."""
+        """`options` are keywords of `packager.build`, and `runner` as in `packager run`.
+
+        With a `max_size`, the inputs that decide a shape stay inputs.
+        """
         return PreparedModel(model, options)
 
     @classmethod
@@ -83,7 +86,8 @@ class PreparedModel(base.BackendRep):
             inputs = dict(zip((info.name for info in fed_inputs(graph)), inputs, strict=True))
         feeds = {name: as_array(value) for name, value in inputs.items()}
         shapes = {} if self._options.get("dim") else {name: x.shape for name, x in feeds.items()}
-        const = {name: feeds.pop(name) for name in shape_inputs(graph)}
+        bound = [] if self._options.get("max_size") else shape_inputs(graph)
+        const = {name: feeds.pop(name) for name in bound}
         with tempfile.TemporaryDirectory(prefix="packager-backend-") as folder:
             options: dict[str, Any] = {"input_shapes": shapes, **self._options}
             build(self._model, folder, const=const, **options)

@@ -17,6 +17,7 @@ from packager.errors import PackagerError
 from packager.import_.importer import import_model
 from packager.import_.inputs import Bindings, each_combination
 from packager.import_.source import Source
+from packager.ir.dtype import DType
 from packager.passes import chosen_passes, run_passes
 from packager.passes.device import CPU, Device
 from packager.plan.dump import NO_DUMP, Dump
@@ -24,14 +25,16 @@ from packager.plan.growth import growth_note
 from packager.plan.plan import Plan
 from packager.plan.program import Lowered, Settings, plan_program
 from packager.plan.sharing import WeightPool, groups_sharing_weights
-from packager.plan.storage import plan_calls
+from packager.plan.states import copying_note
+from packager.plan.storage import appendable_states, plan_calls
 from packager.plan.weights import constant_bytes
 from packager.runtime.manifest import describe_dim, read_manifest
 from packager.support.arguments import PathLike
 from packager.support.notices import Progress, ignore_progress, logger
 from packager.target import Target
-from packager.topi.cuda.slow_nodes import slow_nodes_warning
 from packager.topi.selection import default_choice
+from packager.topi.slow_nodes import slow_nodes_message
+from packager.topi.used_features import bundle_targets
 from packager.tune.advice import Advice
 
 
@@ -62,7 +65,7 @@ def _explain_lack_of_memory() -> Iterator[None]:
 @_explain_lack_of_memory()
 def compile_model(provenance: Provenance, destination: Destination, progress: Progress) -> None:
     request = provenance.request
-    flags, (best, *fallbacks) = request.flags, request.targets
+    flags, device = request.flags, device_of(request.targets[0])
     formats = OutputFormats(flags.static, flags.embed_params, flags.wheel, flags.wheel_version)
     output, may_replace_other = destination.folder, destination.may_replace_other
     check_destination(output, flags.name, formats, may_replace_other)
@@ -72,15 +75,22 @@ def compile_model(provenance: Provenance, destination: Destination, progress: Pr
     inputs = request.files(source.data_files)
     destination.check(flags.name, inputs)
     dump = Dump(destination.dump_ir, inputs)
-    bindings = Bindings(flags.input_shapes, {}, flags.const, flags.output_names, flags.input_names)
+    names = flags.output_names, flags.input_names
+    bindings = Bindings(
+        flags.input_shapes, {}, flags.const, *names, flags.state, flags.last_row, flags.max_size
+    )
     level = flags.opt_level
-    options = LoweringOptions(bindings, level, flags.disable_pass, device_of(best), dump, progress)
+    options = LoweringOptions(bindings, level, flags.disable_pass, device, dump, progress)
     with provenance.reading(source.data_files) as record:
         shapes = lower_shapes(source, flags.dim, options)
 
     calls = [call for shape in shapes for call in shape.calls]
-    if best.gpu and level and (warning := slow_nodes_warning(call.node for call in calls)):
-        logger.warning("%s", warning)
+    best, *fallbacks = bundle_targets((call.workload for call in calls), request.targets)
+    kernels = ([call.node for call in shape.calls] for shape in shapes)
+    if level and (slow := slow_nodes_message(kernels, best.gpu is not None, flags.disable_pass)):
+        if flags.strict_speed:
+            raise PackagerError(f"{slow}\n  change the model, or leave out --strict-speed")
+        logger.warning("%s", slow)
     if fallbacks or len(shapes) > 1:
         choose = advice.shared_chooser(groups_sharing_weights(calls), (best, *fallbacks))
     else:
@@ -90,6 +100,8 @@ def compile_model(provenance: Provenance, destination: Destination, progress: Pr
     folded = constant_bytes(value for shape in shapes for value in shape.graph.values())
     packed = read_manifest(output)["params_bytes"]
     if note := growth_note(source.weight_bytes, folded, packed, plan):
+        logger.info("%s", note)
+    if note := copying_note(plan.variants[0]):
         logger.info("%s", note)
 
 
@@ -110,30 +122,46 @@ def lower_shapes(
             if len(combinations) == 1:
                 raise
             raise PackagerError(f"with {describe_dim(sizes)}, {error}") from None
-        twin = shapes.setdefault(str([value.shape for value in lowered.graph.inputs]), lowered)
+        twin = shapes.setdefault(str([v.shape for v in lowered.graph.fed_inputs]), lowered)
         if twin is not lowered:
             raise PackagerError(
                 f"{describe_dim(twin.dim)} and {describe_dim(sizes)} give the inputs the same "
                 "shapes, so a run could not pick between them\n  build a bundle for each"
             )
         pool.share(lowered.graph)
-    return list(shapes.values())
+    # The shapes share their state, so they must store it alike.
+    appended = frozenset.intersection(*(each.appended for each in shapes.values()))
+    return [
+        each if each.appended == appended else _replanned(each, appended, options)
+        for each in shapes.values()
+    ]
+
+
+def _replanned(shape: Lowered, appended: frozenset[str], options: LoweringOptions) -> Lowered:
+    calls = plan_calls(shape.graph, appended, share=options.opt_level > 0)
+    return replace(shape, calls=calls, appended=appended)
 
 
 def lower(model: PathLike | onnx.ModelProto | Source, options: LoweringOptions) -> Lowered:
+    if options.bindings.state and options.device.is_gpu:
+        raise PackagerError(
+            "--state is not supported on CUDA\n"
+            "  build for a CPU, or leave it out and pass each output back as an array on the GPU"
+        )
     passes = chosen_passes(options.opt_level, options.disable_pass, options.device)
     options.progress("importing", 0, 1)
     source = Source.of(model)
-    graph, fixed = import_model(source, options.bindings)
+    graph, fixed = import_model(source, replace(options.bindings, is_gpu=options.device.is_gpu))
     source.weight_bytes = constant_bytes(graph.values())
     options.dump.graph(0, "import", graph)
     for number, (stage, graph) in enumerate(run_passes(graph, passes, options.device), 1):  # noqa: B020
         options.progress("optimising", number, len(passes))
         options.dump.graph(number, stage, graph)
     constants = {value.name: value.data.tolist() for value in fixed if value.data is not None}
-    calls = plan_calls(graph, share=options.opt_level > 0)
+    appended = appendable_states(graph)
+    calls = plan_calls(graph, appended, share=options.opt_level > 0)
     dim = {name: size for name, size in options.bindings.dim.items() if not isinstance(size, str)}
-    return Lowered(graph, calls, constants, dim, source.metadata)
+    return Lowered(graph, calls, constants, dim, source.metadata, appended)
 
 
 def emit(
@@ -151,4 +179,16 @@ def emit(
 
 
 def device_of(target: Target) -> Device:
-    return Device(is_gpu=target.gpu is not None, stores_half=target.precision == "fp16")
+    if target.gpu:
+        return Device(is_gpu=True, stores_half=target.precision == "fp16")
+    weights = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16, "fp16": DType.FLOAT16}[
+        target.precision
+    ]
+    has_dot = weights is not DType.FLOAT16 or "fp16fml" in target.features
+    return Device(
+        weights=weights,
+        activations=weights if has_dot else DType.FLOAT32,
+        codes=DType.UINT8 if target.architecture == "x86_64" else DType.INT8,
+        has_short_dot=target.architecture == "x86_64",
+        panel=target.panel,
+    )

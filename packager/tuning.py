@@ -19,6 +19,7 @@ from packager.plan.program import Settings
 from packager.remote.site import site_of
 from packager.support.arguments import (
     PathLike,
+    as_bounds,
     as_list,
     as_model,
     as_path,
@@ -31,6 +32,7 @@ from packager.support.files import Use, refuse_overwriting
 from packager.support.notices import Progress, ignore_progress, logger
 from packager.target import resolve_target, resolve_variants
 from packager.topi.selection import Chooser
+from packager.topi.used_features import bundle_targets
 from packager.tune.cost_models import cost_model_named
 from packager.tune.gains import gains_text
 from packager.tune.log_file import LogWriter
@@ -67,6 +69,9 @@ def autotune(
     input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     dim: Mapping[str, int | str | Sequence[int]] | None = None,
     const: Mapping[str, ArrayLike] | None = None,
+    state: Mapping[str, str] | None = None,
+    last_row: Sequence[str] = (),
+    max_size: int | Mapping[str, int] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     disable_pass: Sequence[str] = (),
@@ -80,7 +85,8 @@ def autotune(
     start, report = time.monotonic(), progress or ignore_progress
     _check_numbers(threads, trials, time_budget, early_stopping, seed)
     model, log = as_model(model), as_path("log", log)
-    check_bindings(input_shapes, dim, const)
+    check_bindings(input_shapes, dim, const, state)
+    bounds = as_bounds(max_size)
     check_progress(progress)
     budget = Budget(trials or (None if time_budget else _DEFAULT_TRIALS), time_budget, start)
     site = site_of(runner, ssh)
@@ -93,12 +99,18 @@ def autotune(
         threads = 1  # they do nothing there, so one count serves every build
     outputs = as_list("output_names", output_names or ())
     inputs = as_list("input_names", input_names or ())
-    bindings = Bindings(input_shapes or {}, {}, const or {}, outputs, inputs)
+    rows = as_list("last_row", last_row)
+    bindings = Bindings(
+        input_shapes or {}, {}, const or {}, outputs, inputs, state or {}, rows, bounds
+    )
     disabled = as_list("disable_pass", disable_pass)
     options = LoweringOptions(bindings, opt_level, disabled, device_of(machine), progress=report)
     source = Source(model)
     refuse_overwriting([Use(log, "--output")], source.files())
     shapes = lower_shapes(source, dim or {}, options)
+    calls = [call for shape in shapes for call in shape.calls]
+    workloads = [call.workload for call in calls]
+    variants, (machine,) = bundle_targets(workloads, variants), bundle_targets(workloads, [machine])
 
     def build(choose: Chooser, folder: Path, deadline: Deadline) -> None:
         def step(stage: str, done: int, total: int) -> None:
@@ -120,7 +132,6 @@ def autotune(
         if scheduler is None and threads > bench.cores:
             logger.warning("%d threads share %d cores: times will mislead", threads, bench.cores)
         report("listing schedules", 0, 1)
-        calls = [call for shape in shapes for call in shape.calls]
         tasks = find_tasks(calls, machine, threads, writer.earlier.records)
         if not tasks:
             return f"nothing to tune: at opt level {opt_level}, no kernel here has schedules"

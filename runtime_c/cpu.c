@@ -14,36 +14,39 @@ enum { OSXSAVE_BIT = 27 };
 
 static const struct {
     const char *name;
-    unsigned leaf, word, bit;
+    unsigned leaf, subleaf, word, bit;
     unsigned state; /* the registers that the operating system must save */
 } x86_features[] = {
-    {"sse3", 1, ECX, 0, 0},
-    {"pclmul", 1, ECX, 1, 0},
-    {"ssse3", 1, ECX, 9, 0},
-    {"sse4.1", 1, ECX, 19, 0},
-    {"sse4.2", 1, ECX, 20, 0},
-    {"popcnt", 1, ECX, 23, 0},
-    {"avx", 1, ECX, 28, YMM_STATE},
-    {"fma", 1, ECX, 12, YMM_STATE},
-    {"f16c", 1, ECX, 29, YMM_STATE},
-    {"avx2", 7, EBX, 5, YMM_STATE},
-    {"bmi", 7, EBX, 3, 0},
-    {"bmi2", 7, EBX, 8, 0},
-    {"vpclmulqdq", 7, ECX, 10, YMM_STATE},
-    {"avx512f", 7, EBX, 16, ZMM_STATE},
-    {"avx512dq", 7, EBX, 17, ZMM_STATE},
-    {"avx512bw", 7, EBX, 30, ZMM_STATE},
-    {"avx512vl", 7, EBX, 31, ZMM_STATE},
+    {"sse3", 1, 0, ECX, 0, 0},
+    {"pclmul", 1, 0, ECX, 1, 0},
+    {"ssse3", 1, 0, ECX, 9, 0},
+    {"sse4.1", 1, 0, ECX, 19, 0},
+    {"sse4.2", 1, 0, ECX, 20, 0},
+    {"popcnt", 1, 0, ECX, 23, 0},
+    {"avx", 1, 0, ECX, 28, YMM_STATE},
+    {"fma", 1, 0, ECX, 12, YMM_STATE},
+    {"f16c", 1, 0, ECX, 29, YMM_STATE},
+    {"avx2", 7, 0, EBX, 5, YMM_STATE},
+    {"bmi", 7, 0, EBX, 3, 0},
+    {"bmi2", 7, 0, EBX, 8, 0},
+    {"vpclmulqdq", 7, 0, ECX, 10, YMM_STATE},
+    {"avx512f", 7, 0, EBX, 16, ZMM_STATE},
+    {"avx512dq", 7, 0, EBX, 17, ZMM_STATE},
+    {"avx512bw", 7, 0, EBX, 30, ZMM_STATE},
+    {"avx512vl", 7, 0, EBX, 31, ZMM_STATE},
+    {"avx512vnni", 7, 0, ECX, 11, ZMM_STATE},
+    {"avxvnni", 7, 1, EAX, 4, YMM_STATE},
+    {"avx512bf16", 7, 1, EAX, 5, ZMM_STATE},
 };
 
-static bool cpuid_bit(unsigned leaf, unsigned word, unsigned bit) {
+static bool cpuid_bit(unsigned leaf, unsigned subleaf, unsigned word, unsigned bit) {
     unsigned words[4];
-    return __get_cpuid_count(leaf, 0, &words[EAX], &words[EBX], &words[ECX], &words[EDX]) &&
+    return __get_cpuid_count(leaf, subleaf, &words[EAX], &words[EBX], &words[ECX], &words[EDX]) &&
            (words[word] >> bit & 1);
 }
 
 static bool system_saves(unsigned state) {
-    if (!cpuid_bit(1, ECX, OSXSAVE_BIT)) return false; /* xgetbv would fault */
+    if (!cpuid_bit(1, 0, ECX, OSXSAVE_BIT)) return false; /* xgetbv would fault */
     unsigned low, high;
     __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
     return (low & state) == state;
@@ -52,7 +55,8 @@ static bool system_saves(unsigned state) {
 bool packager_cpu_has(const char *feature) {
     for (size_t i = 0; i < sizeof x86_features / sizeof *x86_features; i++) {
         if (strcmp(feature, x86_features[i].name) != 0) continue;
-        return cpuid_bit(x86_features[i].leaf, x86_features[i].word, x86_features[i].bit) &&
+        return cpuid_bit(x86_features[i].leaf, x86_features[i].subleaf, x86_features[i].word,
+                         x86_features[i].bit) &&
                (!x86_features[i].state || system_saves(x86_features[i].state));
     }
     return false;
@@ -68,6 +72,10 @@ static const struct {
 #if defined(__aarch64__)
     {"neon", AT_HWCAP, 1},
     {"crc", AT_HWCAP, 7},
+    {"dotprod", AT_HWCAP, 20},
+    {"fp16fml", AT_HWCAP, 23},
+    {"i8mm", AT_HWCAP2, 13},
+    {"bf16", AT_HWCAP2, 14},
 #else
     {"neon", AT_HWCAP, 12},
     {"vfp4", AT_HWCAP, 16},

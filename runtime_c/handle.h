@@ -4,8 +4,9 @@
 
 #include <inttypes.h>
 #include <stdbool.h>
+#include <string.h>
 
-#include "runtime.h"
+#include "ranges.h"
 #include "system.h"
 
 #define MAX_THREADS 1024
@@ -72,6 +73,12 @@ static inline packager_needs largest_needs(const packager_program *first) {
     return most;
 }
 
+/* In the program's addresses. */
+static inline size_t arguments_end(const packager_program *program, size_t step) {
+    return step + 1 < program->n_steps ? program->steps[step + 1].first_argument
+                                       : program->n_addresses;
+}
+
 static inline int check_in_arena(const packager_program *program, size_t offset, size_t bytes) {
     size_t size = largest_needs(program).arena_bytes;
     if (offset <= size && bytes <= size - offset) return 0;
@@ -83,6 +90,24 @@ static inline int check_handle(const packager_program *opened, const packager_pr
     if (opened == best) return 0;
     return packager_fail("the model is %s\n  pass the handle from this library's open call",
                          opened ? "another library's" : "NULL");
+}
+
+/* As NAME_state_length. */
+static inline int tell_state_length(const packager_program *program, packager_held held,
+                                    const char *name, int64_t *length) {
+    if (!length) return packager_fail("length is NULL\n  pass the address of an int64_t");
+    *length = 0;
+    int64_t most = -1;
+    for (size_t i = 0; i < program->n_states; i++) {
+        const packager_state *each = &program->states[i];
+        int64_t capacity = each->axis < 0 ? 0 : each->info.shape[each->axis];
+        if (name ? strcmp(name, each->info.name) != 0 : capacity <= most) continue;
+        most = capacity;
+        *length = held_length(&held, each);
+    }
+    if (!name || most >= 0) return 0;
+    return packager_fail("the model has no state \"%.400s\"\n  give the name of its input, or NULL",
+                         packager_escape(name).text);
 }
 
 /* Turns what a step's kernel reported into the run's status. */

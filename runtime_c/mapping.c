@@ -33,6 +33,12 @@ bool packager_map(packager_mapping *mapping, size_t bytes, int fd) {
     return true;
 }
 
+bool packager_map_sparse(packager_mapping *mapping, size_t bytes) {
+    if (!packager_map(mapping, bytes, -1)) return false;
+    madvise(mapping->data, bytes, MADV_NOHUGEPAGE);
+    return true;
+}
+
 void packager_unmap(packager_mapping *mapping) {
     if (mapping->reservation) munmap(mapping->reservation, mapping->reserved_bytes);
     *mapping = (packager_mapping){0};

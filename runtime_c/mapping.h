@@ -17,6 +17,9 @@ typedef struct {
  * Sets errno on failure. */
 bool packager_map(packager_mapping *mapping, size_t bytes, int fd);
 
+/* Zeroed memory of which a run may touch a little in many places, so it gets small pages. */
+bool packager_map_sparse(packager_mapping *mapping, size_t bytes);
+
 void packager_unmap(packager_mapping *mapping);
 
 #endif

@@ -13,6 +13,7 @@
 #include "pool.h"
 #include "runtime.h"
 #include "sizes.h"
+#include "state.h"
 #include "system.h"
 #include "tensors.h"
 
@@ -25,9 +26,11 @@ struct packager_model {
     packager_sized sized;            /* and at which sizes, if that one has ranges */
     packager_mapping params;
     packager_mapping memory; /* the arena, then each thread's scratch */
+    packager_carried state;
     char *scratch;           /* the calling thread's */
     packager_pool *pool;     /* NULL with one thread */
     packager_extent *extents;
+    uint64_t seed[2]; /* as Region.SEED in plan/plan.py */
     int32_t threads;
     pid_t opener;
     _Atomic uint32_t lock;
@@ -71,6 +74,7 @@ static int acquire_memory_and_threads(packager_model *model) {
     model->extents = packager_allocate_extents(model->program);
     if (!model->extents) return packager_fail(NO_HOST_MEMORY);
     if (packager_sized_allocate(&model->sized, model->program)) return 1;
+    if (packager_state_allocate(&model->state, model->program)) return 1;
 
     /* Whole pages, because hardware prefetch would pull in a neighbour's lines within one. */
     uint64_t arena = whole_pages(most.arena_bytes);
@@ -120,20 +124,27 @@ int packager_open(const packager_program *best, const char *params_path,
     return 0;
 }
 
-static void bind_shape(packager_model *model, const packager_program *shape,
-                       const packager_sizes *sizes, packager_steps steps) {
-    model->bound = NULL; /* for a child that another thread forks meanwhile */
-    atomic_signal_fence(memory_order_seq_cst);
-    const packager_program *program = packager_resize(&model->sized, shape, sizes, steps);
-    for (size_t i = 0; i < program->n_addresses; i++) {
+static void bind_own_memory(packager_model *model, const packager_program *program, size_t first,
+                            size_t end) {
+    for (size_t i = first; i < end; i++) {
         const packager_address *address = &program->addresses[i];
         if (address->region == PACKAGER_ARENA)
             model->arguments[i] = model->memory.data + address->offset;
         else if (address->region == PACKAGER_PARAMS)
             model->arguments[i] = model->params.data + PACKAGER_PAYLOAD_OFFSET + address->offset;
         else if (address->region == PACKAGER_SIZES)
-            model->arguments[i] = model->sized.sizes.of;
+            model->arguments[i] = (char *)model->sized.sizes + address->offset;
+        else if (address->region == PACKAGER_SEED)
+            model->arguments[i] = (char *)model->seed + address->offset;
     }
+}
+
+static void bind_shape(packager_model *model, const packager_program *shape,
+                       const packager_sizes *sizes, packager_steps steps) {
+    model->bound = NULL; /* for a child that another thread forks meanwhile */
+    atomic_signal_fence(memory_order_seq_cst);
+    const packager_program *program = packager_resize(&model->sized, shape, sizes, steps);
+    bind_own_memory(model, program, 0, program->n_addresses);
     atomic_signal_fence(memory_order_seq_cst);
     model->bound = shape;
 }
@@ -143,10 +154,12 @@ static const packager_program *running(const packager_model *model) {
 }
 
 static void bind_tensors(packager_model *model, const packager_tensor *inputs,
-                         const packager_tensor *outputs) {
+                         const packager_tensor *outputs, size_t first, size_t end) {
     const packager_program *program = running(model);
-    for (size_t i = 0; i < program->n_addresses; i++) {
+    for (size_t i = first; i < end; i++) {
         const packager_address *address = &program->addresses[i];
+        if (address->region == PACKAGER_STATE || address->region == PACKAGER_NEXT_STATE)
+            model->arguments[i] = packager_state_address(&model->state, program, address);
         if (address->region != PACKAGER_INPUT && address->region != PACKAGER_OUTPUT) continue;
         char *data = (address->region == PACKAGER_INPUT ? inputs : outputs)[address->index].data;
         model->arguments[i] = data ? data + address->offset : NULL;
@@ -176,36 +189,119 @@ static int run_step(packager_model *model, packager_pool *pool, const packager_s
     return report_step(running(model), step, result);
 }
 
+/* A step that may be skipped, measure a size, or end a loop. `*next` is the one after it. */
+static int run_controlled_step(packager_model *model, packager_pool *pool, size_t step,
+                               const packager_tensor *inputs, const packager_tensor *outputs,
+                               size_t *next) {
+    const packager_program *program = running(model);
+    const packager_control *control = &program->ranges->controls[step];
+    const bool runs = !control->guard || model->sized.values[control->guard];
+    if (runs) {
+        size_t first = program->steps[step].first_argument, end = arguments_end(program, step);
+        packager_resize_step(&model->sized, model->bound, step);
+        bind_own_memory(model, program, first, end);
+        bind_tensors(model, inputs, outputs, first, end);
+        if (run_step(model, pool, &program->steps[step])) return 1;
+        if (control->back_to) *next = control->back_to;
+    }
+    return control->measures && packager_measure(&model->sized, control->measures - 1, runs);
+}
+
+static int run_checked(packager_model *model, packager_pool *pool, const packager_program *shape,
+                       const packager_sizes *sizes, const packager_tensor *inputs,
+                       const packager_tensor *outputs, packager_steps steps,
+                       packager_report report) {
+    float_mode callers_mode = enter_default_float_mode();
+    if (model->bound != shape || !packager_is_sized(&model->sized, shape, sizes, steps))
+        bind_shape(model, shape, sizes, steps);
+    packager_state_prepare(&model->state, shape, sizes);
+    const packager_program *program = running(model);
+    const bool has_control = program->ranges && program->ranges->controls;
+    if (!has_control) bind_tensors(model, inputs, outputs, 0, program->n_addresses);
+    int status = packager_check_overlap(program, inputs, outputs, model->extents) ||
+                 packager_check_not_overwritten(program, &model->params);
+    double *seconds = report.seconds;
+    if (seconds) memset(seconds, 0, program->n_steps * sizeof *seconds);
+    for (size_t next = steps.first; next < steps.end && next < program->n_steps && status == 0;) {
+        const size_t i = next++;
+        int64_t start = seconds ? now_ns() : 0;
+        status = has_control ? run_controlled_step(model, pool, i, inputs, outputs, &next)
+                             : run_step(model, pool, &program->steps[i]);
+        if (seconds) seconds[i] += (double)(now_ns() - start) * 1e-9;
+    }
+    status = status || packager_check_not_overwritten(program, &model->params);
+    if (status == 0 && IS_WHOLE_RUN(steps)) {
+        packager_tell_shapes(shape, model->sized.sizes, report.shapes);
+        packager_state_advance(&model->state, shape, sizes, model->sized.sizes);
+        model->seed[1]++;
+    }
+    if (pool) packager_pool_rest(pool);
+    restore_float_mode(callers_mode);
+    return status;
+}
+
 int packager_run_steps(const packager_program *best, packager_model *model,
                        const packager_tensor *inputs, size_t n_inputs,
                        const packager_tensor *outputs, size_t n_outputs, packager_steps steps,
-                       double *seconds) {
+                       packager_report report) {
     if (check_handle(model ? model->best : NULL, best)) return 1;
-    packager_sizes sizes;
-    const packager_program *shape =
-        packager_check_tensors(model->program, inputs, n_inputs, outputs, n_outputs, &sizes);
-    if (!shape) return 1;
-
     pid_t process = getpid();
     packager_pool *pool = process == model->opener ? model->pool : NULL;
-    lock_model(&model->lock, process);
-    float_mode callers_mode = enter_default_float_mode();
-    if (model->bound != shape || !packager_is_sized(&model->sized, shape, &sizes, steps))
-        bind_shape(model, shape, &sizes, steps);
-    const packager_program *program = running(model);
-    bind_tensors(model, inputs, outputs);
-    int status = packager_check_overlap(program, inputs, outputs, model->extents) ||
-                 packager_check_not_overwritten(program, &model->params);
-    for (size_t i = steps.first; i < steps.end && i < program->n_steps && status == 0; i++) {
-        int64_t start = seconds ? now_ns() : 0;
-        status = run_step(model, pool, &program->steps[i]);
-        if (seconds) seconds[i] = (double)(now_ns() - start) * 1e-9;
-    }
-    status = status || packager_check_not_overwritten(program, &model->params);
-    if (pool) packager_pool_rest(pool);
-    restore_float_mode(callers_mode);
+    lock_model(&model->lock, process); /* first, since the sizes depend on the state */
+    const packager_held held = packager_state_held(&model->state);
+    packager_sizes sizes;
+    const packager_program *shape =
+        packager_check_tensors(model->program, &held, inputs, n_inputs, outputs, n_outputs, &sizes);
+    int status = !shape || run_checked(model, pool, shape, &sizes, inputs, outputs, steps, report);
     unlock_model(&model->lock);
     return status;
+}
+
+static int take_handle(const packager_program *best, packager_model *model) {
+    if (check_handle(model ? model->best : NULL, best)) return 1;
+    lock_model(&model->lock, getpid());
+    return 0;
+}
+
+static int release_handle(packager_model *model, int status) {
+    unlock_model(&model->lock);
+    return status;
+}
+
+int packager_reset(const packager_program *best, packager_model *model) {
+    if (take_handle(best, model)) return 1;
+    model->state.turn = 0;
+    model->state.is_frozen = false;
+    return release_handle(model, 0);
+}
+
+int packager_seed(const packager_program *best, packager_model *model, uint64_t seed) {
+    if (take_handle(best, model)) return 1;
+    model->seed[0] = seed;
+    model->seed[1] = 0;
+    return release_handle(model, 0);
+}
+
+int packager_freeze_state(const packager_program *best, packager_model *model) {
+    if (take_handle(best, model)) return 1;
+    model->state.is_frozen = true;
+    return release_handle(model, 0);
+}
+
+int packager_state_length(const packager_program *best, packager_model *model, const char *state,
+                          int64_t *length) {
+    if (take_handle(best, model)) return 1;
+    const packager_held held = packager_state_held(&model->state);
+    return release_handle(model, tell_state_length(model->program, held, state, length));
+}
+
+int packager_output_shape_before_run(const packager_program *best, packager_model *model,
+                                     const packager_tensor *inputs, size_t n_inputs, size_t output,
+                                     int64_t *shape) {
+    if (take_handle(best, model)) return 1;
+    const packager_held held = packager_state_held(&model->state);
+    return release_handle(
+        model, packager_output_shape(model->program, &held, inputs, n_inputs, output, shape));
 }
 
 int packager_read_arena(const packager_model *model, size_t offset, size_t bytes, void *copy) {
@@ -222,6 +318,7 @@ void packager_close(packager_model *model) {
         packager_pool_abandon(model->pool);
     packager_unmap(&model->memory);
     packager_unmap(&model->params);
+    packager_state_free(&model->state);
     packager_sized_free(&model->sized);
     free(model->extents);
     free(model);

@@ -9,12 +9,13 @@ typedef int32_t packager_kernel(void *const *arguments, void *scratch, int32_t t
                                 int32_t previous);
 
 typedef enum {
-    PACKAGER_ARENA, PACKAGER_PARAMS, PACKAGER_INPUT, PACKAGER_OUTPUT, PACKAGER_SIZES
+    PACKAGER_ARENA, PACKAGER_PARAMS, PACKAGER_INPUT, PACKAGER_OUTPUT, PACKAGER_SIZES,
+    PACKAGER_STATE, PACKAGER_NEXT_STATE, PACKAGER_SEED
 } packager_region;
 
 typedef struct {
     packager_region region;
-    uint32_t index; /* which input or output; with ranges, also which of the arena's blocks */
+    uint32_t index; /* which input, output or state; with ranges, also which arena block */
     size_t offset;
 } packager_address;
 
@@ -56,6 +57,9 @@ typedef struct packager_program {
     size_t arena_bytes;
     size_t scratch_bytes; /* for each thread, or for the GPU */
     size_t params_bytes;
+    const struct packager_state *states; /* at the same places in each of a model's programs */
+    size_t n_states;
+    size_t state_bytes;
     const struct packager_gpu_program *gpu; /* NULL on the CPU */
     const struct packager_ranges *ranges;   /* NULL if its shapes are fixed */
 } packager_program;
@@ -75,19 +79,39 @@ typedef struct {
 } packager_steps;
 
 #define ALL_STEPS ((packager_steps){0, SIZE_MAX})
+#define IS_WHOLE_RUN(steps) ((steps).end == SIZE_MAX)
+
+/* What a run of ALL_STEPS writes besides its outputs. Either may be NULL. */
+typedef struct {
+    double *seconds;        /* of each step */
+    int64_t *const *shapes; /* as NAME_run_with_shapes has them */
+} packager_report;
 
 /* Runs these steps of the shape that fits the inputs, on what earlier calls left in the arena.
- * `seconds`, unless NULL, gets the time of each step, and needs ALL_STEPS. */
+ * Only ALL_STEPS moves the state on. */
 int packager_run_steps(const packager_program *best, packager_model *model,
                        const packager_tensor *inputs, size_t n_inputs,
                        const packager_tensor *outputs, size_t n_outputs, packager_steps steps,
-                       double *seconds);
+                       packager_report report);
 
 static inline int packager_run(const packager_program *best, packager_model *model,
                                const packager_tensor *inputs, size_t n_inputs,
                                const packager_tensor *outputs, size_t n_outputs, double *seconds) {
-    return packager_run_steps(best, model, inputs, n_inputs, outputs, n_outputs, ALL_STEPS, seconds);
+    return packager_run_steps(best, model, inputs, n_inputs, outputs, n_outputs, ALL_STEPS,
+                              (packager_report){seconds, NULL});
 }
+
+/* These four are as the header has them. */
+int packager_seed(const packager_program *best, packager_model *model, uint64_t seed);
+int packager_reset(const packager_program *best, packager_model *model);
+int packager_state_length(const packager_program *best, packager_model *model, const char *state,
+                          int64_t *length);
+int packager_output_shape_before_run(const packager_program *best, packager_model *model,
+                                     const packager_tensor *inputs, size_t n_inputs, size_t output,
+                                     int64_t *shape);
+
+/* For tools that repeat a run. Until a reset, runs leave the state as it is. */
+int packager_freeze_state(const packager_program *best, packager_model *model);
 
 /* For tools that look inside a run. No other call on the handle may be under way. */
 int packager_read_arena(const packager_model *model, size_t offset, size_t bytes, void *copy);

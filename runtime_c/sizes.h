@@ -8,7 +8,7 @@ typedef struct {
     /* Reads as a fixed program does: with the true task counts and ports' bytes, and with arena
      * offsets from the arena's start. The ports' shapes stay the largest. */
     packager_program program;
-    packager_sizes sizes; /* what a PACKAGER_SIZES address points at */
+    int64_t *sizes;       /* what a PACKAGER_SIZES address points at */
     int64_t *values;      /* launch n has values[program.ranges->grids[n]] blocks, maybe none */
 
     bool is_packed;
@@ -33,5 +33,12 @@ bool packager_is_sized(const packager_sized *sized, const packager_program *prog
  * ALL_STEPS packs the arena towards its front. Other steps leave each block where graph.json says. */
 const packager_program *packager_resize(packager_sized *sized, const packager_program *program,
                                         const packager_sizes *sizes, packager_steps steps);
+
+/* For a program with `controls`: brings a step's tasks and addresses up to date with the sizes that
+ * have been measured. */
+void packager_resize_step(packager_sized *sized, const packager_program *program, size_t step);
+
+/* After the step that writes this measurement, or that was skipped. Fails if the size does not fit. */
+int packager_measure(packager_sized *sized, size_t measurement, bool was_written);
 
 #endif

@@ -53,6 +53,19 @@ typedef struct {
 #define PACKAGER_CHECK_PARAMS 1      /* the default: open checks the checksum of the weights */
 #define PACKAGER_SKIP_PARAMS_CHECK 2 /* open checks only their header and size */
 
+/* Narrow element types, outside the guard too. Each element has a byte of its own, unlike in an
+ * ONNX file. One of 4 or 2 bits is in the low bits: the others are ignored in an input. */
+#define PACKAGER_FLOAT8_E4M3FN 17
+#define PACKAGER_FLOAT8_E4M3FNUZ 18
+#define PACKAGER_FLOAT8_E5M2 19
+#define PACKAGER_FLOAT8_E5M2FNUZ 20
+#define PACKAGER_UINT4 21
+#define PACKAGER_INT4 22
+#define PACKAGER_FLOAT4_E2M1FN 23
+#define PACKAGER_FLOAT8_E8M0FNU 24
+#define PACKAGER_UINT2 25
+#define PACKAGER_INT2 26
+
 #ifndef PACKAGER_METADATA_1
 #define PACKAGER_METADATA_1
 
@@ -75,7 +88,7 @@ typedef struct {
     const char *name; /* UTF-8 */
     int64_t low, high, typical;
     const char *allowed; /* in words, since a model may refuse some sizes between low and high */
-    size_t input;        /* a run reads it from this input, */
+    size_t input;        /* a run reads it from this input (past the last: from its state), */
     int32_t axis;        /* at this axis */
 } packager_dimension;
 

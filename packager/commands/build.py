@@ -50,6 +50,9 @@ _FLAGS = {
         ),
         switch("--strict-log", "Make a stale or unused log an error."),
     ],
+    "Checks": [
+        switch("--strict-speed", "Make a large matmul or convolution on a slow kernel an error.")
+    ],
     "Incremental builds": [
         switch("--force", "Build even if the bundle there is up to date, or has another name."),
         flag("--depfile", "FILE", "List the files that were read, as a Make rule.", type=PATH),

@@ -30,12 +30,22 @@ from packager.runtime.manifest import (
     precision_of,
     read_manifest,
     shapes_of,
+    state_capacity,
+    states_of,
     targets_of,
     variants_of,
 )
 
 _MOST_CHARACTERS = 100  # of metadata, which may list thousands of classes; --json has it whole
-_FOR_MODELS = ("input_shapes", "const", "input_names", "output_names")
+_FOR_MODELS = (
+    "input_shapes",
+    "const",
+    "state",
+    "last_row",
+    "max_size",
+    "input_names",
+    "output_names",
+)
 _FLAGS = {
     "Output": [
         switch("--tensors", "List the tensors at which a model can be cut."),
@@ -113,7 +123,7 @@ def _facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         ("name", manifest["name"]),
         ("target", ", ".join(targets_of(manifest))),
-        *_gpu_facts(manifest),
+        *_device_facts(manifest),
         *([("ranges", ranges)] if ranges else []),
         ("C library", manifest["libc"]),
         ("opt level", str(manifest["opt_level"])),
@@ -121,11 +131,19 @@ def _facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("bundle id", manifest["bundle_id"]),
         ("params", format_bytes(manifest["params_bytes"])),
         ("arena", format_bytes(manifest["arena_bytes"]) + " at the largest sizes" * bool(ranges)),
+        *_state_facts(manifest),
         (
             "scratch",
             format_bytes(manifest["scratch_bytes"]) + ("" if manifest.get("gpu") else " a thread"),
         ),
     ]
+
+
+def _state_facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if not states_of(manifest):
+        return []
+    when_full = f" when it holds {most}" if (most := state_capacity(manifest)) else ""
+    return [("state", f"{format_bytes(manifest['state_bytes'])} for each handle{when_full}")]
 
 
 def _inspect_bundle(manifest: Mapping[str, Any]) -> None:
@@ -136,12 +154,19 @@ def _inspect_bundle(manifest: Mapping[str, Any]) -> None:
         for role in ("inputs", "outputs"):
             rows = [(t["name"], t["dtype"], format_shape(t["shape"])) for t in shape[role]]
             _section(role + (label and f" with {label}"), rows)
+        _section("state" + (label and f" with {label}"), [*map(_state_row, states_of(shape))])
     constants = manifest["constants"]
     _section("fixed by --const", [(name, json.dumps(value)) for name, value in constants.items()])
     metadata = metadata_of(manifest).items()
     _section("metadata", [(_shortened(key), _shortened(value)) for key, value in metadata])
     for variant in variants_of(manifest):
         _print_kernels(variant["nodes"], variant_label(variant))
+
+
+def _state_row(state: Mapping[str, Any]) -> tuple[str, ...]:
+    how = "appended in place" if state["in_place"] else "rewritten"
+    shape = format_shape(state["shape"])
+    return state["name"], state["dtype"], shape, f"from {state['output']}, {how}"
 
 
 def _print_ranges(shape: Mapping[str, Any], label: str) -> None:
@@ -164,9 +189,9 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
 
 
-def _gpu_facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _device_facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     if not (gpu := manifest.get("gpu")):
-        return []
+        return [("precision", precision_of(manifest))] if "precision" in manifest else []
     return [
         ("GPU", f"{gpu['architecture']} or newer, with a driver for CUDA {gpu['cuda']} or later"),
         ("host", manifest["architecture"]),

@@ -37,6 +37,7 @@ def main(
     from packager.commands.reports.outputs import print_outputs
     from packager.commands.running.array_files import write_arrays
     from packager.commands.running.cases import each_case
+    from packager.commands.running.history import replay
     from packager.commands.running.opening import open_bundle
     from packager.support.files import Use, bundle_files, refuse_overwriting
 
@@ -48,6 +49,7 @@ def main(
         if case.label and inputs is None and not dim:
             which = "at the typical size" if case.sizes else "the first shape"
             report("note", f"running {which}, {case.label}; choose another with --dim")
+        replay(model, case.history)
         results = model.run(case.feed)
     if outputs is not None:
         write_arrays(outputs, results)  # first, so that a closed pipe cannot lose them

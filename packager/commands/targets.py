@@ -24,7 +24,7 @@ def main(as_json: bool) -> None:
     print("targets")
     general = [
         ("host", f"this machine: {host}" if (host := _host()) else "not available on this machine"),
-        (PORTABLE, f"holds {', '.join(PORTABLE_LEVELS)}, and picks one at load"),
+        (PORTABLE, f"holds {', '.join(PORTABLE_LEVELS)}, with VNNI or BF16 if used; picks at load"),
         ("cuda", "any NVIDIA GPU from sm_61 on"),
     ]
     print_table([*general, *((name, _needs(t)) for name, t in LEVELS.items())], "<<", indent="  ")

@@ -26,7 +26,7 @@ _FLAGS = {
         flag(
             "--tolerance",
             "T",
-            "The largest error that matches. Default: 1e-3, or 2e-2 for --precision fp16.",
+            "The largest error that matches. Default: 1e-3, or as the precision needs.",
             type=parsed_by(flags.tolerance),
         ),
         options.JSON,

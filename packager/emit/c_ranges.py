@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from packager.emit.c_literals import array, braces, designated, string
-from packager.ir.sizes import Atom, Dim, Dimension, dimensions_in, is_ranged
-from packager.plan.plan import Port, Variant
+from packager.errors import escape
+from packager.ir.sizes import (
+    Atom,
+    Dim,
+    Dimension,
+    Measured,
+    Requirement,
+    dimensions_in,
+    is_ranged,
+    measured_in,
+)
+from packager.plan.plan import IN_TURN, Variant
 
 _OPERATIONS = {"//": "quotient", "%": "remainder", "min": "min", "max": "max"}
 
@@ -25,10 +37,10 @@ class SizeFunctions:
         body.lines.append(f"return {body.expression(size)};")
         return self._name("int64_t", f"(const int64_t *sizes) {body}")
 
-    def of_many(self, sizes: Sequence[int]) -> str:
-        """It writes them from `values[1]` on."""
+    def of_many(self, sizes: Mapping[int, int]) -> str:
+        """It writes each to its number in `values`."""
         body = _Body()
-        for number, size in enumerate(sizes, 1):
+        for size, number in sizes.items():
             body.lines.append(f"values[{number}] = {body.expression(size)};")
         return self._name("void", f"(const int64_t *sizes, int64_t *values) {body}")
 
@@ -66,11 +78,48 @@ class _Body:
         return self._temporaries[atom]
 
 
+def _formula(size: int, text: str, functions: SizeFunctions) -> str:
+    return braces((functions.of_one(size), f"{_bits(size)}u", string(text)))
+
+
+def _bits(item: object) -> int:
+    return sum(1 << each.index for each in dimensions_in(item) if not isinstance(each, Measured))
+
+
+def _axes(shape: Sequence[int], variant: Variant, functions: SizeFunctions) -> str:
+    names = {each.text: each.name for each in variant.dimensions}
+    formulas = [
+        _formula(n, names.get(str(n), str(n)), functions) if isinstance(n, Dim) else "{0}"
+        for n in shape
+    ]
+    return array("packager_formula", formulas) if is_ranged(shape) else "NULL"
+
+
+def render_states(variant: Variant, functions: SizeFunctions) -> str:
+    """Return the initialiser of a program's `states`."""
+    entries, first_axis = [], 0
+    for each in variant.states:
+        port, axis, shape = each.input, each.axis, array("int64_t", each.max_shape)
+        info = string(port.name), port.dtype.value, len(port.shape), shape, each.bytes
+        fields = {
+            "info": braces(info),
+            "axes": _axes(port.shape, variant, functions),
+            "first_axis": first_axis,
+            "axis": -1 if axis is None else axis,
+            "length": "NULL" if axis is None else functions.of_one(each.output.shape[axis]),
+            "is_measured": int(each.output.is_measured),
+            "offset": each.offset,
+            "is_appended": int(each.is_appended),
+        }
+        entries.append(designated(fields))
+        first_axis += len(port.shape)
+    return array("packager_state", entries)
+
+
 def render_ranges(variant: Variant, functions: SizeFunctions) -> str:
     """Return the initialiser of a program's `ranges`."""
-    if not variant.dimensions:
+    if not (variant.dimensions or variant.measured):
         return "NULL"
-    names = {each.text: each.name for each in variant.dimensions}
     values: dict[int, int] = {}
 
     def value(size: int) -> int:
@@ -79,50 +128,81 @@ def render_ranges(variant: Variant, functions: SizeFunctions) -> str:
     def changes(sizes: Sequence[int]) -> str:
         return array("packager_value", [value(n) if isinstance(n, Dim) else 0 for n in sizes])
 
-    def formula(size: int, text: str) -> str:
-        bits = sum(1 << each.index for each in dimensions_in(size))
-        return braces((functions.of_one(size), f"{bits}u", string(text)))
-
-    def axes(port: Port) -> str:
-        formulas = [
-            formula(n, names.get(str(n), str(n))) if isinstance(n, Dim) else "{0}"
-            for n in port.shape
-        ]
-        return array("packager_formula", formulas) if is_ranged(port.shape) else "NULL"
-
-    requirements = [
-        braces((formula(each.condition.gap, each.reason), int(each.condition.is_equality)))
-        for each in variant.requirements
+    requirements: defaultdict[Measured | None, list[str]] = defaultdict(list)
+    for each in variant.requirements:
+        requirements[each.checked_after].append(_requirement(each, functions))
+    axes = [_axes(p.buffer_shape, variant, functions) for p in variant.inputs + variant.outputs]
+    true_axes = [_axes(port.shape, variant, functions) for port in variant.outputs]
+    numbers = {each: number for number, each in enumerate(variant.measured, 1)}
+    controls = [
+        braces(
+            (
+                value(c.guard) if c.guard != 1 else 0,
+                numbers[c.measures] if c.measures else 0,
+                c.back_to or 0,
+            )
+        )
+        for c in (step.control for step in variant.steps)
     ]
+    lengths = [each.input.shape[each.axis] for each in variant.states if each.axis is not None]
     blocks = [braces((b.offset, value(b.bytes), b.first_step, b.last_step)) for b in variant.arena]
     grids = [value(launch.blocks) for step in variant.steps for launch in step.launches]
-    dimensions = [_dimension(each, variant.inputs) for each in variant.dimensions]
+    dimensions = [_dimension(each, variant) for each in variant.dimensions]
     fields = {
         "dimensions": array("packager_dimension", dimensions),
         "patterns": array("packager_pattern", [_pattern(each) for each in variant.dimensions]),
         "n_dimensions": len(dimensions),
-        "requirements": array("packager_requirement", requirements),
-        "n_requirements": len(requirements),
-        "axes": array("packager_formula *const", [*map(axes, variant.inputs + variant.outputs)]),
+        "growing": f"{_bits(lengths)}u",
+        "requirements": array("packager_requirement", requirements[None]),
+        "n_requirements": len(requirements[None]),
+        "true_axes": array("packager_formula *const", true_axes),
+        "controls": array("packager_control", controls)
+        if any(s.control != IN_TURN for s in variant.steps)
+        else "NULL",
+        "axes": array("packager_formula *const", axes),
         "tasks": changes([step.tasks for step in variant.steps]),
         "version_tasks": changes([each.tasks for step in variant.steps for each in step.versions]),
         "offsets": changes([each.offset for step in variant.steps for each in step.arguments]),
         "grids": array("packager_value", grids),
         "blocks": array("packager_block", blocks),
         "n_blocks": len(blocks),
-        "work_out": functions.of_many(list(values)),
+    }
+    due: defaultdict[Measured | None, dict[int, int]] = defaultdict(dict)
+    for size, number in values.items():
+        due[next(reversed(measured_in(size)), None)][size] = number
+    measurements = [
+        _measurement(each, requirements[each], functions.of_many(due[each]))
+        for each in variant.measured
+    ]
+    fields |= {
+        "work_out": functions.of_many(due[None]),
         "n_values": len(values) + 1,
+        "measurements": array("packager_measurement", measurements),
+        "n_measurements": len(measurements),
     }
     return f"&(const packager_ranges){designated(fields)}"
 
 
-def _dimension(dimension: Dimension, inputs: Sequence[Port]) -> str:
-    place = next(
-        (number, axis)
-        for number, port in enumerate(inputs)
-        for axis, extent in enumerate(port.shape)
-        if str(extent) == dimension.text
-    )
+def _requirement(requirement: Requirement, functions: SizeFunctions) -> str:
+    gap, is_equality = requirement.condition.gap, requirement.condition.is_equality
+    return braces((_formula(gap, requirement.reason, functions), int(is_equality)))
+
+
+def _measurement(size: Measured, requirements: Sequence[str], work_out: str) -> str:
+    origin = size.origin
+    flag = string(escape(shlex.quote(origin.tensor))) if origin.is_flagged else "NULL"
+    texts = string(origin.node), string(origin.subject), flag
+    needs = array("packager_requirement", requirements), len(requirements)
+    return braces((size.low, size.high, *texts, *needs, work_out))
+
+
+def _dimension(dimension: Dimension, variant: Variant) -> str:
+    states = enumerate(variant.states, len(variant.inputs))
+    axes = [
+        *((n, s.axis, s.input) for n, s in states if s.axis is not None),
+        *((n, axis, p) for n, p in enumerate(variant.inputs) for axis in range(len(p.shape))),
+    ]
+    place = next((n, axis) for n, axis, port in axes if str(port.shape[axis]) == dimension.text)
     span = dimension.low, dimension.high, dimension.typical
     return braces((string(dimension.name), *span, string(dimension.allowed_text), *place))
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from packager.emit.c_literals import array, braces, designated, literal, string
-from packager.emit.c_ranges import SizeFunctions, render_ranges
+from packager.emit.c_ranges import SizeFunctions, render_ranges, render_states
 from packager.ir.sizes import typical, upper
 from packager.plan.plan import Launch, Plan, Port, Variant
 from packager.runtime.manifest import LIBRARY_MARK
@@ -49,6 +48,7 @@ def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
             short_id=bundle_id[:16],
             types=(RUNTIME_C / "types.h").read_text(encoding="utf-8"),
             signatures=str(len(signatures)),
+            capacity=str(max((each.capacity for each in signatures[0].states), default=0)),
             ports=_port_macros(plan.name, "INPUT", [each.inputs for each in signatures])
             + "\n"
             + _port_macros(plan.name, "OUTPUT", [each.outputs for each in signatures]),
@@ -79,6 +79,7 @@ def _programs(plan: Plan, kernels: Mapping[str, str], params_bytes: int) -> str:
             "next_shape": f"&{names[index + 1]}" if (index + 1) % shapes else "NULL",
             **_program_fields(variant, kernels, params_bytes),
             "ranges": render_ranges(variant, functions),
+            "states": render_states(variant, functions),
         }
         programs.append(f"static const packager_program {names[index]} = {designated(fields)};\n")
     return str(functions) + "\n".join(programs)
@@ -117,8 +118,8 @@ def _port_macros(name: str, role: str, signatures: Sequence[Sequence[Port]]) -> 
     # By position, since two tensors' names can be equal once they are made identifiers.
     lines = [f"#define {name}_N_{role}S {len(signatures[0])}"]
     for index, port in enumerate(signatures[0]):
-        most = max(math.prod(_largest(ports[index])) for ports in signatures)
-        elements = math.prod(_largest(port))
+        most = max(ports[index].max_elements for ports in signatures)
+        elements = port.max_elements
         macros = {
             "NAME": string(port.name),
             "DTYPE": f"PACKAGER_{port.dtype.name}",
@@ -184,13 +185,15 @@ def _program_fields(
         "arena_bytes": variant.arena_bytes,
         "scratch_bytes": variant.scratch_bytes,
         "params_bytes": params_bytes,
+        "n_states": len(variant.states),
+        "state_bytes": variant.state_bytes,
         "gpu": _gpu_program(variant, gpu, kernels) if gpu else "NULL",
     }
 
 
 def _tensor_info(port: Port) -> str:
     shape = array("int64_t", _largest(port))
-    size = math.prod(_largest(port)) * port.dtype.size
+    size = port.max_elements * port.dtype.size
     return braces((string(port.name), port.dtype.value, len(port.shape), shape, size))
 
 

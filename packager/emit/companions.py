@@ -17,6 +17,7 @@ _CXX_TYPES = {
     DType.FLOAT16: "::packager::Float16",
     DType.BFLOAT16: "::packager::BFloat16",
     DType.BOOL: "bool",
+    **{dtype: "::std::uint8_t" for dtype in DType if dtype.is_narrow},
 }
 
 
@@ -51,8 +52,15 @@ def render_companions(plan: Plan, formats: OutputFormats, bundle_id: str) -> dic
 def _class_parts(plan: Plan) -> dict[str, str]:
     """A fixed model's header calls nothing that the library of an older release lacks."""
     common = (TEMPLATES / "common.hpp").read_text(encoding="utf-8")
-    if not any(variant.dimensions for variant in plan.variants):
-        return {"common": common, "base": "Model", "ranged_api": ""}
+    has_state = bool(plan.variants[0].states)
+    parts = {
+        "common": common,
+        "base": "Model",
+        "ranged_api": "",
+        "state_members": fill_template("state_members.hpp.in", name=plan.name) * has_state,
+    }
+    if not any(variant.has_open_ports for variant in plan.variants):
+        return parts
     varies = (
         any(is_ranged(port.shape) or port.shape != ports[0].shape for port in ports)
         for ports in zip(*(each.inputs for each in plan.signatures), strict=True)
@@ -61,10 +69,16 @@ def _class_parts(plan: Plan) -> dict[str, str]:
         "ranged_api.hpp.in",
         name=plan.name,
         varies=", ".join(str(each).lower() for each in varies),
+        room=", ".join(map(_room, zip(*(each.outputs for each in plan.signatures), strict=True))),
         most_axes=str(max((len(port.shape) for port in plan.variants[0].outputs), default=0)),
     )
     ranged = (TEMPLATES / "ranged.hpp").read_text(encoding="utf-8")
-    return {"common": common + ranged, "base": "RangedModel", "ranged_api": api}
+    return parts | {"common": common + ranged, "base": "RangedModel", "ranged_api": api}
+
+
+def _room(ports: Sequence[Port]) -> str:
+    is_measured = any(port.is_measured for port in ports)
+    return str(max(1, *(port.max_elements for port in ports)) if is_measured else 0)
 
 
 def _dtypes(ports: Sequence[Port]) -> str:

@@ -6,12 +6,13 @@ import json
 from collections.abc import Mapping
 
 from packager.emit.output_formats import OutputFormats
-from packager.ir.sizes import Dim, Dimension, Requirement, typical, upper
-from packager.plan.plan import Plan, Port, Step, Variant
+from packager.ir.sizes import Dim, Dimension, Measured, Requirement, measured_in, typical, upper
+from packager.plan.plan import Plan, Port, StateBuffer, Step, Variant
 from packager.runtime.manifest import (
-    FIXED_FORMAT,
+    EXTENDED_FORMAT,
+    MEASURED,
     PARAMS_FILE,
-    RANGED_FORMAT,
+    PLAIN_FORMAT,
     signatures_crc32,
     spell_non_finite,
 )
@@ -25,20 +26,24 @@ def render_graph_json(
     formats: OutputFormats,
     origin: Mapping[str, object],
 ) -> str:
-    is_ranged = any(variant.dimensions for variant in plan.variants)
+    is_ranged = any(variant.dimensions or variant.measured for variant in plan.variants)
+    first = plan.variants[0]
+    is_narrow = any(port.dtype.is_narrow for port in (*first.inputs, *first.outputs))
+    is_extended = is_ranged or is_narrow or first.states
     # What says that the file is ours comes first, so that a truncated one is still known.
     graph = {
         "packager_version": VERSION,
-        "format_version": RANGED_FORMAT if is_ranged else FIXED_FORMAT,
+        "format_version": EXTENDED_FORMAT if is_extended else PLAIN_FORMAT,
         "name": plan.name,
         "bundle_id": bundle_id,
         "target": plan.target.name,
         "architecture": plan.target.cpu.architecture,
         "libc": plan.target.libc,
-        **_gpu(plan),
+        **_gpu_and_precision(plan),
         "opt_level": plan.opt_level,
         "arena_bytes": max(variant.arena_bytes for variant in plan.variants),
         "scratch_bytes": max(variant.scratch_bytes for variant in plan.variants),
+        **({"state_bytes": first.state_bytes} if first.states else {}),
         "params_bytes": params_bytes,
         "embedded_params": formats.embed_params,
         "checks_params": True,
@@ -58,13 +63,17 @@ def _variant(variant: Variant, is_ranged: bool) -> dict[str, object]:
     """`is_ranged` is of the bundle, so that a reader finds the same keys in every variant."""
     ranges = {
         "dimensions": [_dimension(each) for each in variant.dimensions],
-        "requirements": [_requirement(each) for each in variant.requirements],
+        "requirements": [
+            _requirement(each) for each in variant.requirements if not each.checked_after
+        ],
     }
     return {
         **({"dim": dict(variant.dim)} if variant.dim else {}),
         **(ranges if is_ranged else {}),
+        **({"measured": [*map(_measured, variant.measured)]} if variant.measured else {}),
         "inputs": [_port(port, is_ranged) for port in variant.inputs],
         "outputs": [_port(port, is_ranged) for port in variant.outputs],
+        **({"states": [*map(_state, variant.states)]} if variant.states else {}),
         "constants": spell_non_finite(variant.constants),
         **_work(variant),
     }
@@ -82,17 +91,33 @@ def _work(variant: Variant) -> dict[str, object]:
     }
 
 
-def _gpu(plan: Plan) -> dict[str, object]:
+def _gpu_and_precision(plan: Plan) -> dict[str, object]:
     if (gpu := plan.target.gpu) is None:
-        return {}
+        return {} if plan.target.precision == "fp32" else {"precision": plan.target.precision}
     needs = {"architecture": f"sm_{gpu.capability}", "cuda": "{}.{}".format(*gpu.oldest_cuda)}
     return {"gpu": needs, "precision": plan.target.precision}
 
 
 def _port(port: Port, is_ranged: bool) -> dict[str, object]:
-    largest = {"max_shape": [*map(upper, port.shape)]} if is_ranged else {}
+    largest: dict[str, object] = {"max_shape": [*map(upper, port.shape)]} if is_ranged else {}
+    if port.is_measured:
+        largest["max_elements"] = port.max_elements
     shape = [*map(_size, port.shape)]
-    return {"name": port.name, "dtype": str(port.dtype), "shape": shape, **largest}
+    labels = {"labels": port.labels} if port.labels else {}
+    return {"name": port.name, "dtype": str(port.dtype), "shape": shape, **largest, **labels}
+
+
+def _state(state: StateBuffer) -> dict[str, object]:
+    growth = {}
+    if state.axis is not None:
+        growth = {"axis": state.axis, "length": _size(state.output.shape[state.axis])}
+    return {
+        **_port(state.input, is_ranged=False),
+        "max_shape": list(state.max_shape),
+        "output": state.output.name,
+        **growth,
+        "in_place": state.is_appended,
+    }
 
 
 def _dimension(dimension: Dimension) -> dict[str, object]:
@@ -106,6 +131,16 @@ def _dimension(dimension: Dimension) -> dict[str, object]:
         "period": period,
         "remainders": remainders,
         "allowed": dimension.allowed_text,
+    }
+
+
+def _measured(size: Measured) -> dict[str, object]:
+    origin = size.origin
+    return {
+        "tensor": origin.tensor,
+        "part": origin.part,
+        "high": size.high,
+        "max_size": origin.is_flagged,
     }
 
 
@@ -126,11 +161,14 @@ def _node(step: Step) -> dict[str, object]:
         "schedule_source": step.schedule_source,
         "output_shape": step.output_shape,
         "flops": typical(step.flops),
+        **({} if step.multiplies == "float32" else {"multiplies": step.multiplies}),
         "weight_bytes": step.traffic[0],
         "tensor_bytes": step.traffic[1],
         "tasks": max(typical(each.tasks) for each in step.kernels),
         **({"versions": versions} if versions else {}),
         **({"launches": launches} if launches else {}),
+        **({} if step.control.guard == 1 else {"conditional": True}),
+        **({} if step.control.back_to is None else {"back_to": step.control.back_to}),
     }
 
 
@@ -150,4 +188,6 @@ def _json(value: object) -> str:
 
 
 def _size(size: int) -> int | str:
+    if measured_in(size):
+        return MEASURED
     return str(size) if isinstance(size, Dim) else int(size)  # which may be numpy's

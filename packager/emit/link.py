@@ -18,7 +18,7 @@ from packager.plan.plan import Plan
 from packager.runtime.manifest import PARAMS_FILE, library_file
 from packager.support.resources import RUNTIME_C
 
-_CPU_ONLY = ("model.c", "pool.c")
+_CPU_ONLY = ("model.c", "pool.c", "state.c")
 _LINK_FLAGS = ("-shared", "-Wl,-z,defs", "-Wl,-z,noexecstack")
 # Profilers name kernels by the symbol table. The debug information of zig's own libraries holds
 # paths, and zig takes --strip-debug to mean both.

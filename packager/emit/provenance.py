@@ -122,6 +122,9 @@ def _flags(flags: Flags) -> dict[str, Any]:
     return plain | {
         "dim": {k: n if isinstance(n, list) else [n] for k, n in _plain(flags.dim).items()},
         "input_shapes": dict(sorted(plain["input_shapes"].items())),
+        "state": dict(sorted(plain["state"].items())),
+        "last_row": sorted(set(map(str, plain["last_row"]))),
+        "max_size": dict(sorted(plain["max_size"].items())),
         "const": spell_non_finite(dict(sorted(plain["const"].items()))),
         "disable_pass": sorted(set(map(str, plain["disable_pass"]))),
     }

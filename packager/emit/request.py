@@ -28,11 +28,15 @@ class Flags:
     input_shapes: Mapping[str, Sequence[int | str]]
     dim: Mapping[str, int | str | Sequence[int]]
     const: Mapping[str, ArrayLike]
+    state: Mapping[str, str]
+    last_row: Sequence[str]
+    max_size: Mapping[str, int]
     input_names: Sequence[str]
     output_names: Sequence[str]
     disable_pass: Sequence[str]
     tuned_for_threads: int | None
     strict_log: bool
+    strict_speed: bool
     embed_params: bool
     static: bool
     wheel: bool

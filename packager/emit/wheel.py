@@ -14,9 +14,8 @@ from typing import BinaryIO
 
 from packager.emit.output_formats import OutputFormats, distribution_name
 from packager.emit.params import HUGE_PAGE
-from packager.ir.dtype import DType
 from packager.plan.plan import Plan
-from packager.runtime.manifest import GRAPH_FILE, PARAMS_FILE, library_file
+from packager.runtime.manifest import GRAPH_FILE, ML_DTYPES, PARAMS_FILE, library_file
 from packager.runtime.version import VERSION
 from packager.support.resources import MARK, PACKAGE, TEMPLATES, fill_template
 from packager.target import Target
@@ -77,7 +76,7 @@ def _loader_modules() -> dict[str, str]:
 def _metadata(plan: Plan, version: str) -> str:
     needs = ["cffi>=1.15.1", "numpy>=1.24"]
     first = plan.variants[0]
-    if any(port.dtype is DType.BFLOAT16 for port in (*first.inputs, *first.outputs)):
+    if any(str(port.dtype) in ML_DTYPES for port in (*first.inputs, *first.outputs)):
         needs.append("ml_dtypes")  # numpy has no such type
     lines = (
         "Metadata-Version: 2.4",

@@ -2,40 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from packager.import_.size_arithmetic import MAX_ELEMENTS, evaluate_sizes
+from packager.import_.measurements import Measurements
+from packager.import_.size_arithmetic import MAX_ELEMENTS, Unknown, evaluate_sizes
 from packager.import_.tensors import check_size
 from packager.ir import sizes
 from packager.ir.dtype import DType
-from packager.ir.graph import SIZES, Node, TensorType, Value
+from packager.ir.graph import BRANCH, SIZES, Node, TensorType, Value
 from packager.ir.limits import NODES
 from packager.kernel import expr as e
 from packager.kernel.llvm.execute import local_kernel
 from packager.kernel.memory import Buffer, MemorySpace, View
 from packager.topi.folding import FoldingBudget
-from packager.topi.registry import define, placeholder
+from packager.topi.registry import Trait, define, has_trait, is_copy, placeholder
 from packager.topi.tensor import Routine, require
 from packager.topi.widening import fold_widened, rounded
 
+_DEEPEST = 32  # nodes that a list is traced back through
+_Shared = TypeVar("_Shared")
+
 
 class GraphBuilder:
-    def __init__(self) -> None:
+    def __init__(self, measurements: Measurements) -> None:
+        self.measurements = measurements
         self.nodes: list[Node] = []
         self.budget = FoldingBudget()
         self.open_trips = 0  # of all loops whose bodies decide when they end
-        # While a subgraph that a run may skip is imported: the bool that says whether it counts.
+        self.draws = 0  # random nodes
+        self.guards: tuple[int, ...] = ()  # sizes that are all 1 where a run gets this far
+        self.counters: tuple[Value, ...] = ()  # of the trips of the loops around this point
+        # While a subgraph is imported that runs even if it does not count: whether it does.
         self.predicate: Value | None = None
+        self.labels: dict[Value, tuple[int | str, ...]] = {}  # of strings and maps: see labels.py
+        self.notes: list[str] = []  # for the user
         self._producers: dict[Value, Node] = {}
         self._types: dict[Hashable, tuple[TensorType, ...]] = {}
         self._from_constants: set[Value] = set()
         self._from_sizes: set[Value] = set()  # and constants, but no input's elements
         self._sizes: dict[Value, np.ndarray] = {}
         self._evaluated: dict[Value, np.ndarray | None] = {}
+        self._shared: dict[Hashable, Any] = {}
+        self._entries: dict[Value, np.ndarray] = {}
 
     def add(
         self,
@@ -53,7 +66,7 @@ class GraphBuilder:
             self._types[key] = _checked_types(node, count)
         types = self._types[key]
         node = replace(node, outputs=tuple(map(Value, output_names, types)))
-        if not any(map(self.depends_on_data, node.operands)):
+        if not (any(map(self.depends_on_data, node.operands)) or has_trait(node, Trait.PLANNED)):
             if not node.is_ranged and self._from_sizes.isdisjoint(node.operands):
                 self._from_constants.update(node.outputs)
             elif resolved := self._resolve_sizes(node):
@@ -93,6 +106,88 @@ class GraphBuilder:
         self._from_sizes.add(value)
         attrs = {"values": values, "shape": data.shape, "to": dtype.value}
         return self._append(Node(SIZES, name, (), (value,), attrs))[0]
+
+    def shared(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
+        """For what several nodes need. Once folded, large constants would not be merged again."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        found: _Shared = self._shared[key]
+        return found
+
+    @contextmanager
+    def _own_caches(self) -> Iterator[list[sizes.Requirement]]:
+        """For nodes that later ones cannot rely on. Yields their requirements."""
+        outer = self._shared, self._types
+        self._shared, self._types = dict(self._shared), {}
+        try:
+            with sizes.collect_requirements() as found:
+                yield found
+        finally:
+            self._shared, self._types = outer
+
+    @contextmanager
+    def guarded(self, guard: int, name: str) -> Iterator[None]:
+        """For nodes that run, and need anything of their sizes, only where this size is 1."""
+        outer, self.guards = self.guards, (*self.guards, guard)
+        try:
+            self.add(BRANCH, name, (), {}, [name])
+            with self._own_caches() as found:
+                yield
+        finally:
+            self.guards = outer
+        for each in found:
+            gap = guard * each.condition.gap
+            sizes.demand(
+                sizes.equal(gap, 0) if each.condition.is_equality else gap >= 0, each.reason
+            )
+
+    @contextmanager
+    def counting(self, counter: Value) -> Iterator[None]:
+        """For a loop's body."""
+        outer, self.counters = self.counters, (*self.counters, counter)
+        try:
+            yield
+        finally:
+            self.counters = outer
+
+    @contextmanager
+    def trial(self, *, keeps: bool = True) -> Iterator[None]:
+        """What is added within is taken back after an error, and without `keeps` in any case."""
+        nodes, measured = len(self.nodes), len(self.measurements.found)
+        counts = self.draws, self.open_trips
+        is_kept = False
+        try:
+            with self._own_caches() as found:
+                yield
+            is_kept = keeps
+        finally:
+            if not is_kept:
+                del self.nodes[nodes:], self.measurements.found[measured:]
+                self.draws, self.open_trips = counts
+        for each in found if is_kept else ():
+            sizes.demand(each.condition, each.reason)
+
+    def original(self, value: Value) -> Value:
+        """What it is a mere copy of, or else itself."""
+        while (node := self._producers.get(value)) and is_copy(node):
+            value = node.operands[0]
+        return value
+
+    def entries(self, value: Value, depth: int = 0) -> np.ndarray:
+        """As `contents`, for a fixed shape, with an `Unknown` for what only a run can tell."""
+        if (known := self.contents(value)) is not None:
+            return known
+        if value not in self._entries:
+            node, results = self._producers.get(value), None
+            if node and depth < _DEEPEST and all(map(_is_small, (*node.operands, *node.outputs))):
+                inputs = [each and self.entries(each, depth + 1) for each in node.inputs]
+                results = evaluate_sizes(node, inputs, partly=True)
+            if node and results:
+                self._entries.update(zip(node.outputs, results, strict=True))
+            else:
+                unknown = [Unknown(value, index) for index in range(value.type.size)]
+                self._entries[value] = np.array(unknown, object).reshape(value.shape)
+        return self._entries[value]
 
     def contents(self, value: Value) -> np.ndarray | None:
         """As `evaluate`, and as an array of objects for a small tensor of ranged sizes."""
@@ -149,6 +244,10 @@ class GraphBuilder:
                 seen.update(dict.fromkeys(fresh))
                 pending += fresh
         return [value.name for value in seen if value not in self._producers]
+
+
+def _is_small(value: Value) -> bool:
+    return not sizes.is_ranged(value.shape) and value.type.size <= MAX_ELEMENTS
 
 
 def _checked_types(node: Node, outputs: int) -> tuple[TensorType, ...]:

@@ -8,9 +8,10 @@ A handler takes the `OperatorCall` and the node's checked inputs, and returns it
 from __future__ import annotations
 
 import itertools
+import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -21,13 +22,15 @@ from numpy.typing import ArrayLike
 from packager.import_.bodies import Body
 from packager.import_.builder import GraphBuilder
 from packager.import_.refusals import listed
-from packager.import_.size_arithmetic import as_number
+from packager.import_.size_arithmetic import Unknown, as_number
 from packager.import_.tensors import read_tensor
 from packager.ir.dtype import DType
-from packager.ir.graph import Value
-from packager.ir.limits import FOLDED, FOLDING_WORK, LIST
-from packager.ir.sizes import equal, upper
+from packager.ir.graph import MEASURE, Value
+from packager.ir.limits import FOLDED, FOLDING_WORK, JOINT, LIST
+from packager.ir.sizes import Joint, Origin, equal, maximum, upper
+from packager.ir.sizes import typical as typical_of
 from packager.topi.arguments import fixed, require_all
+from packager.topi.operators.computed import DYNAMIC_SLICE
 from packager.topi.tensor import OperatorError, require, require_equal
 
 Tensors: TypeAlias = tuple[Value, ...]  # an ONNX sequence
@@ -59,9 +62,17 @@ class OperatorCall:
     run: Callable[[Body, Sequence[Item], str], list[Item]]
     # Goes through the trips of a loop, and refuses one early that would give too many nodes.
     trips: Callable[[int], Iterator[int]]
+    captures_data: bool  # whether a subgraph reads from outside what depends on an input's elements
 
     def emit(self, op: str, *inputs: Value | None, **attrs: Any) -> Value:
         return self.builder.add(op, self.name, inputs, attrs, self.outputs[:1])[0]
+
+    def emit_many(self, count: int, op: str, *inputs: Value | None, **attrs: Any) -> Tensors:
+        return self.builder.add(op, self.name, inputs, attrs, self.outputs[:1] * count)
+
+    def giving(self, output: str) -> OperatorCall:
+        """For the nodes and sizes of one of its outputs."""
+        return replace(self, outputs=(output,))
 
     def constant(self, data: ArrayLike, dtype: DType | None = None) -> Value:
         return Value.constant(self.outputs[0], np.asarray(data, dtype and dtype.numpy))
@@ -84,15 +95,113 @@ class OperatorCall:
         return self.numbers(value, what)[0]
 
     def numbers(self, value: Value, what: str) -> tuple[Any, ...]:
-        """Exporters, and ONNX's own function bodies, give a scalar for a list of one."""
-        require(
-            sum(upper(n) > 1 for n in value.shape) <= 1, f"its {what} is {value.type}, not a list"
-        )
-        LIST.check(value.type.size, f"its {what} has {{}} entries")
+        _require_list(value, what)
         data = self.builder.contents(value)
         return tuple(
             map(as_number, (self.known(value, what) if data is None else data).ravel().tolist())
         )
+
+    def is_computed(self, value: Value) -> bool:
+        """Whether it must be measured to serve as a size."""
+        builder = self.builder
+        if builder.is_constant(value) or builder.contents(value) is not None:
+            return False
+        return builder.depends_on_data(value) or bool(builder.measurements.found)
+
+    def entries(self, value: Value, what: str) -> tuple[Any, ...]:
+        """As `numbers`, with an `Unknown` for each that depends on the data."""
+        if not self.is_computed(value):
+            return self.numbers(value, what)
+        _require_list(value, what)
+        entries = tuple(map(as_number, self.builder.entries(value).ravel().tolist()))
+        if any(isinstance(each, Unknown) for each in entries):
+            self.require_cpu(value, what)
+        return entries
+
+    def require_cpu(self, computed: Value, what: str) -> None:
+        if self.builder.measurements.is_gpu:
+            way_out = self.way_to_fix(computed)
+            raise OperatorError(f"on CUDA, its {what} must be known at build time{way_out}")
+
+    def sole(self, value: Value, what: str) -> Value:
+        """A computed number, as a scalar."""
+        require(value.type.size == 1, f"its {what} is {value.type}, not a single number")
+        self.require_cpu(value, what)
+        return self.reshape(value, ())
+
+    def element(self, entry: Unknown) -> Value:
+        flat = self.reshape(entry.value, [entry.value.type.size])
+        return self.emit("Gather", flat, self.constant(entry.index, DType.INT64))
+
+    def scalar(self, entry: Unknown | int) -> Value:
+        """An int64."""
+        if isinstance(entry, Unknown):
+            return self.cast(self.element(entry), DType.INT64)
+        return self.sizes(entry)
+
+    def measure(
+        self, number: Value | Unknown, part: str, most: int, *, low: int = 0, typical: int = 0
+    ) -> int:
+        """A size for a computed number. `part` says what it is of the first output."""
+        entry = Unknown(number) if isinstance(number, Value) else number
+        usual = typical or typical_of(most) // 4
+        make = lambda: self._measured(entry, self._origin(part), (low, upper(most)), usual)
+        return self.builder.shared((MEASURE, entry, low, upper(most)), make)
+
+    def extents(self, shape: Sequence[Any], most: int | None = None) -> list[int]:
+        """The first output's shape, with sizes for its `Unknown` entries.
+
+        Their product is at most `most`. Without that, `--max-size` bounds each.
+        """
+        unknown = {axis: n for axis, n in enumerate(shape) if isinstance(n, Unknown)}
+        bound = self.builder.measurements.bound
+        highs = [max(bound(self._tensor, a) if most is None else upper(most), 1) for a in unknown]
+        limit = max(JOINT.most, *highs, 0) if most is None else max(upper(most), 1)
+        joint = Joint(limit) if math.prod(highs) > limit else None
+
+        def measure_all() -> list[int]:
+            found: list[int] = []
+            for (axis, entry), high in zip(unknown.items(), highs, strict=True):
+                origin = self._origin(f"axis {axis}", is_flagged=most is None)
+                usual = min(high // 4, int(limit ** (1 / len(highs))))
+                size = self._measured(entry, origin, (0, high), usual, joint)
+                if joint and found:  # by division, which cannot overflow
+                    room = limit // math.prod(maximum(n, 1) for n in found)
+                    require(size <= room, f"its computed axes would hold over {limit:,} elements")
+                found.append(size)
+            return found
+
+        found = iter(self.builder.shared((MEASURE, *unknown.values(), *highs, limit), measure_all))
+        return [next(found) if isinstance(n, Unknown) else n for n in shape]
+
+    @property
+    def _tensor(self) -> str:
+        return next(filter(None, self.outputs))
+
+    def _origin(self, part: str, *, is_flagged: bool = False) -> Origin:
+        return Origin(f"{self.op} node {self.name!r}", self._tensor, part, is_flagged)
+
+    def _measured(
+        self,
+        entry: Unknown,
+        origin: Origin,
+        span: tuple[int, int],
+        typical: int,
+        joint: Joint | None = None,
+    ) -> int:
+        require(
+            not self.builder.measurements.is_gpu,
+            "the size of its output depends on the data, which is not supported on CUDA\n"
+            "  build for a CPU, or cut the model before it with --output-names",
+        )
+        number = self.scalar(entry)
+        dimension = self.builder.measurements.make(origin, *span, typical, joint)
+        self.emit(MEASURE, number, dimension=dimension, within=self.builder.guards)
+        return dimension.size
+
+    def front(self, x: Value, axis: int, count: int) -> Value:
+        """The first `count` along an axis, which is known to have so many."""
+        return self.emit(DYNAMIC_SLICE, x, axis=axis, count=count)
 
     def way_to_fix(self, value: Value) -> str:
         """How the user can make a value known at build time."""
@@ -106,7 +215,8 @@ class OperatorCall:
                 ", or be plain arithmetic on sizes\n"
                 "  give the dimensions that it comes from one size or a list of sizes"
             )
-        sources = self.builder.sources(value)
+        if not (sources := self.builder.sources(value)):
+            return "\n  cut the model with --output-names"
         return (
             f"\n  it depends on the input {listed(sources)}: fix that with "
             f"--const {shlex.quote(sources[0])}=VALUE, or cut the model with --output-names"
@@ -114,6 +224,12 @@ class OperatorCall:
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         return self.emit("Reshape", x, shape=tuple(shape), allowzero=1)
+
+    def cast(self, x: Value, dtype: DType, **rounding: object) -> Value:
+        return x if x.dtype is dtype else self.emit("Cast", x, to=dtype.value, **rounding)
+
+    def transpose(self, x: Value, *order: int) -> Value:
+        return x if order == tuple(sorted(order)) else self.emit("Transpose", x, perm=order)
 
     def fill(self, element: Value, shape: Sequence[int]) -> Value:
         return self.emit("Expand", element, shape=tuple(shape))
@@ -146,6 +262,12 @@ class OperatorCall:
         return self.emit(
             "Concat", *(self.emit("Unsqueeze", part, axes=(axis,)) for part in parts), axis=axis
         )
+
+
+def _require_list(value: Value, what: str) -> None:
+    """Exporters, and ONNX's own function bodies, give a scalar for a list of one."""
+    require(sum(upper(n) > 1 for n in value.shape) <= 1, f"its {what} is {value.type}, not a list")
+    LIST.check(value.type.size, f"its {what} has {{}} entries")
 
 
 def tensors(items: Sequence[Item], what: str) -> Tensors:

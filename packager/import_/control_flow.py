@@ -1,23 +1,38 @@
-"""If, Loop and Scan. A branch is chosen and a loop unrolled, so the graph has no control flow."""
+"""If, Loop and Scan: whether a run decides them, and how the build removes them where it does not.
+
+A GPU's run can neither skip nor repeat a kernel. There both branches count, and loops are unrolled.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import TypeAlias
 
 import numpy as np
 
 from packager.errors import PackagerError
 from packager.import_.bodies import Body
+from packager.import_.branches import each_branch, needs_constant
 from packager.import_.call import Item, OperatorCall, Tensors, handles, tensors
+from packager.import_.loops import Trip, rolled
 from packager.import_.refusals import BlockedError, Refused
 from packager.import_.variants import DIVISIONS
 from packager.ir.dtype import DType
 from packager.ir.graph import Node, Value
-from packager.ir.limits import OPEN_TRIPS, TRIPS
-from packager.ir.sizes import collect_requirements, demand
-from packager.topi.arguments import fixed
+from packager.ir.limits import OPEN_TRIPS, TRIPS, LimitError
+from packager.ir.sizes import (
+    RangeError,
+    collect_requirements,
+    demand,
+    equal,
+    is_ranged,
+    measured_in,
+)
+from packager.topi.arguments import fixed, require_all
 from packager.topi.folding import check_constants
+from packager.topi.operators.movement import OPEN_ENDS
 from packager.topi.registry import may_fail
 from packager.topi.tensor import OperatorError, normalize_axis, require
 
@@ -30,7 +45,14 @@ def if_(call: OperatorCall, condition: Value) -> Sequence[Item]:
     require(condition.type.size == 1, f"its condition is {condition.type}, not a single bool")
     if call.builder.is_constant(condition):
         return call.run(branches[not call.number(condition, "condition")], (), "")
-    return _both_branches(call, condition, branches)
+    if call.builder.measurements.is_gpu:
+        return _both_branches(call, condition, branches)
+    if (known := call.builder.contents(condition)) is None:
+        taken = call.measure(condition, "the condition", 1)
+    elif not is_ranged(taken := known.item()):
+        return call.run(branches[not taken], (), "")
+    arms = [functools.partial(call.run, branch, (), "") for branch in branches]
+    return each_branch(call, condition, (taken, 1 - taken), arms)
 
 
 def _both_branches(
@@ -66,12 +88,12 @@ def _predicated(call: OperatorCall, condition: Value) -> Iterator[None]:
     for need in needs:
         if not builder.depends_on_data(condition):  # the condition may be there to avoid them
             reason = f"some sizes do not fit even when {_SKIPPED[call.op]} ({need.reason})"
-            raise _needs_constant(call, condition, reason)
+            raise needs_constant(call, condition, reason)
         demand(need.condition, need.reason)
     for node in builder.nodes[start:]:
         if _can_fail(call, node):
             reason = f"{node.op} node {node.name!r} could fail when {_SKIPPED[call.op]}"
-            raise _needs_constant(call, condition, reason)
+            raise needs_constant(call, condition, reason)
 
 
 def _can_fail(call: OperatorCall, node: Node) -> bool:
@@ -94,19 +116,13 @@ def _selected(
     parts = "branches" if call.op == "If" else "trips"
     for number, (a, b) in enumerate(zip(chosen, otherwise, strict=True)):
         if not (isinstance(a, Value) and isinstance(b, Value)):
-            raise _needs_constant(call, switch, f"its {parts} give sequences or optionals")
+            raise needs_constant(call, switch, f"its {parts} give sequences or optionals")
         if a.type != b.type:
             name = call.outputs[number] if number < len(call.outputs) else a.name
             reason = f"its {parts} differ in the shape or type of {name!r}"
-            raise _needs_constant(call, switch, reason)
+            raise needs_constant(call, switch, reason)
         results.append(a if a is b else call.emit("Where", switch, a, b))
     return results
-
-
-def _needs_constant(call: OperatorCall, condition: Value, reason: str) -> OperatorError:
-    return OperatorError(
-        f"its condition must be known at build time, as {reason}{call.way_to_fix(condition)}"
-    )
 
 
 @handles("Loop")
@@ -119,6 +135,85 @@ def loop(
     """
     body: Body = call.attrs["body"]
     require(len(body.outputs) > len(initial), "its body has too few outputs")
+    going = condition or call.constant(True)
+    require(not limit or limit.type.size == 1, "its trip count is not a single number")
+    is_over = _truth(call, going) is False
+
+    def trip(number: Value, state: Tensors) -> Trip:
+        results = call.run(body, [number, call.constant(np.ones(going.shape, bool)), *state], "")
+        (goes_on,) = tensors(results[:1], "conditions")
+        if not limit and _truth(call, goes_on):
+            raise TRIPS.error("it never ends")
+        return Trip(goes_on, tensors(results[1:], "results"))
+
+    def as_loop() -> Tensors:
+        return rolled(call, tensors(initial, "carried values"), limit, going, trip)
+
+    unrolled = functools.partial(_unrolled_loop, call, limit, condition, initial)
+    count = call.builder.evaluate(limit) if limit else None
+    if is_over or not all(isinstance(x, Value) for x in initial):
+        return unrolled()
+    if (limit and count is None) or not call.builder.is_constant(going):
+        return _either(call, as_loop, unrolled, needs_loop=True)
+    if count != 0 and not _keeps_condition(body) and _is_open(call, going, initial):
+        return _either(call, as_loop, unrolled, needs_loop=True)
+    if (count is not None and count <= 1) or not _reads_data(call, initial):
+        return unrolled()
+    return _either(
+        call, as_loop, unrolled, needs_loop=count is not None and count.item() > TRIPS.most
+    )
+
+
+def _is_open(call: OperatorCall, going: Value, initial: Sequence[Item]) -> bool:
+    """Whether only a run can tell if a Loop goes on after its first trip."""
+    arguments = [call.constant(0, DType.INT64), going, *initial]
+    with call.builder.trial(keeps=False):
+        results = call.run(call.attrs["body"], arguments, "[0]")
+        return _truth(call, *tensors(results[:1], "conditions")) is None
+
+
+def _reads_data(call: OperatorCall, inputs: Sequence[Item]) -> bool:
+    """A loop that does not may be there to compute a weight or a shape."""
+    values = tensors(inputs, "inputs")
+    return call.captures_data or any(map(call.builder.depends_on_data, values))
+
+
+def _either(
+    call: OperatorCall,
+    as_loop: Callable[[], Tensors],
+    unrolled: Callable[[], Sequence[Item]],
+    *,
+    needs_loop: bool,
+) -> Sequence[Item]:
+    """One body if it can be had. Without `needs_loop`, only if the outputs' sizes stay known."""
+    if call.builder.measurements.is_gpu:
+        try:
+            return unrolled()
+        except OperatorError as error:
+            raise OperatorError(f"it is unrolled on CUDA, and then {error}") from None
+    measured = set(call.builder.measurements.found)
+    try:
+        with call.builder.trial():
+            results = as_loop()
+            is_known = measured.issuperset(measured_in([value.shape for value in results]))
+            require(needs_loop or is_known, "the sizes of its outputs would depend on the data")
+            return results
+    except LimitError:
+        raise
+    except (OperatorError, RangeError, BlockedError) as error:
+        failure = error
+    try:
+        return unrolled()
+    except (OperatorError, RangeError, LimitError):
+        if needs_loop:
+            raise failure from None
+        raise
+
+
+def _unrolled_loop(
+    call: OperatorCall, limit: Value | None, condition: Value | None, initial: Sequence[Item]
+) -> Sequence[Item]:
+    body: Body = call.attrs["body"]
     has_scan_outputs = len(body.outputs) > 1 + len(initial)
     trips = None if limit is None else fixed(call.number(limit, "trip count"))
     is_bounded = trips is not None and trips <= TRIPS.most
@@ -143,9 +238,9 @@ def loop(
             break
         if goes_on is None:
             if has_scan_outputs:
-                raise _needs_constant(call, going, "it decides the size of its scan outputs")
+                raise needs_constant(call, going, "it decides the size of its scan outputs")
             if not is_bounded:
-                raise _needs_constant(call, going, f"it has no trip count of up to {TRIPS}")
+                raise needs_constant(call, going, f"it has no trip count of up to {TRIPS}")
             switch = call.reshape(going, ())
             running = call.emit("And", running, switch) if running else switch
         TRIPS.check(number + 1, "it repeats {} times or more")
@@ -220,29 +315,71 @@ def _scan(call: OperatorCall, inputs: Tensors) -> Tensors:
         normalize_axis(axis, len(x.shape))
         for x, axis in zip(scanned, settings("scan_input_axes", len(scanned)), strict=True)
     ]
-    lengths = {fixed(x.shape[axis]) for x, axis in zip(scanned, axes, strict=True)}
-    require(len(lengths) == 1, "its inputs differ in length")
-    TRIPS.check(max(lengths), "it repeats {} times")
-    output_axes = settings("scan_output_axes", len(body.outputs) - carried)
-    if not max(lengths):
+    length, *others = (x.shape[axis] for x, axis in zip(scanned, axes, strict=True))
+    require_all((equal(length, other) for other in others), "its inputs differ in length")
+    backwards = settings("scan_input_directions" if call.opset >= 9 else "directions", len(scanned))
+    sources = list(zip(scanned, axes, backwards, strict=True))
+    count = len(body.outputs) - carried
+    sinks = list(
+        zip(
+            settings("scan_output_axes", count),
+            settings("scan_output_directions", count),
+            strict=True,
+        )
+    )
+    as_loop = functools.partial(_rolled_scan, call, state, length, sources, sinks)
+    unrolled = functools.partial(_unrolled_scan, call, state, length, sources, sinks)
+    if not is_ranged(length) and (length <= 1 or not _reads_data(call, inputs)):
+        return unrolled()
+    needs_loop = is_ranged(length) or length > TRIPS.most
+    return tensors(_either(call, as_loop, unrolled, needs_loop=needs_loop), "results")
+
+
+_Sources: TypeAlias = Sequence[tuple[Value, int, int]]  # each with its axis and its direction
+_Sinks: TypeAlias = Sequence[tuple[int, int]]  # the same for each scan output
+
+
+def _rolled_scan(
+    call: OperatorCall, state: Tensors, length: int, sources: _Sources, sinks: _Sinks
+) -> Tensors:
+    always = call.constant(True)
+
+    def trip(number: Value, state: Tensors) -> Trip:
+        places = number, call.emit("Sub", call.sizes(length - 1), number)
+        row = [call.emit("Gather", x, places[bool(flag)], axis=axis) for x, axis, flag in sources]
+        return Trip(always, tensors(call.run(call.attrs["body"], [*state, *row], ""), "results"))
+
+    def arranged(stack: Value, axis: int, is_backward: int) -> Value:
+        if is_backward:
+            stack = call.emit("Slice", stack, starts=(-1,), ends=OPEN_ENDS[:1], steps=(-1,))
+        order = list(range(1, len(stack.shape)))
+        order.insert(normalize_axis(axis, len(stack.shape)), 0)
+        return call.transpose(stack, *order)
+
+    results = rolled(call, state, call.sizes(length), always, trip)
+    stacks = zip(results[len(state) :], sinks, strict=True)
+    return (*results[: len(state)], *(arranged(stack, *sink) for stack, sink in stacks))
+
+
+def _unrolled_scan(
+    call: OperatorCall, state: Tensors, length: int, sources: _Sources, sinks: _Sinks
+) -> Tensors:
+    body, carried = call.attrs["body"], len(state)
+    TRIPS.check(fixed(length), "it repeats {} times")
+    if not length:
         blanks = [
             call.fill(call.constant(0, x.dtype), x.shape[:axis] + x.shape[axis + 1 :])
-            for x, axis in zip(scanned, axes, strict=True)
+            for x, axis, _ in sources
         ]
         samples = tensors(call.run(body, [*state, *blanks], "")[carried:], "results")
-        pairs = zip(samples, output_axes, strict=True)
-        return (*state, *(_stack_of_none(call, sample, axis) for sample, axis in pairs))
-    backwards = settings("scan_input_directions" if call.opset >= 9 else "directions", len(scanned))
-    columns = [
-        call.unstack(x, axis)[:: -1 if flag else 1]
-        for x, axis, flag in zip(scanned, axes, backwards, strict=True)
-    ]
+        pairs = zip(samples, sinks, strict=True)
+        return (*state, *(_stack_of_none(call, sample, axis) for sample, (axis, _) in pairs))
+    columns = [call.unstack(x, axis)[:: -1 if flag else 1] for x, axis, flag in sources]
     rows = []
-    for number in call.trips(max(lengths)):
+    for number in call.trips(length):
         row = [column[number] for column in columns]
         results = tensors(call.run(body, [*state, *row], f"[{number}]"), "results")
         state = results[:carried]
         rows.append(results[carried:])
-    backwards = settings("scan_output_directions", len(output_axes))
-    collected = zip(zip(*rows, strict=True), output_axes, backwards, strict=True)
-    return (*state, *(call.stack(c[:: -1 if flag else 1], axis) for c, axis, flag in collected))
+    collected = zip(zip(*rows, strict=True), sinks, strict=True)
+    return (*state, *(call.stack(c[:: -1 if flag else 1], axis) for c, (axis, flag) in collected))

@@ -48,11 +48,14 @@ def divergences(graph: Graph) -> list[str]:
     for node in graph.nodes:
         if node.output.type.size and (reason := next(_reasons(node), None)):
             found[node.op, reason].append(node.name)
-    return [
-        f"{op} node {listed(names)}: {reason}\n"
+    return [divergence(op, names, reason) for (op, reason), names in found.items()]
+
+
+def divergence(op: str, nodes: list[str], reason: str) -> str:
+    return (
+        f"{op} node {listed(nodes)}: {reason}\n"
         "  so packager verify may see a difference: compare with the original model instead"
-        for (op, reason), names in found.items()
-    ]
+    )
 
 
 def _reasons(node: Node) -> Iterator[str]:

@@ -10,17 +10,22 @@ from pathlib import Path
 import onnx
 
 from packager.errors import PackagerError, escape
+from packager.import_ import labels
 from packager.import_.bodies import graph_body
 from packager.import_.builder import GraphBuilder
 from packager.import_.cuts import check_tensor_names, cut_at_inputs
 from packager.import_.divergences import divergences
-from packager.import_.inputs import Bindings, bind_inputs
+from packager.import_.inputs import Bindings, bind_inputs, declared_shape
+from packager.import_.last_rows import with_last_rows
+from packager.import_.measurements import Measurements
 from packager.import_.model_file import check_model
 from packager.import_.open_axes import OpenAxes
 from packager.import_.ranges import Ranges
 from packager.import_.refusals import Cause, OpenShape, Refused, causes, refusal_text
 from packager.import_.source import Source
-from packager.import_.suggestions import Importer, suggest_sizes
+from packager.import_.state_names import state_flags
+from packager.import_.states import guess_patterns, state_hint, state_pairs, with_states
+from packager.import_.suggestions import Importer, Suggestion, suggest_sizes
 from packager.import_.walker import Slot, Walker
 from packager.ir import sizes
 from packager.ir.graph import Graph, Node, Value
@@ -36,6 +41,7 @@ class Attempt:
     fixed: list[Value]
     causes: list[Cause]
     notes: Sequence[str] = ()
+    hint: str | None = None
 
 
 def import_model(source: Source, bindings: Bindings) -> tuple[Graph, list[Value]]:
@@ -51,15 +57,33 @@ def import_model(source: Source, bindings: Bindings) -> tuple[Graph, list[Value]
         if warning not in source.warnings:
             source.warnings.add(warning)
             logger.warning("%s", warning)
+    if attempt.hint and attempt.hint not in source.warnings:
+        source.warnings.add(attempt.hint)
+        logger.info("%s", attempt.hint)
     return attempt.graph, attempt.fixed
 
 
 def _with_flags(cause: Cause, found: Sequence[Cause], source: Source, bindings: Bindings) -> Cause:
     if not isinstance(cause, OpenShape):
         return cause
-    importer = importer_of(source.take(), source.path)
-    flags = suggest_sizes(OpenAxes(cause.shapes, bindings), importer, found).flags
+    flags = suggest_flags(source.take(), source.path, bindings, cause, found).flags
     return replace(cause, message=f"{cause.message}\n  fix it with {escape(flags)}")
+
+
+def suggest_flags(
+    model: onnx.ModelProto,
+    path: Path | None,
+    bindings: Bindings,
+    open_: OpenShape,
+    found: Sequence[Cause],
+) -> Suggestion:
+    """For the open dimensions, and with a decoder's state if it builds so."""
+    importer = importer_of(model, path)
+    if patterns := guess_patterns(model.graph, bindings):
+        axes = OpenAxes(open_.shapes, replace(bindings, state=patterns))
+        if (best := suggest_sizes(axes, importer, found)).causes is not None:
+            return replace(best, flags=f"{state_flags(patterns)} {best.flags}")
+    return suggest_sizes(OpenAxes(open_.shapes, bindings), importer, found)
 
 
 def importer_of(model: onnx.ModelProto, path: Path | None) -> Importer:
@@ -82,14 +106,23 @@ def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings
     if bindings.input_names:
         model = copy.deepcopy(model)  # it may be the caller's, or be imported again
         bindings = cut_at_inputs(model, bindings)
-    body = graph_body(model.graph, bindings.output_names)
-    ranges = Ranges()
+    pairs = state_pairs(model.graph, bindings)
+    wanted = bindings.output_names and [*dict.fromkeys((*bindings.output_names, *pairs.values()))]
+    body = graph_body(model.graph, wanted)
+    ranges, typicals = Ranges(), dict[int, int]()
+    declared = {info.name: declared_shape(info) or () for info in model.graph.output}
     while True:
         with sizes.collect_requirements() as requirements:
-            inputs = bind_inputs(model.graph, bindings, ranges)
-            walker = Walker(model, path)
+            inputs = bind_inputs(model.graph, bindings, ranges, pairs)
+            measurements = Measurements(
+                bindings.max_size, declared, tuple(ranges.dimensions), typicals, bindings.is_gpu
+            )
+            walker = Walker(model, path, measurements)
             outputs = dict(map(_output, body.outputs, walker.walk(body, inputs)))
-        if not ranges.narrow(requirements, _scheduled_extents(walker.builder.nodes)):
+        before_run = [each for each in requirements if not each.checked_after]
+        if ranges.narrow(before_run, _scheduled_extents(walker.builder.nodes)):
+            typicals = {}
+        elif typicals or not (typicals := measurements.fitting_typicals(requirements)):
             break
         del inputs, walker, outputs  # with the weights, which the next attempt reads again
     bound = [value for value in inputs.values() if isinstance(value, Value)]
@@ -99,23 +132,37 @@ def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings
         (),
         tuple(ranges.dimensions),
         tuple({each.condition: each for each in reversed(requirements)}.values())[::-1],
+        measured=tuple(measurements.found),
     ).rewritten(walker.builder.nodes)
+    known = walker.builder.labels
+    graph = replace(graph, labels={n: known[v] for n, v in graph.outputs.items() if v in known})
     found = causes([x for x in (*inputs.values(), *outputs.values()) if isinstance(x, Refused)])
+    if not found:
+        measurements.check_names()
     _check_sizes(graph, walker.builder)
     for node in graph.nodes:
         try:
             check_constants(node, walker.builder.evaluate, walker.builder.budget)
         except PackagerError as error:
             found.append(str(error))
+    if not found:
+        try:
+            graph = with_states(graph, pairs, model.graph, ranges) if pairs else graph
+            graph = with_last_rows(graph, bindings.last_row)
+        except PackagerError as error:
+            found.append(str(error))
     fixed = [value for value in bound if value.data is not None]
-    return Attempt(graph, fixed, [*dict.fromkeys(found)], ranges.notes())
+    hint = None if found else state_hint(graph, model.graph, bindings, ranges)
+    notes = [*ranges.notes(), *dict.fromkeys(walker.builder.notes), *labels.notes(graph)]
+    return Attempt(graph, fixed, [*dict.fromkeys(found)], notes, hint)
 
 
 def _scheduled_extents(nodes: Sequence[Node]) -> Iterator[int]:
     for node in nodes:
         if kind_of(node) not in (Kind.ELEMENTWISE, Kind.MOVEMENT):
             shapes = (value.shape for value in (*node.operands, *node.outputs))
-            yield from (n for shape in shapes for n in shape if isinstance(n, sizes.Dim))
+            extents = (n for shape in shapes for n in shape if isinstance(n, sizes.Dim))
+            yield from (n for n in extents if not sizes.measured_in(n))
 
 
 def _check_sizes(graph: Graph, builder: GraphBuilder) -> None:

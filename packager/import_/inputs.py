@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from packager.errors import PackagerError, escape, quote
 from packager.import_.bodies import weights_of
-from packager.import_.range_text import parse_range
+from packager.import_.range_text import Range, parse_range
 from packager.import_.ranges import Ranges, size_from_text
 from packager.import_.refusals import OpenShape, Refused, listed
 from packager.import_.tensors import check_size, element_type
@@ -23,6 +23,7 @@ from packager.ir.dtype import DType
 from packager.ir.graph import TensorType, Value
 from packager.ir.limits import PORT, SHAPES, TABLE
 from packager.ir.sizes import demand, is_ranged, lower, upper
+from packager.runtime.manifest import ML_DTYPES
 
 Shape: TypeAlias = tuple[int | str, ...]
 UNNAMED = "?"
@@ -37,6 +38,10 @@ class Bindings:
     const: Mapping[str, ArrayLike] = field(default_factory=dict)
     output_names: Sequence[str] = ()
     input_names: Sequence[str] = ()
+    state: Mapping[str, str] = field(default_factory=dict)
+    last_row: Sequence[str] = ()
+    max_size: Mapping[str, int] = field(default_factory=dict)  # by tensor, or "*" for the others
+    is_gpu: bool = False  # where a run can neither measure a size nor skip a kernel
 
 
 def each_combination(dim: Mapping[str, int | str | Sequence[int]]) -> list[dict[str, int | str]]:
@@ -84,7 +89,7 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 def bind_inputs(
-    graph: onnx.GraphProto, bindings: Bindings, ranges: Ranges
+    graph: onnx.GraphProto, bindings: Bindings, ranges: Ranges, states: Collection[str]
 ) -> dict[str, Value | Refused]:
     """The inputs by name. `--const` can also replace a weight that is listed among them."""
     fed = {info.name for info in fed_inputs(graph)}
@@ -95,7 +100,7 @@ def bind_inputs(
     _refuse_unknown("--input-shapes", "input", bindings.input_shapes, names)
     _refuse_unknown("--const", "input", bindings.const, names)
     _refuse_unknown("--dim", "open dimension", bindings.dim, dimension_names([*declared.values()]))
-    shapes = _shapes(declared, bindings, ranges)
+    shapes = _shapes(declared, bindings, ranges, states)
     is_fixed = {name: _is_fixed(shape) for name, shape in shapes.items()}
     unfixed = Refused(None if all(is_fixed.values()) else _open_shapes(shapes))
     inputs: dict[str, Value | Refused] = {}
@@ -167,11 +172,17 @@ def _text(shape: Sequence[object]) -> str:
 
 
 def _shapes(
-    declared: Mapping[str, Shape | None], bindings: Bindings, ranges: Ranges
+    declared: Mapping[str, Shape | None],
+    bindings: Bindings,
+    ranges: Ranges,
+    states: Collection[str],
 ) -> dict[str, Shape | None]:
     def resolved(name: str, size: int | str, subject: str) -> int:
         return ranges.size_of(name, parse_range(size, subject)) if isinstance(size, str) else size
 
+    if states:
+        for name, span in _ranges_in_state_order(declared, bindings, states).items():
+            ranges.size_of(name, span)
     # In the model's order, whatever that of the flags.
     names = (name for name in dimension_names([*declared.values()]) if name in bindings.dim)
     dim = {name: resolved(name, bindings.dim[name], f"--dim gives {name!r}") for name in names}
@@ -182,11 +193,7 @@ def _shapes(
         sizes: Shape = _given_shape(name, bindings.input_shapes[name], shapes[name], has_range)
         axes = shapes[name] or [UNNAMED] * len(sizes)
         given[name] = tuple(
-            resolved(
-                d if isinstance(d, str) and d != UNNAMED else f"{name}[{axis}]",
-                size,
-                f"--input-shapes gives {name!r}",
-            )
+            resolved(_dimension_name(name, axis, d), size, f"--input-shapes gives {name!r}")
             for axis, (d, size) in enumerate(zip(axes, sizes, strict=True))
         )
     for name, value in bindings.const.items():
@@ -203,6 +210,33 @@ def _shapes(
         dimension: sizes.pop() for dimension, sizes in implied.items() if len(sizes) == 1
     }
     return {name: given.get(name, _filled(shape, agreed)) for name, shape in shapes.items()}
+
+
+def _dimension_name(input_: str, axis: int, declared: int | str) -> str:
+    return declared if isinstance(declared, str) and declared != UNNAMED else f"{input_}[{axis}]"
+
+
+def _ranges_in_state_order(
+    declared: Mapping[str, Shape | None], bindings: Bindings, states: Collection[str]
+) -> dict[str, Range]:
+    """An equality replaces the last of its dimensions. In `total = past + new`, that should be
+    the total: so the states' come first, and then the others by their rising tops."""
+    found: dict[str, Range] = {}
+    for name in states:
+        given = bindings.input_shapes.get(name)
+        given = given if isinstance(given, Sequence) and not isinstance(given, str) else ()
+        for axis, own in enumerate(declared[name] or [UNNAMED] * len(given)):
+            if isinstance(size := bindings.dim.get(str(own)), str):
+                found.setdefault(str(own), parse_range(size, f"--dim gives {own!r}"))
+            elif size is None and axis < len(given) and isinstance(size := given[axis], str):
+                span = parse_range(size, f"--input-shapes gives {name!r}")
+                found.setdefault(_dimension_name(name, axis, own), span)
+    others = {
+        name: parse_range(size, f"--dim gives {name!r}")
+        for name in dimension_names([*declared.values()])
+        if name not in found and isinstance(size := bindings.dim.get(name), str)
+    }
+    return found | dict(sorted(others.items(), key=lambda item: item[1].high))
 
 
 def _filled(shape: Shape | None, sizes: Mapping[str, int]) -> Shape | None:
@@ -265,7 +299,7 @@ def _array(name: str, value: ArrayLike) -> np.ndarray:
         array = np.asarray(value)
     except ValueError:
         array = np.asarray(None)
-    if array.dtype.kind not in "biuf" and array.dtype != DType.BFLOAT16.numpy:
+    if array.dtype.kind not in "biuf" and array.dtype.name not in ML_DTYPES:
         raise PackagerError(
             f"--const gives {name!r} the value {value!r}\n  give a number, or an array of numbers"
         )

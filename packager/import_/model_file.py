@@ -112,6 +112,10 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def qualified(op: str, domain: str) -> str:
+    return f"{domain}.{op}" if domain_of(domain) else op
+
+
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in imports}
 

@@ -60,6 +60,13 @@ class Ranges:
             self._sizes[name] = self._make(name, self._domains[name])
         return self._sizes[name]
 
+    def given(self, dimension: Dimension) -> Range:
+        return self._domains[dimension.name].given
+
+    def reason(self, dimension: Dimension) -> str:
+        """Why its range is narrower than that."""
+        return self._domains[dimension.name].reason
+
     def _symbol(self, name: str) -> str:
         is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
         symbol = name if is_plain and name not in _FUNCTIONS else f"dim{len(self._domains)}"

@@ -12,18 +12,28 @@ from packager.ir.sizes import Dimension
 
 _MAX_NAMES = 8
 _MAX_MESSAGES = 12
-_RANDOM = "a bundle gives the same result for the same input, so it draws no random numbers"
 _ANY_NODE = (
     "check the shapes that the flags give, correct the model, "
     "or cut it before that node with --output-names"
 )
+UNFUSED_DECODER = "build the decoder as it was exported, before onnxruntime fused its attention"
+_DECODERS = (
+    "DecoderAttention",
+    "DecoderMaskedMultiHeadAttention",
+    "DecoderMaskedSelfAttention",
+    "PagedAttention",
+    "SparseAttention",
+)
+# By operator, or by domain.
 _REASONS = {
     **dict.fromkeys(
-        ("Compress", "NonMaxSuppression", "NonZero", "Unique"),
-        "the size of its output depends on the data",
+        (f"com.microsoft.{name}" for name in _DECODERS),
+        UNFUSED_DECODER,
     ),
-    **dict.fromkeys(("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"), _RANDOM),
-    **dict.fromkeys(("RandomUniform", "RandomUniformLike"), _RANDOM),
+    **dict.fromkeys(
+        ("com.microsoft.nchwc", "com.ms.internal.nhwc"),
+        "onnxruntime wrote it for one machine: save the model with ORT_ENABLE_EXTENDED",
+    ),
 }
 
 
@@ -111,8 +121,8 @@ def _describe_unsupported(nodes: Sequence[Unsupported]) -> str:
         by_operator[node.operator].append(node.node)
     lines = ["the model has unsupported operators:"]
     for operator, names in by_operator.items():
-        reason = f" ({_REASONS[operator]})" if operator in _REASONS else ""
-        lines.append(f"{escape(operator)}: {listed(names)}{reason}")
+        reason = _REASONS.get(operator) or _REASONS.get(operator.rpartition(".")[0])
+        lines.append(f"{escape(operator)}: {listed(names)}" + (f" ({reason})" if reason else ""))
     lines.append(
         "cut the model before them with --output-names or after them with --input-names, "
         "or export it without them"

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, TensorProto, helper
 from onnx.checker import ValidationError
 from onnx.defs import OpSchema
 from onnx.shape_inference import InferenceError
 
-from packager.import_ import withdrawn
+from packager.import_ import contrib, withdrawn
 from packager.import_.call import Item
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
@@ -26,11 +26,13 @@ _OWN_NAMES = {DType.FLOAT32: "float", DType.FLOAT64: "double"}  # where ONNX's d
 # where they read the other switches alike, as zero or not.
 _CHOICES = {
     **dict.fromkeys(("allowzero", "ceil_mode", "interleaved", "keepdims", "largest"), 2),
-    **dict.fromkeys(("noop_with_empty_axes", "periodic"), 2),
+    **dict.fromkeys(("noop_with_empty_axes", "periodic", "training_mode"), 2),
+    **dict.fromkeys(("channels_last", "mask_index_type", "quant_type", "unidirectional"), 2),
     "qk_matmul_output_mode": 4,
 }
 # Their schemas allow unchecked attributes, which onnx's Python API does not show.
 _TAKE_ANY_ATTRIBUTE = ("LayerNormalization",)
+_OWN_SCHEMAS = {"": withdrawn.SCHEMAS, contrib.DOMAIN: contrib.SCHEMAS}
 
 
 @functools.cache
@@ -38,7 +40,7 @@ def find_schema(op: str, domain: str, opset: int) -> OpSchema | None:
     try:
         return onnx.defs.get_schema(op, opset, domain)
     except (onnx.defs.SchemaError, TypeError):  # the latter for an opset that is no C int
-        return withdrawn.SCHEMAS.get(op) if not domain and opset > 0 else None
+        return _OWN_SCHEMAS.get(domain, {}).get(op) if opset > 0 else None
 
 
 def has_body(schema: OpSchema) -> bool:
@@ -166,8 +168,10 @@ def _check_types(schema: OpSchema, inputs: Sequence[Item]) -> None:
 def _family_names(dtype: DType) -> set[str]:
     """Widths are not held against a model: a definition works for the whole family."""
     names = {f"tensor({_OWN_NAMES.get(d, d)})" for d in DType if _family(d) == _family(dtype)}
+    if dtype.is_narrow:  # what takes strings too does no arithmetic
+        names = {f"tensor({TensorProto.DataType.Name(dtype.value).lower()})", "tensor(string)"}
     return names | {f"optional({name})" for name in names}
 
 
-def _family(dtype: DType) -> tuple[bool, bool]:
-    return dtype.is_float, dtype.is_integer
+def _family(dtype: DType) -> tuple[bool, ...]:
+    return dtype.is_float, dtype.is_integer, dtype.is_narrow

@@ -18,7 +18,7 @@ import numpy as np
 
 from packager.ir import sizes
 from packager.ir.dtype import DType
-from packager.ir.graph import Node
+from packager.ir.graph import Node, Value
 from packager.ir.sizes import RangeError, Ratio
 from packager.kernel import access
 from packager.kernel import expr as e
@@ -54,6 +54,14 @@ _ON_BOOLS: Mapping[str, Callable[[int, int], int]] = {
 
 class _UnknownError(Exception):
     """Only a run can tell the value."""
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """An element that only a run can tell, by the earliest tensor that holds it."""
+
+    value: Value
+    index: int = 0  # flat
 
 
 @dataclass(frozen=True)
@@ -100,8 +108,13 @@ def as_number(element: Any) -> Any:
         return element.exact
 
 
-def evaluate_sizes(node: Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray] | None:
-    """The outputs as arrays of objects, or None if only a run can tell."""
+def evaluate_sizes(
+    node: Node, inputs: Sequence[np.ndarray | None], *, partly: bool = False
+) -> list[np.ndarray] | None:
+    """The outputs as arrays of objects, or None if only a run can tell.
+
+    With `partly`, elements may be `Unknown` instead, in the inputs too.
+    """
     buffers = [v and Buffer(v.dtype, MemorySpace.ARGUMENT, n) for n, v in enumerate(node.inputs)]
     pairs = zip(node.inputs, buffers, strict=True)
     tensors = [
@@ -112,12 +125,16 @@ def evaluate_sizes(node: Node, inputs: Sequence[np.ndarray | None]) -> list[np.n
         return None
     interpreter = _Interpreter({b: x for b, x in zip(buffers, inputs, strict=True) if b})
     outputs = [np.empty(value.shape, object) for value in node.outputs]
-    try:
-        for output, tensor in zip(outputs, result, strict=False):
-            for position in np.ndindex(output.shape):
-                output[position] = interpreter.value(tensor.stored(position))
-    except (_UnknownError, RangeError, ArithmeticError, RecursionError):
-        return None
+    for value, output, tensor in zip(node.outputs, outputs, result, strict=False):
+        for index, position in enumerate(np.ndindex(output.shape)):
+            try:
+                element = tensor.stored(position)
+                copied = interpreter.copied(element) if partly else None
+                output[position] = copied or interpreter.value(element)
+            except (_UnknownError, RangeError, ArithmeticError, RecursionError):
+                if not partly:
+                    return None
+                output[position] = Unknown(value, index)
     return outputs
 
 
@@ -137,15 +154,29 @@ class _Interpreter:
                 raise _UnknownError
         return self._known[expr]
 
+    def copied(self, expr: Expr) -> Unknown | None:
+        """The input's element that it is a mere copy of, if that is unknown."""
+        match expr.op:
+            case "load" if isinstance(element := self._loaded(expr), Unknown):
+                return element
+            case "select" | "guard" if not sizes.is_ranged(self.value(expr.args[0])):
+                return self.copied(expr.args[1 if self.value(expr.args[0]) else 2])
+            case "cast" if expr.dtype is DType.INT64 and expr.args[0].dtype.is_integer:
+                return self.copied(expr.args[0])
+        return None
+
+    def _loaded(self, load: Expr) -> Any:
+        data = self._memory.get(load.payload, load.payload.data)
+        if data is None or not 0 <= (offset := self.value(load.args[0])) < data.size:
+            raise _UnknownError
+        return data.item(operator.index(offset))
+
     def _one(self, expr: Expr) -> Any:
         match expr.op:
             case "const":
                 return _element(expr.payload, expr.dtype)
             case "load":
-                data = self._memory.get(expr.payload, expr.payload.data)
-                if data is None or not 0 <= (offset := self.value(expr.args[0])) < data.size:
-                    raise _UnknownError
-                return _element(data.item(operator.index(offset)), expr.dtype)
+                return _element(self._loaded(expr), expr.dtype)
             case "select" | "guard" | "fallback" if not sizes.is_ranged(self.value(expr.args[0])):
                 return self.value(expr.args[1 if self.value(expr.args[0]) else 2])
             case "check" if self.value(expr.args[0]) == 1:
@@ -161,6 +192,8 @@ class _Interpreter:
 
 
 def _element(number: Any, dtype: DType) -> Any:
+    if isinstance(number, Unknown):
+        raise _UnknownError
     if isinstance(number, Real | sizes.Dim) and not dtype.is_float:
         return number
     if dtype.is_float:

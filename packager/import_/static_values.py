@@ -15,9 +15,6 @@ from packager.ir.graph import COUNTING, Value
 from packager.ir.sizes import equal, is_ranged, maximum, minimum, upper
 from packager.topi.tensor import normalize_axis, require, require_equal
 
-# These are refused unless the input at this position, which decides the size, is a constant.
-SIZED_BY_INPUT = {"NonZero": 0, "Compress": 1}
-
 
 @handles("Constant")
 def constant(call: OperatorCall) -> Sequence[Item]:
@@ -69,9 +66,9 @@ def _ranged_count(call: OperatorCall, start: Value, limit: Value, delta: Value) 
         require(abs(step) > 0, f"it never gets from {first} to {stop}")
         count: int = -((first - stop) // step) if step > 0 else -((stop - first) // -step)
     else:
-        start, limit, delta = (_cast(call, each, DType.FLOAT64) for each in (start, limit, delta))
+        start, limit, delta = (call.cast(each, DType.FLOAT64) for each in (start, limit, delta))
         steps = call.emit("Ceil", call.emit("Div", call.emit("Sub", limit, start), delta))
-        count = call.number(_cast(call, steps, DType.INT64), "length")
+        count = call.number(call.cast(steps, DType.INT64), "length")
     return count
 
 
@@ -95,16 +92,13 @@ def eye_like(call: OperatorCall, x: Value) -> Sequence[Item]:
         return call.reshape(call.emit(COUNTING, *ends, count=shape[0]), shape)
 
     is_on_it = call.emit("Equal", numbers(shift, rows, 1), numbers(0, columns))
-    return [_cast(call, is_on_it, dtype)]
+    return [call.cast(is_on_it, dtype)]
 
 
 @handles("CastLike")
 def cast_like(call: OperatorCall, x: Value, like: Value) -> Sequence[Item]:
-    return [_cast(call, x, like.dtype)]
-
-
-def _cast(call: OperatorCall, x: Value, dtype: DType) -> Value:
-    return x if x.dtype is dtype else call.emit("Cast", x, to=dtype.value)
+    rounding = call.attrs if like.dtype.is_narrow else {}
+    return [call.cast(x, like.dtype, **rounding)]
 
 
 @handles("Identity")
@@ -129,7 +123,7 @@ def split(call: OperatorCall, x: Value, sizes: Value | None = None) -> Sequence[
 
 
 @handles("GroupNormalization")
-def group_normalization(call: OperatorCall, x: Value, scale: Value, bias: Value) -> Sequence[Item]:
+def group_normalization(call: OperatorCall, x: Value, scale: Value, bias: Value) -> Sequence[Value]:
     """ONNX's own body loses the variance where the mean is large."""
     groups = call.attrs["num_groups"]
     fits = len(x.shape) > 1 and groups > 0 and equal(x.shape[1] % groups, 0)
@@ -159,27 +153,3 @@ def dropout(
         return [x, mask]
     require(len(settings) < len(switches), "it is in training mode\n  export for inference")
     return [call.emit("Dropout", x, *switches), mask]
-
-
-@handles("NonZero")
-def non_zero(call: OperatorCall, x: Value) -> Sequence[Item]:
-    """Exporters before opset 11 wrote `arange` this way."""
-    return [call.constant(_positions(call, call.known(x, "input")).T, DType.INT64)]
-
-
-def _positions(call: OperatorCall, data: np.ndarray) -> np.ndarray:
-    """Of the elements that are not zero, one in each row."""
-    size = int(np.count_nonzero(data)) * data.ndim * DType.INT64.size
-    call.builder.budget.demand(2 * size, "its list of positions")
-    return np.argwhere(data != 0)
-
-
-@handles("Compress")
-def compress(call: OperatorCall, x: Value, condition: Value) -> Sequence[Item]:
-    picks = _positions(call, call.known(condition, "condition").reshape(-1))[:, 0]
-    source = x if "axis" in call.attrs else call.reshape(x, [x.type.size])
-    axis = normalize_axis(call.attrs.get("axis", 0), len(source.shape))
-    picks = picks[picks < upper(source.shape[axis])]
-    if picks.size:
-        require(int(picks[-1]) < source.shape[axis], f"its condition is too long for {x.type}")
-    return [call.emit("Gather", source, call.constant(picks, DType.INT64), axis=axis)]

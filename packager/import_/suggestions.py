@@ -31,6 +31,9 @@ _BY_WORD = {
     **dict.fromkeys(("seq", "len", "token", "time", "frame"), _LENGTH),
 }
 _ONE_SIZE = {_BATCH: 1, _CHANNELS: 3, _SIDE: 224, _LENGTH: 128, _PAST: 128, _SOUND: 16_000}
+# With a state, as for a chat: one sequence, and room for several turns.
+_WITH_STATE = {_BATCH: Span(1, 1), _PAST: Span(0, 2048)}
+_ONE_SIZE |= {wider: _ONE_SIZE[usual] for usual, wider in _WITH_STATE.items()}
 _OTHER_SIZES = (32, 8, 1)
 _WIDE, _WIDEST, _NARROW = 1 << 12, 1 << 16, 64
 _MOST_ELEMENTS = 1 << 31  # of an input in a guess, which keeps it within the limit on inputs
@@ -85,6 +88,8 @@ class _Search:
     def __init__(self, axes: OpenAxes, importer: Importer, known: Collection[Cause]) -> None:
         self._axes, self._importer, self._known = axes, importer, known
         self._usual = {key: _usual_span(axis, axes) for key, axis in axes.axes.items()}
+        if axes.bindings.state:
+            self._usual = {key: _WITH_STATE.get(span, span) for key, span in self._usual.items()}
         self._tried: list[Spans] = []
         # Those that must have one size, as a constant's do.
         self._fixed = {
@@ -193,12 +198,12 @@ class _Search:
         if (graph := trial.graph) is None:
             return trial.spans
         spans, ours = dict(trial.spans), [d for d in graph.dimensions if d.name in trial.spans]
-        top = {each.index: each.high for each in graph.dimensions}
+        top = {each.index: each.high for each in (*graph.dimensions, *graph.measured)}
         for each in ours:
             usual = self._usual[each.name].high
             top[each.index] = _at_most(each, usual if 2 * each.low <= usual else 64 * each.low)
         nbytes = {value.type.nbytes for value in graph.values()}
-        needs = [each.condition for each in graph.requirements]
+        needs = [each.condition for each in graph.requirements if not each.checked_after]
         for need in (*needs, *(Condition(_MOST_BYTES - n) for n in nbytes if sizes.is_ranged(n))):
             top = _lowered(top, need, [d for d in sizes.dimensions_in(need.gap) if d in ours])
         return spans | {each.name: Span(each.low, top[each.index]) for each in ours}

@@ -12,7 +12,7 @@ import onnx
 
 from packager.errors import PackagerError
 from packager.import_.cuts import inferred_types
-from packager.import_.importer import importer_of
+from packager.import_.importer import importer_of, suggest_flags
 from packager.import_.inputs import (
     UNNAMED,
     Bindings,
@@ -22,10 +22,10 @@ from packager.import_.inputs import (
     each_combination,
     fed_inputs,
 )
-from packager.import_.model_file import domain_of, opsets_of, read_model
+from packager.import_.model_file import opsets_of, qualified, read_model
 from packager.import_.open_axes import OpenAxes, Span
 from packager.import_.refusals import Cause, OpenShape, describe
-from packager.import_.suggestions import Importer, suggest_sizes
+from packager.import_.suggestions import Importer
 from packager.import_.tensors import type_name
 
 _TRIAL_SIZES = (64, 96)
@@ -70,16 +70,19 @@ def _declared(info: onnx.ValueInfoProto) -> DeclaredTensor:
 
 
 def _operator(node: onnx.NodeProto) -> str:
-    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
+    return qualified(node.op_type, node.domain)
 
 
-def _refusals(importer: Importer, bindings: Bindings) -> tuple[list[str], str | None]:
+def _refusals(
+    model: onnx.ModelProto, path: Path, bindings: Bindings
+) -> tuple[list[str], str | None]:
     """And the flags for what is left open."""
+    importer = importer_of(model, path)
     found = _causes(importer, bindings)
     if (open_ := next((each for each in found if isinstance(each, OpenShape)), None)) is None:
         return describe(found), None
     axes = OpenAxes(open_.shapes, bindings)
-    suggestion = suggest_sizes(axes, importer, found)
+    suggestion = suggest_flags(model, path, bindings, open_, found)
     # Without shapes, only the names of operators were judged.
     if suggestion.causes is not None:
         found += [cause for cause in suggestion.causes if cause not in found]
@@ -121,9 +124,9 @@ def survey_model(
     model = read_model(path)
     inputs = tuple(map(_declared, fed_inputs(model.graph)))
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    importer, given = importer_of(model, Path(path)), bindings or Bindings()
+    given = bindings or Bindings()
     combinations = each_combination(dim or {}) if refusals else ()
-    verdicts = [_refusals(importer, replace(given, dim=each)) for each in combinations]
+    verdicts = [_refusals(model, Path(path), replace(given, dim=each)) for each in combinations]
     return Survey(
         opset=opsets_of(model.opset_import).get("", 0),
         inputs=inputs,

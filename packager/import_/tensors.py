@@ -16,11 +16,16 @@ from packager.import_.foreign import HEAD_BYTES, refuse_lfs_pointer
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
 from packager.ir.limits import RANK, TENSOR
+from packager.ir.packing import packed_size, unpack_bits
 from packager.ir.sizes import is_ranged, upper
 from packager.topi.folding import FoldingBudget
 
 _DTYPES = {dtype.value: dtype for dtype in DType if dtype is not DType.INDEX}
 _GET_AGAIN = "\n  download or export the model again"
+
+
+class DamagedTensorError(PackagerError):
+    """The importer adds the name of a node that reads it."""
 
 
 def type_name(number: int) -> str:
@@ -35,7 +40,7 @@ def element_type(number: int, owner: str) -> DType:
         return _DTYPES[number]
     raise PackagerError(
         f"{owner} has the element type {type_name(number)}, which is not supported\n"
-        "  export the model with floats of 16 to 64 bits, integers of 8 to 64 bits, or bool"
+        "  export the model with floats of 4, 8, 16, 32 or 64 bits, integers, or bool"
     )
 
 
@@ -61,17 +66,35 @@ def read_tensor(
     if isinstance(tensor, onnx.SparseTensorProto):
         return _read_sparse(tensor, type_, model, budget)
     is_external = tensor.data_location == onnx.TensorProto.EXTERNAL
-    data = _read_external(tensor, type_, model) if is_external else _read_inline(tensor)
+    data = _read_external(tensor, type_, model) if is_external else _read_inline(tensor, type_)
     budget.earn(data.nbytes)
     # Kernels take a bool for 0 or 1.
     return np.asarray(data.view(np.uint8) != 0) if type_.dtype is DType.BOOL else data
 
 
+def read_strings(tensor: onnx.TensorProto) -> np.ndarray:
+    """As an array of objects."""
+    strings, shape = [each.decode(errors="replace") for each in tensor.string_data], tensor.dims
+    RANK.check(len(shape), f"tensor {tensor.name!r} has {{}} axes")
+    if min(shape, default=1) < 1 or math.prod(shape) != len(strings):
+        raise _damaged(tensor, f"it has {len(strings)} strings, and the shape {list(shape)}")
+    return np.array(strings, object).reshape(shape)
+
+
 def _damaged(tensor: onnx.TensorProto, fault: object) -> PackagerError:
-    return PackagerError(f"tensor {tensor.name!r} is damaged: {fault}{_GET_AGAIN}")
+    return DamagedTensorError(f"tensor {tensor.name!r} is damaged: {fault}{_GET_AGAIN}")
 
 
-def _read_inline(tensor: onnx.TensorProto) -> np.ndarray:
+def _check_packed(tensor: onnx.TensorProto, type_: TensorType, length: int) -> None:
+    """Too many bytes are a fault too: an exporter that does not pack would give nonsense."""
+    needed = packed_size(type_.size, type_.dtype)
+    if type_.dtype.bits < 8 and length != needed:
+        raise _damaged(tensor, f"it has {length} bytes, and {type_} packs into {needed}")
+
+
+def _read_inline(tensor: onnx.TensorProto, type_: TensorType) -> np.ndarray:
+    if type_.dtype.bits < 8:
+        _check_packed(tensor, type_, len(tensor.raw_data or tensor.int32_data))
     try:
         return numpy_helper.to_array(tensor)
     except ValueError as error:  # its data does not fit its shape
@@ -105,20 +128,24 @@ def _read_external(tensor: onnx.TensorProto, type_: TensorType, model: Path | No
             "  pass the model's path instead, or load it with its external data"
         )
     real, shown = data_file(model, location), model.parent / escape(location)
+    needed = packed_size(type_.size, type_.dtype)
     try:
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", type_.nbytes))
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
+        _check_packed(tensor, type_, length)
     except ValueError:
         offset = length = -1
-    if offset < 0 or length < type_.nbytes:
+    if offset < 0 or length < needed:
         raise _damaged(tensor, f"its place in {escape(location)} does not fit its shape")
     try:
         with real.open("rb") as file:
             refuse_lfs_pointer(shown, file.read(HEAD_BYTES))
             if os.fstat(file.fileno()).st_size >= offset + length:
                 file.seek(offset)
-                data = np.fromfile(file, type_.dtype.numpy, type_.size)
-                if data.size == type_.size:
-                    return data.reshape(type_.shape)
+                data = np.fromfile(file, np.uint8, needed)
+                if data.size == needed:
+                    if type_.dtype.bits < 8:
+                        data = unpack_bits(data, type_.dtype, type_.size)
+                    return data.view(type_.dtype.numpy).reshape(type_.shape)
     except OSError as error:
         raise unreadable(model, location, error) from None
     raise PackagerError(f"{shown} is truncated: it ends before the model's weights do{_GET_AGAIN}")

@@ -13,12 +13,24 @@ from onnx import AttributeProto
 from onnx.defs import OpSchema
 
 from packager.errors import PackagerError
-from packager.import_ import control_flow, sequences, static_values, variants  # noqa: F401 - HANDLERS
+from packager.import_ import (  # noqa: F401 - HANDLERS
+    control_flow,
+    labels,
+    ml,
+    random_draws,
+    rotary,
+    selections,
+    sequences,
+    static_values,
+    variants,
+)
 from packager.import_.bodies import Body, BodyNode, function_body, graph_body, malformed
 from packager.import_.builder import GraphBuilder
 from packager.import_.call import HANDLERS, Item, OperatorCall
+from packager.import_.computed_lists import import_computed
 from packager.import_.definitions import add_defined, plain
-from packager.import_.model_file import domain_of, opsets_of
+from packager.import_.measurements import Measurements
+from packager.import_.model_file import domain_of, opsets_of, qualified
 from packager.import_.refusals import BlockedError, NeedsFixedSize, Refused, Unsupported
 from packager.import_.schemas import (
     check_node,
@@ -28,7 +40,7 @@ from packager.import_.schemas import (
     meaningful_attributes,
     schema_body,
 )
-from packager.import_.tensors import read_tensor
+from packager.import_.tensors import DamagedTensorError
 from packager.ir.graph import Value
 from packager.ir.limits import LIST, NESTING, NODES, LimitError
 from packager.ir.sizes import RangeError, collect_requirements, demand
@@ -59,8 +71,10 @@ class _StopError(PackagerError):
 
 
 class Walker:
-    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
-        self.builder = GraphBuilder()
+    def __init__(
+        self, model: onnx.ModelProto, path: Path | None, measurements: Measurements
+    ) -> None:
+        self.builder = GraphBuilder(measurements)
         self._path = path
         self._opsets = opsets_of(model.opset_import)
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
@@ -91,7 +105,8 @@ class Walker:
                 if name:
                     scope.names[name] = results if isinstance(results, Refused) else results[number]
                     if scope.depth == 1 and isinstance(value := scope.names[name], Value):
-                        value.source = value.source or name
+                        is_plain = value not in self.builder.labels
+                        value.source = value.source or (name if is_plain else None)
         return [scope.names[name] if name else None for name in body.outputs]
 
     def _check_room(self, nodes: int) -> None:
@@ -135,8 +150,12 @@ class Walker:
         """Read once, though a loop comes here on every trip."""
         if (body, name) not in self._weights:
             try:
-                data = read_tensor(body.weights[name], self._path, self.builder.budget)
-                self._weights[body, name] = Value.constant(name, data)
+                self._weights[body, name] = labels.stored(
+                    self.builder, name, body.weights[name], self._path
+                )
+            except DamagedTensorError as error:
+                reader = next((f"{node}: " for node in body.nodes if name in node.proto.input), "")
+                self._weights[body, name] = Refused(f"{reader}{error}", is_data=False)
             except PackagerError as error:
                 self._weights[body, name] = Refused(str(error), is_data=False)
         return self._weights[body, name]
@@ -189,7 +208,7 @@ class Walker:
             return self._expand(node, function, body, inputs, defaults | attributes, apart)
         opset = scope.opsets.get(domain, 0)
         schema = find_schema(proto.op_type, domain, opset)
-        if schema is None or not is_supported(schema) or self._is_sized_by_data(proto, inputs):
+        if schema is None or not is_supported(schema):
             return self._unsupported(node, inputs, scope)
         if schema.deprecated:
             opset = schema.since_version  # later opsets change nothing about it
@@ -198,6 +217,8 @@ class Walker:
             return self._blocked(node, inputs, scope)
         attributes = meaningful_attributes(schema, attributes)
         check_node(schema, items, len(proto.output), attributes)
+        if labels.are_copied(self.builder, proto.op_type, items, attributes):
+            return items
         if not _is_native(schema):
             function = schema_body(schema, opset, proto, attributes, items)
             defaults = default_attributes(schema)
@@ -206,9 +227,15 @@ class Walker:
         if proto.op_type == "Constant":
             return self._constant(node, opset, attributes, scope)
         call = self._call(node, opset, attributes, scope)
-        if proto.op_type in HANDLERS:
-            return HANDLERS[proto.op_type](call, *items)
-        return add_defined(call, schema, [x if isinstance(x, Value) else None for x in items])
+
+        def ordinary(*given: Item) -> Sequence[Item]:
+            if handler := HANDLERS.get(qualified(proto.op_type, domain)):
+                return handler(call, *given)
+            return add_defined(call, schema, [x if isinstance(x, Value) else None for x in given])
+
+        results = import_computed(call, schema, items, ordinary)
+        labels.pass_on(self.builder, proto.op_type, items, results)
+        return results
 
     def _constant(
         self, node: BodyNode, opset: int, attributes: Attributes, scope: _Scope
@@ -242,8 +269,10 @@ class Walker:
         }
         outputs = tuple(output and scope.prefix + output for output in node.proto.output)
         op = node.proto.op_type
+        captured = (scope.names.get(n) for body in node.subgraphs.values() for n in body.captured)
+        has_data = any(isinstance(x, Value) and self.builder.depends_on_data(x) for x in captured)
         return OperatorCall(
-            op, name, opset, attrs, outputs, self.builder, self._path, run, self._trips
+            op, name, opset, attrs, outputs, self.builder, self._path, run, self._trips, has_data
         )
 
     def _expand(
@@ -272,13 +301,9 @@ class Walker:
             return not self.builder.is_constant(item)
         return item.is_data if isinstance(item, Refused) else any(map(self._is_data, item or ()))
 
-    def _is_sized_by_data(self, proto: onnx.NodeProto, inputs: Sequence[Slot]) -> bool:
-        position = static_values.SIZED_BY_INPUT.get(proto.op_type, len(inputs))
-        return position < len(inputs) and self._is_data(inputs[position])
-
     def _unsupported(self, node: BodyNode, inputs: Sequence[Slot], scope: _Scope) -> Refused:
         proto, domain = node.proto, domain_of(node.proto.domain)
-        operator = f"{domain}.{proto.op_type}" if domain else proto.op_type
+        operator = qualified(proto.op_type, domain)
         if domain not in scope.opsets:
             operator += " (from a domain that the model does not import)"
         elif onnx.defs.has(proto.op_type, domain) and not find_schema(
@@ -314,9 +339,9 @@ def _resolved(proto: onnx.NodeProto, scope: _Scope) -> dict[str, AttributeProto]
 
 
 def _is_native(schema: OpSchema) -> bool:
-    return not schema.domain and (schema.name in HANDLERS or schema.name in OPERATORS)
+    name = qualified(schema.name, schema.domain)
+    return name in HANDLERS or name in OPERATORS
 
 
 def is_supported(schema: OpSchema) -> bool:
-    # Bernoulli's body would only be refused under another operator's name.
-    return _is_native(schema) or (has_body(schema) and schema.name != "Bernoulli")
+    return _is_native(schema) or has_body(schema)

@@ -8,72 +8,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx.defs import OpSchema
-
 from packager.import_.call import Item, OperatorCall, handles
+from packager.import_.signatures import make_schema
 from packager.ir.graph import Value
 from packager.ir.sizes import equal
 from packager.topi.arguments import require_all
 from packager.topi.tensor import require
 
-_TYPE, _OPTION = OpSchema.AttrType, OpSchema.FormalParameterOption
-_FLOATS = ["tensor(float)"]  # `check_node` takes a type for its whole family
-_TYPES = {
-    "T": _FLOATS,
-    "V": _FLOATS,
-    "Index": ["tensor(int64)"],
-    "Any": [*_FLOATS, "tensor(int64)", "tensor(bool)"],
-}
-
-
-def _schema(
-    name: str,
-    inputs: Sequence[str] = ("X:T",),
-    outputs: int = 1,
-    required: Sequence[str] = (),
-    **attributes: OpSchema.AttrType,
-) -> OpSchema:
-    """An input is `name:type`, with a `?` after it if it is optional."""
-
-    def formal(text: str) -> OpSchema.FormalParameter:
-        option = _OPTION.Optional if text.endswith("?") else _OPTION.Single
-        label, type_ = text.removesuffix("?").split(":")
-        return OpSchema.FormalParameter(label, type_, param_option=option)
-
-    return OpSchema(
-        name,
-        "",
-        1,
-        inputs=list(map(formal, inputs)),
-        outputs=list(map(formal, ["Y:Any", *["statistic:Any?"] * (outputs - 1)])),
-        type_constraints=[(label, types, "") for label, types in _TYPES.items()],
-        attributes=[
-            OpSchema.Attribute(label, type_, required=label in required)
-            for label, type_ in attributes.items()
-        ],
-    )
-
-
-_LAYER_NORM = {"axis": _TYPE.INT, "epsilon": _TYPE.FLOAT, "stash_type": _TYPE.INT}
+_LAYER_NORM = "axis:int epsilon:float stash_type:int"
 # Each holds in every opset in which ONNX has no operator of that name.
 SCHEMAS = {
     schema.name: schema
     for schema in (
-        _schema("Affine", alpha=_TYPE.FLOAT, beta=_TYPE.FLOAT),
-        _schema("Crop", required=["border"], border=_TYPE.INTS, scale=_TYPE.INTS),
-        _schema("DynamicSlice", ["data:Any", "starts:Index", "ends:Index", "axes:Index?"]),
-        _schema("ImageScaler", scale=_TYPE.FLOAT, bias=_TYPE.FLOATS),
-        _schema("LayerNormalization", ["X:T", "Scale:T", "B:T?"], 3, (), **_LAYER_NORM),
-        _schema(
-            "MeanVarianceNormalization", across_channels=_TYPE.INT, normalize_variance=_TYPE.INT
+        make_schema("Affine", attributes="alpha:float beta:float"),
+        make_schema("Crop", attributes="border:ints! scale:ints"),
+        make_schema("DynamicSlice", "data:Any starts:Index ends:Index axes:Index?"),
+        make_schema("ImageScaler", attributes="scale:float bias:floats"),
+        make_schema("LayerNormalization", "X:T Scale:T B:T?", _LAYER_NORM, outputs=3),
+        make_schema(
+            "MeanVarianceNormalization", attributes="across_channels:int normalize_variance:int"
         ),
-        _schema(
-            "ParametricSoftplus", required=["alpha", "beta"], alpha=_TYPE.FLOAT, beta=_TYPE.FLOAT
-        ),
-        _schema("Scale", scale=_TYPE.FLOAT),
-        _schema("ScaledTanh", required=["alpha", "beta"], alpha=_TYPE.FLOAT, beta=_TYPE.FLOAT),
-        _schema("SimplifiedLayerNormalization", ["X:T", "scale:V"], 1, (), **_LAYER_NORM),
-        _schema("ThresholdedRelu", alpha=_TYPE.FLOAT),
+        make_schema("ParametricSoftplus", attributes="alpha:float! beta:float!"),
+        make_schema("Scale", attributes="scale:float"),
+        make_schema("ScaledTanh", attributes="alpha:float! beta:float!"),
+        make_schema("SimplifiedLayerNormalization", "X:T scale:V", _LAYER_NORM, 2),
+        make_schema("ThresholdedRelu", attributes="alpha:float"),
     )
 }
 
@@ -121,4 +80,5 @@ def dynamic_slice(call: OperatorCall, x: Value, *lists: Value | None) -> Sequenc
 
 @handles("SimplifiedLayerNormalization")
 def simplified_layer_normalization(call: OperatorCall, x: Value, scale: Value) -> Sequence[Item]:
-    return [call.emit("RMSNormalization", x, scale, **call.attrs)]
+    outputs = call.outputs if call.outputs[-1] else call.outputs[:1]
+    return call.builder.add("RMSNormalization", call.name, (x, scale), call.attrs, outputs)

@@ -12,12 +12,17 @@ import numpy as np
 
 from packager.ir.dtype import DType
 from packager.ir.layout import Layout, row_major
-from packager.ir.sizes import Dimension, Requirement, is_ranged
+from packager.ir.sizes import Dimension, Measured, Requirement, is_ranged
 
 FUSED = "Fused"
 LAYOUT_TRANSFORM = "LayoutTransform"
 WIDEN = "Widen"  # a Cast that is never folded, so that its half constant is stored as half
 SIZES, COUNTING = "Sizes", "Counting"  # Shape and Range, where the sizes are ranged
+LAST_ROW = "LastRow"  # for --last-row
+# These have no kernel. packager/topi/operators/control.py says what they mean.
+MEASURE, BRANCH, MERGE, LOOP_START, REPEAT = "Measure", "Branch", "Merge", "LoopStart", "Repeat"
+SEED = "Seed"
+CHECKED = "Checked"  # a copy that fails the run where a condition is false
 
 
 @dataclass(frozen=True)
@@ -122,12 +127,51 @@ def fused(members: Sequence[Node]) -> Node:
 
 
 @dataclass(frozen=True)
+class State:
+    """One of a graph's inputs, and the output that is its value in the next run."""
+
+    input: Value
+    output: str
+    # The axis that grows, if one does. The input's is a dimension, which starts at 0.
+    axis: int | None = None
+    capacity: int = 0  # the most along that axis, after a run as before it
+
+    @property
+    def full_type(self) -> TensorType:
+        """At its capacity."""
+        extents = enumerate(self.input.shape)
+        shape = tuple(self.capacity if axis == self.axis else n for axis, n in extents)
+        return TensorType(self.input.dtype, shape)
+
+
+@dataclass(frozen=True)
 class Graph:
     inputs: tuple[Value, ...]
     outputs: Mapping[str, Value]  # by the model's names, which outlast any rewrite
     nodes: tuple[Node, ...]  # each after those that it reads from
     dimensions: tuple[Dimension, ...] = ()  # the ranged ones, by index
     requirements: tuple[Requirement, ...] = ()  # of their sizes together, which a run checks
+    states: tuple[State, ...] = ()  # they are among the inputs and outputs too
+    # By output: the strings that its integers stand for, or the keys of its columns of floats.
+    labels: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict, kw_only=True)
+    measured: tuple[Measured, ...] = ()  # by index, which goes on from that of `dimensions`
+
+    @property
+    def has_control(self) -> bool:
+        """Whether a run measures sizes, or may skip or repeat nodes."""
+        return any(node.op in (MEASURE, BRANCH) for node in self.nodes)
+
+    @property
+    def fed_inputs(self) -> list[Value]:
+        """Those that a run's caller gives."""
+        carried = {state.input for state in self.states}
+        return [value for value in self.inputs if value not in carried]
+
+    @property
+    def returned_outputs(self) -> dict[str, Value]:
+        """Those that a run's caller gets."""
+        carried = {state.output for state in self.states}
+        return {name: value for name, value in self.outputs.items() if name not in carried}
 
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}
@@ -146,12 +190,15 @@ class Graph:
         return iter(dict.fromkeys((*self.inputs, *used, *self.outputs.values())))
 
     def rewritten(self, nodes: Iterable[Node], new: Mapping[Value, Value] | None = None) -> Graph:
-        """The graph of `nodes`, less those that no output needs. `new` renames outputs."""
+        """The graph of `nodes`, less those that no output needs. `new` renames outputs.
+
+        A Measure and a Branch stay, since what needs them does not read their outputs.
+        """
         outputs = {name: (new or {}).get(value, value) for name, value in self.outputs.items()}
         needed = set(outputs.values())
         kept = []
         for node in reversed(list(nodes)):
-            if not needed.isdisjoint(node.outputs):
+            if not needed.isdisjoint(node.outputs) or node.op in (MEASURE, BRANCH):
                 kept.append(node)
                 needed.update(node.operands)
         return replace(self, outputs=outputs, nodes=tuple(reversed(kept)))

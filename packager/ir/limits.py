@@ -60,11 +60,17 @@ RANK = Limit("rank", 32, "merge some of its axes, and export the model again")
 TENSOR = Limit("a tensor's size", 1024 * _GIB, _CHECK_SHAPES, is_bytes=True)
 PORT = Limit("an input or output", 32 * _GIB, _CHECK_SHAPES, is_bytes=True)
 ARENA = Limit("the arena", 128 * _GIB, "build for smaller inputs, or at -O3", is_bytes=True)
+STATE = Limit("the state", 128 * _GIB, "give its length a narrower range", is_bytes=True)
 WINDOW = Limit("a window", 1 << 24, "check the node's kernel, strides, dilations and pads")
 TABLE = Limit("a table", 1 << 24, _CHECK_SHAPES)
 TRANSFORM = Limit("a Fourier transform", 1 << 24, _CHECK_SHAPES)
 SHAPES = Limit("shapes in a bundle", 1024, "give --dim fewer sizes, or build several bundles")
 DIMENSIONS = Limit("ranged dimensions", 64, "give equal dimensions one name, or fix some")
+MEASURED = Limit("measured sizes", 1 << 14, "export the model with a Loop, not a copy of each trip")
+_FIX_IT = "fix the input that they come from with --const"
+AXES_CHOICES = Limit("choices of computed axes", 64, _FIX_IT)
+# Their bounds, multiplied, would soon be beyond any memory.
+JOINT = Limit("several axes under --max-size", 1 << 26, _FIX_IT)
 
 _STORE_IT = "check the shapes, or store the constant in the model"
 CONSTANT = Limit("a computed constant", 4 * _GIB, _STORE_IT, is_bytes=True)

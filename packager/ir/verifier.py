@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from packager.errors import PackagerError
 from packager.ir import sizes
-from packager.ir.graph import Graph, Node, TensorType, Value
+from packager.ir.graph import MEASURE, Graph, Node, TensorType, Value
 
 Infer: TypeAlias = Callable[[Node], Sequence[TensorType]]
 Interface: TypeAlias = tuple[list[tuple[str, TensorType]], list[tuple[str, TensorType]]]
@@ -25,7 +25,8 @@ def faults(graph: Graph, expected: Interface, infer: Infer) -> Iterator[str]:
     if interface(graph) != expected:
         yield "the model's inputs or outputs changed"
     defined = set(graph.inputs)
-    yield from _node_faults(graph.nodes, defined, infer)
+    yield from _node_faults(graph.nodes, defined, infer, is_narrowed=not graph.has_control)
+    yield from _order_faults(graph)
     for name, value in graph.outputs.items():
         if value.data is None and value not in defined:
             yield f"nothing computes the output {name!r}"
@@ -36,7 +37,19 @@ def faults(graph: Graph, expected: Interface, infer: Infer) -> Iterator[str]:
             yield f"the constant {value.name!r} does not hold {value.type}"
 
 
-def _node_faults(nodes: Sequence[Node], defined: set[Value], infer: Infer) -> Iterator[str]:
+def _order_faults(graph: Graph) -> Iterator[str]:
+    pending = set(graph.measured)
+    for node in graph.nodes if pending else ():
+        shapes = [value.shape for member in node.members for value in member.outputs]
+        if not pending.isdisjoint(sizes.measured_in(shapes)):
+            yield f"{node.op} node {node.name!r} has a size that is not measured yet"
+        if node.op == MEASURE:
+            pending.remove(node.attrs["dimension"])
+
+
+def _node_faults(
+    nodes: Sequence[Node], defined: set[Value], infer: Infer, *, is_narrowed: bool
+) -> Iterator[str]:
     for node in nodes:
         label = f"{node.op} node {node.name!r}"
         for value in node.operands:
@@ -44,24 +57,25 @@ def _node_faults(nodes: Sequence[Node], defined: set[Value], infer: Infer) -> It
                 yield f"{label} reads {value.name!r} before anything computes it"
         if node.body:
             inner = set(node.operands)
-            yield from _node_faults(node.body, inner, infer)
+            yield from _node_faults(node.body, inner, infer, is_narrowed=is_narrowed)
             if not inner.issuperset(node.outputs):
                 yield f"{label} does not compute its outputs"
         else:
-            yield from _type_faults(node, label, infer)
+            yield from _type_faults(node, label, infer, is_narrowed=is_narrowed)
         if not defined.isdisjoint(node.outputs):
             yield f"{label} computes a value that exists already"
         defined.update(node.outputs)
 
 
-def _type_faults(node: Node, label: str, infer: Infer) -> Iterator[str]:
+def _type_faults(node: Node, label: str, infer: Infer, *, is_narrowed: bool) -> Iterator[str]:
+    """`is_narrowed`: the importer has narrowed the ranges by all that any node needs of one."""
     try:
         with sizes.collect_requirements() as found:
             inferred = infer(node)
     except PackagerError as error:
         yield f"{label} is not valid: {error}"
         return
-    for each in found:  # the importer has narrowed the ranges by all such needs of the model's
+    for each in found if is_narrowed else ():
         dimension, *others = sizes.dimensions_in(each.condition.gap)
         if not others and dimension.allowed is not None:
             yield f"{label} is not valid at every size: {each.reason}"

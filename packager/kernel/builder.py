@@ -64,6 +64,7 @@ class Load:
     buffer: Buffer
     offset: Expr  # a vector of offsets makes it a gather
     mask: Mask
+    is_volatile: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,12 @@ class Kernel:
         """Read now. Lanes that the mask leaves out are zero."""
         result = Expr("value", buffer.dtype, lanes=lanes)
         self._block.append(Load(result, buffer, e.index(offset), _partial(mask, lanes)))
+        return result
+
+    def reload(self, buffer: Buffer, offset: Index, lanes: int) -> Expr:
+        """Read now, where LLVM would keep an earlier read in a register that is needed."""
+        result = Expr("value", buffer.dtype, lanes=lanes)
+        self._block.append(Load(result, buffer, e.index(offset), None, is_volatile=True))
         return result
 
     def store(self, buffer: Buffer, offset: Index, value: Expr, mask: Mask = None) -> None:

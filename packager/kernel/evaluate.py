@@ -46,7 +46,7 @@ def _truncate(value: np.ndarray, dtype: DType) -> np.ndarray:
 
 def _with_plain_nans(array: np.ndarray) -> np.ndarray:
     """The sign and payload of a computed NaN depend on the processor."""
-    if array.dtype.kind in "iub" or not (is_nan := np.isnan(array)).any():
+    if not DType.of(array).is_float or not (is_nan := np.isnan(array)).any():
         return array
     return np.where(is_nan, np.asarray(np.nan, array.dtype), array)
 

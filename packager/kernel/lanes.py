@@ -36,15 +36,40 @@ def fold_lanes(kind: str, vector: Expr) -> Expr:
     return vector
 
 
+def lane_sums(rows: Sequence[Expr]) -> Expr:
+    """The sum of each row's lanes, in that row's lane. There are as many rows as lanes."""
+    lanes, step = rows[0].lanes, 1
+    while len(rows) > 1:
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        picks = _swaps(lanes, step)
+        rows = [e.shuffle(a, b, picks[0]) + e.shuffle(a, b, picks[1]) for a, b in pairs]
+        step *= 2
+    return rows[0]
+
+
+def _swaps(lanes: int, step: int) -> tuple[list[int], list[int]]:
+    """For two rows: swaps the two off-diagonal blocks of each square whose side is 2 * step."""
+    return (
+        [lanes + i - step if i & step else i for i in range(lanes)],
+        [lanes + i if i & step else i + step for i in range(lanes)],
+    )
+
+
+def interleaved(rows: Sequence[Expr]) -> Expr:
+    """The first lane of each row, then the second, and so on. The rows number a power of two."""
+    if len(rows) == 1:
+        return rows[0]
+    even, odd = interleaved(rows[::2]), interleaved(rows[1::2])
+    return e.shuffle(even, odd, [n + half for n in range(even.lanes) for half in (0, even.lanes)])
+
+
 def transpose(rows: Sequence[Expr]) -> list[Expr]:
     """Transpose vectors in registers: one short vector for each lane, padded to a power of two."""
     size, lanes = 1 << (len(rows) - 1).bit_length(), rows[0].lanes
     squares = [*rows, *[rows[-1]] * (size - len(rows))]  # side by side
     step = 1
     while step < size:
-        # Swap the two off-diagonal blocks of each square whose side is 2 * step.
-        upper = [lanes + i - step if i & step else i for i in range(lanes)]
-        lower = [lanes + i if i & step else i + step for i in range(lanes)]
+        upper, lower = _swaps(lanes, step)
         for row in range(size):
             if not row & step:
                 a, b = squares[row], squares[row + step]

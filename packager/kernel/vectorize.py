@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from packager.ir import sizes
+from packager.ir.dtype import DType
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel, Local, Mask
@@ -62,12 +63,24 @@ class Emitter:
                 self.emit(term)
 
     def _eager_operands(self, expr: Expr) -> Sequence[Expr]:
-        if expr.op == "load" and self._is_contiguous(expr):
-            return [atom for atom in e.linear_form(expr.args[0])[0] if atom is not self.lane]
+        if expr.op == "load" and (run := self._run_of(expr)) is not None:
+            return [atom for atom in e.linear_form(expr.args[0])[0] if atom is not run]
         return access.eager_operands(expr)
 
-    def _is_contiguous(self, load: Expr) -> bool:
-        return self.lane is not None and access.stride_along(load.args[0], self.lane) == 1
+    def _run_of(self, load: Expr) -> Expr | None:
+        """The term of its offset by which the lanes read adjacent elements, if they do.
+
+        That is the lane itself, or its quotient where several lanes share a packed byte.
+        """
+        if self.lane is None:
+            return None
+        if access.stride_along(load.args[0], self.lane) == 1:
+            return self.lane
+        if load.dtype is not DType.UINT8 or self.guarded is not None or self.k.target.gpu:
+            return None
+        varying = {a: w for a, w in e.linear_form(load.args[0])[0].items() if self.lane in a.free}
+        shared = (self.lane // count for count in (2, 4) if count < self.k.lanes)
+        return next((run for run in shared if varying == {run: 1}), None)
 
     def _emit_one(self, expr: Expr) -> Expr:
         if expr.op == "guard":
@@ -102,10 +115,16 @@ class Emitter:
     def _load(self, expr: Expr) -> Expr:
         if self.lane is None:
             return self.k.load(expr.payload, self.known[expr.args[0]])
-        if self._is_contiguous(expr):
+        if (run := self._run_of(expr)) is not None:
             atoms, constant = e.linear_form(expr.args[0])
-            terms = [(self.known[atom], w) for atom, w in atoms.items() if atom is not self.lane]
+            terms = [(self.known[atom], w) for atom, w in atoms.items() if atom is not run]
             offset = e.weighted_sum(terms, constant)
+            if run is not self.lane:
+                count, lanes = run.payload, self.k.lanes
+                few = self.k.load(
+                    expr.payload, offset, lanes // count, -(-self.lane.payload // count)
+                )
+                return e.shuffle(few, few, [lane // count for lane in range(lanes)])
         else:
             offset = e.splat(self.known[expr.args[0]], self.k.lanes)
         mask: Mask = self.lane.payload if self.guarded is None else self.guarded

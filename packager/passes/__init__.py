@@ -20,13 +20,20 @@ from packager.passes import (
     epilogues,
     fusion,
     half_types,
+    heads,
+    last_rows,
     layouts,
+    lookups,
     matmuls,
+    operands,
     precision,
+    quantization,
     reductions,
     rewrites,
+    statistics,
+    tied_weights,
 )
-from packager.passes.device import CPU, Device, anywhere, in_half, on_cpu, on_gpu
+from packager.passes.device import CPU, Device, anywhere, in_half, on_cpu, on_gpu, rounds_weights
 from packager.topi.registry import infer
 
 _OPT_LEVELS = range(4)
@@ -51,16 +58,23 @@ class Pass:
 PASSES = (
     Pass(matmuls.expose_products, level=1),  # before folding, so that its transposes fold
     Pass(half_types.widen_half, level=0),  # once weights are matmul operands, and before folding
+    Pass(last_rows.advance_last_rows, level=1),  # while operators are still ONNX's
+    Pass(quantization.lower_quantization, level=1, runs=on_cpu),  # before weights are folded
     Pass(constants.fold_constants, level=1),
     Pass(rewrites.simplify, level=1),  # after folding, as its patterns look at constants
     Pass(composites.recognize_composites, level=1),  # once simplify has merged repeated terms
+    Pass(heads.align_heads, level=2, runs=on_cpu),  # once a softmax is one operator
     Pass(attention.recognize_attention, level=2, runs=on_cpu),
     Pass(epilogues.advance_epilogues, level=3, runs=on_cpu),  # once attention has its scales
     Pass(batch_norm.fold_batch_norm, level=1),  # before fusion, which would hide the weights
     Pass(algorithms.select_templates, level=1),  # once it is settled which weights are constant
     Pass(algorithms.winograd, level=3),
+    Pass(operands.round_operands, level=0, runs=rounds_weights),  # of what Winograd has left
     Pass(layouts.alter_layout, level=3),
+    Pass(statistics.split_statistics, level=3, runs=on_cpu),  # once the layouts are known
     Pass(fusion.fuse, level=2),  # after layout: a template fuses only what has its layout
+    Pass(lookups.fuse_lookups, level=1),  # what fusion has left, or all at level 1
+    Pass(tied_weights.tie_embeddings, level=1, runs=on_cpu),  # once lookups are whole
     Pass(conversions.convert_layouts, level=0),  # late, so that no copy splits a fused group
     Pass(chains.chain_convolutions, level=3, runs=on_cpu),  # once no copy can come between
     Pass(precision.store_half, level=0, runs=in_half),  # once it is settled what is stored

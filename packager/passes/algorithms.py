@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from packager.ir import sizes
 from packager.ir.graph import Graph, Node, Value
-from packager.passes.device import Device
+from packager.passes.device import Device, rounds_weights
 from packager.passes.phases import split_phases
 from packager.topi import cpu, cuda
 from packager.topi.common.convolution import CHANNELS
 from packager.topi.common.winograd_weights import suits_winograd
+from packager.topi.cpu.winograd import WinogradF4
 from packager.topi.selection import needs_of
 from packager.topi.template import Template
 from packager.topi.widening import is_half
 
 _ALWAYS_FITS = 256 << 20  # bytes of a layer's packed weights, beyond all the model's weights
 _WINOGRAD_GROWTH = 4
+_MANY_PIXELS, _MANY_CHANNELS = 24 * 24, 32
 _MAX_LANES = 16  # packing pads a layer's outputs to whole vectors
 
 
@@ -39,11 +42,22 @@ def winograd(graph: Graph, device: Device) -> Graph:
             nodes.append(node)
         elif not device.stores_half and any(map(is_half, node.operands)):
             nodes.append(node)  # with half weights, it would store its transformed input as half
+        elif rounds_weights(device) and not _outruns_narrow_operands(node):
+            nodes.append(node)
         else:
             marked = _as_phases(node, templates) or [_with_winograd(node, templates)]
             is_marked = marked[-1].algorithms != node.algorithms
             nodes += marked if is_marked and _is_safe(node, producers) else [node]
     return graph.rewritten(nodes)
+
+
+def _outruns_narrow_operands(node: Node) -> bool:
+    """Whether Winograd's largest tiles in float32 save more than 16-bit operands do."""
+    return (
+        WinogradF4.needs(node) is not None
+        and sizes.typical(math.prod(node.output.shape[2:])) >= _MANY_PIXELS
+        and min(node.operands[1].shape[:2]) >= _MANY_CHANNELS
+    )
 
 
 def _is_safe(conv: Node, producers: Mapping[Value, Node]) -> bool:
@@ -73,6 +87,8 @@ def _as_phases(node: Node, templates: Sequence[type[Template[Any]]]) -> list[Nod
 
 
 def _with_template(node: Node, templates: Sequence[type[Template[Any]]], room: int) -> Node:
+    if node.algorithms:
+        return node
     counts = (value.type.size for value in (*node.operands, *node.outputs))
     if any(sizes.is_ranged(count) and not sizes.typical(count) for count in counts):
         return node  # no sizes fill all tensors at once, and an empty one has no schedule

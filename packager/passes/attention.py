@@ -13,20 +13,20 @@ import numpy as np
 from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, Value
-from packager.passes.queries import Uses, permutation
+from packager.passes.queries import Uses, is_row_softmax, permutation
+from packager.passes.replacement import Replacement
+from packager.topi.cpu.attention import FEW_QUERIES
 from packager.topi.operators.attention import ATTENTION, ElementwiseOp
-from packager.topi.operators.softmax import softmax_axes
-from packager.topi.registry import Kind, kind_of, may_fail
+from packager.topi.registry import Kind, Trait, has_trait, kind_of, may_fail
 
-_MIN_QUERIES = 8  # they fill the vectors; with fewer, the scores are small anyway
 _MAX_CHAIN_OPS = 12
 _SMALL_COPY = 1 << 18  # floats
 
 
 def recognize_attention(graph: Graph) -> Graph:
     matcher = _AttentionMatcher(graph)
-    found = {last: node for node, last in filter(None, map(matcher.attention, graph.nodes))}
-    return graph.rewritten(found.get(node, node) for node in graph.nodes)
+    found = {last: nodes for nodes, last in filter(None, map(matcher.attention, graph.nodes))}
+    return graph.rewritten(part for node in graph.nodes for part in found.get(node, [node]))
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ class _AttentionMatcher:
         self._uses = Uses(graph)
         self._order = {node: number for number, node in enumerate(graph.nodes)}
 
-    def attention(self, matmul: Node) -> tuple[Node, Node] | None:
-        """The operator that starts at a MatMul, and the node whose output it computes."""
+    def attention(self, matmul: Node) -> tuple[list[Node], Node] | None:
+        """The nodes for the attention that starts at a MatMul, and the node that they replace."""
         if matmul.op != "MatMul" or not _is_worthwhile(matmul):
             return None
         found = self._chain_from(matmul.output)
-        if found is None or not _is_row_softmax(found[1]):
+        if found is None or not is_row_softmax(found[1]):
             return None
         on_scores, softmax = found
         found = self._chain_from(softmax.output)
@@ -89,7 +89,8 @@ class _AttentionMatcher:
 
         # Each thread copies a head's keys and values, which must not outweigh what it saves.
         copied = values.shape[-2] * (matmul.operands[0].shape[-1] + shape[-1])
-        if sizes.upper(copied) > max(_SMALL_COPY, sizes.upper(matmul.output.type.size)):
+        is_large = sizes.upper(copied) > max(_SMALL_COPY, sizes.upper(matmul.output.type.size))
+        if is_large and sizes.lower(shape[-2]) >= FEW_QUERIES:
             return None
 
         if sizes.is_ranged((matmul.operands[0].shape[-1], shape[-1])):
@@ -100,15 +101,64 @@ class _AttentionMatcher:
         if after and after.op == "Transpose" and permutation(after)[-1] == perm[-1]:
             last, perm = after, permutation(after)  # so that joining the heads needs no copy
         on_queries, on_keys = map(self._scaling_of, matmul.operands)
-        inputs = [on_queries.start, on_keys.start, values]
+        keys = self._untransposed(on_keys.start)
+        if keys is None and sizes.upper(shape[-2]) < FEW_QUERIES:
+            return None  # it would copy the keys, to multiply each just once
+        inputs, added = [on_queries.start, on_keys.start, values], Replacement(matmul)
+        group = 1
+        if (
+            keys
+            and _swaps_last_axes(self._uses.producers[on_keys.start])
+            and (sources := self._unrepeated(keys, values, shape[:-2]))
+        ):
+            group, (*outer, rows, columns) = shape[-3] // sources[0].shape[-3], range(len(shape))
+            inputs[1:] = (
+                added.add("Transpose", sources[0], perm=(*outer, columns, rows)),
+                sources[1],
+            )
         attrs = {
             "on_queries": on_queries.as_attribute(inputs),
             "on_keys": on_keys.as_attribute(inputs),
             "on_scores": on_scores.as_attribute(inputs),
             "on_weights": on_weights.as_attribute(inputs),
             "perm": perm,
+            **({"group": group} if group > 1 else {}),
         }
-        return Node(ATTENTION, softmax.name, tuple(inputs), last.outputs, attrs), last
+        return [
+            *added.nodes,
+            Node(ATTENTION, softmax.name, tuple(inputs), last.outputs, attrs),
+        ], last
+
+    def _untransposed(self, keys: Value) -> Value | None:
+        """The keys with a row for each, if they come so. Their other axes may be reordered."""
+        node = self._uses.producers.get(keys)
+        is_found = node and node.op == "Transpose" and permutation(node)[-2] == len(keys.shape) - 1
+        return node.operands[0] if node and is_found else None
+
+    def _unrepeated(self, keys: Value, values: Value, heads: Sequence[int]) -> list[Value]:
+        """What grouped-query attention repeats head by head, if both are such repeats."""
+        sources = [x for each in (keys, values) if (x := self._repeated_in(each))]
+        is_found = len(sources) == 2 and sources[0].shape[:-2] == sources[1].shape[:-2]
+        return sources if is_found and keys.shape[:-2] == values.shape[:-2] == heads else []
+
+    def _repeated_in(self, value: Value) -> Value | None:
+        """From [..., heads, 1, rows, columns], expanded along the 1 and reshaped."""
+        nodes = []
+        source = value
+        for trait in (Trait.RESHAPE, Trait.REPEATS, Trait.RESHAPE):
+            node = self._uses.producers.get(source)
+            if node is None or not has_trait(node, trait) or len(node.operands) > 1:
+                return None
+            nodes.append(node)
+            source = node.operands[0]
+        if len(value.shape) < 3 or len(source.shape) != len(value.shape):
+            return None
+        (*batch, heads, rows, columns), total = source.shape, value.shape[-3]
+        if sizes.is_ranged((heads, total)):
+            return None
+        expected = [(*batch, heads, n, rows, columns) for n in (1, total // heads)]
+        is_repeat = [nodes[1].operands[0].shape, nodes[1].output.shape] == expected
+        return source if is_repeat and value.shape == (*batch, total, rows, columns) else None
 
     def _chain_from(self, start: Value) -> tuple[_ElementwiseChain, Node] | None:
         """The elementwise chain after a value, if one other node is all that reads any of them."""
@@ -147,9 +197,13 @@ def _is_worthwhile(matmul: Node) -> bool:
     operands = matmul.operands
     return (
         all(v.dtype is DType.FLOAT32 and len(v.shape) > 1 and v.type.size for v in operands)
-        and sizes.upper(matmul.output.shape[-2]) >= _MIN_QUERIES
         and sizes.lower(matmul.output.shape[-1]) > 0
     )
+
+
+def _swaps_last_axes(transpose: Node) -> bool:
+    *outer, rows, columns = range(len(transpose.output.shape))
+    return permutation(transpose) == (*outer, columns, rows)
 
 
 def _joins_chain(node: Node, start: Value) -> bool:
@@ -159,10 +213,3 @@ def _joins_chain(node: Node, start: Value) -> bool:
         and node.output.shape == start.shape
         and not may_fail(node)
     )
-
-
-def _is_row_softmax(node: Node) -> bool:
-    if node.op != "Softmax":
-        return False
-    rank = len(node.output.shape)
-    return softmax_axes(rank, node.attrs["opset"], node.attrs.get("axis")) == [rank - 1]

@@ -88,7 +88,12 @@ class _Joiner:
             first = node.members[0]
             axes = {axis % 4 for axis in first.attrs.get("axes") or ()}
             is_mean = first.op == "GlobalAveragePool" or (first.op, axes) == ("ReduceMean", {2, 3})
-            if is_mean and first.inputs == (image,) and image.shape[-1] != 1:
+            if (
+                is_mean
+                and image.dtype is DType.FLOAT32
+                and first.inputs == (image,)
+                and image.shape[-1] != 1
+            ):
                 return node
         return None
 
@@ -109,7 +114,7 @@ def _is_image_kernel(node: Node, *algorithms: str) -> bool:
     return (
         any(choices == (algorithm,) for algorithm in algorithms)
         and len(output.shape) == 4
-        and output.dtype is DType.FLOAT32
+        and output.dtype in (DType.FLOAT32, DType.UINT8, DType.INT8, DType.BFLOAT16)
         and output.shape[CHANNELS] > 1
         and is_innermost(CHANNELS, output.layout, output.shape)
         and not any(map(checks_data, node.members))  # whose errors name a member by its place

@@ -183,7 +183,8 @@ def _is_constant(value: Value, number: float) -> bool:
     if given is None or number % 1 == 0 or not value.dtype.is_float:
         return given == number
     epsilon = float(np.spacing(value.dtype.numpy.type(1)))
-    return math.isclose(given, number, rel_tol=epsilon)
+    # By now, a float16 model's small constants are float32.
+    return math.isclose(given, number, rel_tol=epsilon) or given == float(np.float16(number))
 
 
 def _first_reduced_axis(node: Node) -> int | None:

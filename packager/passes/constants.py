@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from packager.ir.graph import WIDEN, Graph, Node, Value
-from packager.passes.queries import variables_of
+from packager.passes.lookups import with_private_tables
+from packager.passes.queries import is_variable, variables_of
 from packager.topi.folding import FoldingBudget, fold
 from packager.topi.registry import Trait, has_trait
 
@@ -13,6 +14,11 @@ _MAX_REPEATED = 1 << 16  # beyond this, reading the small original beats storing
 
 
 def fold_constants(graph: Graph) -> Graph:
+    return fold_all_but(graph)
+
+
+def fold_all_but(graph: Graph, *ops: str) -> Graph:
+    graph, tables = with_private_tables(graph)
     weights = _weights_and_their_sources(graph)
     budget = FoldingBudget()
     budget.earn(sum(value.type.nbytes for value in graph.values() if value.data is not None))
@@ -22,7 +28,11 @@ def fold_constants(graph: Graph) -> Graph:
     nodes = []
     for original in graph.nodes:
         node = original.substitute(folded)
-        if not (_is_foldable(node, node.output in weights) and budget.spend(node)):
+        if (
+            node.op in ops
+            or original in tables
+            or not (_is_foldable(node, node.output in weights) and budget.spend(node))
+        ):
             nodes.append(node)
             kept.update(original.operands)
             continue
@@ -48,7 +58,7 @@ def _weights_and_their_sources(graph: Graph) -> set[Value]:
 
 
 def _is_foldable(node: Node, is_weight: bool) -> bool:
-    if node.op == WIDEN or node.is_ranged:
+    if node.op == WIDEN or is_variable(node):
         return False
     most = _MAX_REPEATED if has_trait(node, Trait.REPEATS) and not is_weight else _MAX_ELEMENTS
     limit = max([most, *(value.type.size for value in node.operands)])

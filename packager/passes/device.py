@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from packager.ir.dtype import DType
+
 
 @dataclass(frozen=True)
 class Device:
     is_gpu: bool = False
-    stores_half: bool = False  # --precision fp16
+    stores_half: bool = False  # --precision fp16 on a GPU
+    # With --precision on a CPU, what convolutions and matmuls round these to.
+    weights: DType = DType.FLOAT32
+    activations: DType = DType.FLOAT32
+    codes: DType = DType.UINT8  # the 8-bit activations that its dot instructions take
+    has_short_dot: bool = True  # whether one multiplies pairs of 16-bit integers
+    panel: int = 16  # as the target's
 
 
 CPU = Device()
@@ -24,6 +32,10 @@ def on_cpu(device: Device) -> bool:
 
 def on_gpu(device: Device) -> bool:
     return device.is_gpu
+
+
+def rounds_weights(device: Device) -> bool:
+    return device.weights is not DType.FLOAT32
 
 
 def in_half(device: Device) -> bool:

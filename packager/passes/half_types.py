@@ -19,7 +19,7 @@ _SMALL_CONSTANT = 1 << 13
 
 
 def widen_half(graph: Graph) -> Graph:
-    widener = _Widener(variables_of(graph))
+    widener = _Widener(variables_of(graph), {graph.outputs[each.output] for each in graph.states})
     for node in graph.nodes:
         widener.add(node)
     for value in graph.outputs.values():
@@ -28,15 +28,16 @@ def widen_half(graph: Graph) -> Graph:
 
 
 class _Widener:
-    def __init__(self, variables: set[Value]) -> None:
-        self._variables = variables
+    def __init__(self, variables: set[Value], states: set[Value]) -> None:
+        self._variables, self._states = variables, states
         self.nodes: list[Node] = []
         self._computed: dict[Value, Value] = {}  # the float32 that stands for a half value
         self._rounded: set[Value] = set()
         self._copies: dict[tuple[Value, str], Value] = {}
 
     def add(self, node: Node) -> None:
-        if not takes_float32(node, self._computed.__contains__):
+        is_append = node.op == "Concat" and node.output in self._states  # which must stay in place
+        if is_append or not takes_float32(node, self._computed.__contains__):
             for value in node.operands:
                 self.round(value)
             self.nodes.append(node)

@@ -30,7 +30,7 @@ def alter_layout(graph: Graph) -> Graph:
     moved: dict[Value, Value] = {}
     nodes = []
     for original in graph.nodes:
-        node = original.substitute(moved)
+        node = _with_blended_constant(original.substitute(moved))
         # A routine writes row-major, and so may a lone copy into one of the model's outputs.
         is_final_copy = kind_of(node) is Kind.MOVEMENT and node.output in outputs
         if kind_of(node) is not Kind.OPAQUE and not is_final_copy:
@@ -38,6 +38,17 @@ def alter_layout(graph: Graph) -> Graph:
             moved[node.output] = replace(node.output, layout=layout)
         nodes.append(node.substitute(moved))
     return graph.rewritten(nodes, moved)
+
+
+def _with_blended_constant(node: Node) -> Node:
+    """Store a constant that each run interpolates with an axis innermost that stays as it is."""
+    if not has_trait(node, Trait.BLEND) or (x := node.operands[0]).data is None:
+        return node
+    pairs = enumerate(zip(x.shape, node.output.shape, strict=False))
+    length, axis = max(((old, axis) for axis, (old, new) in pairs if new == old), default=(1, 0))
+    if length == 1:
+        return node
+    return node.substitute({x: replace(x, layout=with_innermost(axis, len(x.shape)))})
 
 
 def _wanted_layouts(graph: Graph) -> dict[Value, Layout]:
@@ -52,7 +63,20 @@ def _wanted_layouts(graph: Graph) -> dict[Value, Layout]:
             for value in node.operands:
                 if len(value.shape) == len(node.output.shape):
                     wanted.setdefault(value, wanted[node.output])
+                elif has_trait(node, Trait.RESHAPE) and _long(value) == _long(node.output):
+                    wanted.setdefault(value, _like(node.output, wanted[node.output], value))
     return wanted
+
+
+def _long(value: Value) -> list[int]:
+    return [extent for extent in value.shape if sizes.upper(extent) > 1]
+
+
+def _like(original: Value, layout: Layout, value: Value) -> Layout:
+    """The same order in memory, for a value that has the same long axes."""
+    theirs, own = (long_axes(row_major(len(v.shape)), v.shape) for v in (original, value))
+    long = [own[theirs.index(axis)] for axis in long_axes(layout, original.shape)]
+    return (*(axis for axis in range(len(value.shape)) if axis not in own), *long)
 
 
 def _layout(node: Node, wanted: Layout | None) -> Layout:

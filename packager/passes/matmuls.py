@@ -8,40 +8,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from string import ascii_letters
-from typing import Any
+
+import numpy as np
 
 from packager.ir.graph import Graph, Node, Value
-from packager.ir.sizes import typical
+from packager.ir.sizes import is_ranged, typical
+from packager.passes.device import Device
+from packager.passes.replacement import Replacement
 from packager.topi.operators.convolution import OVERLAP_ADD, transposed_window
 from packager.topi.operators.deformed import DEFORMED_PATCHES
 from packager.topi.operators.einsum import Labels, parse_equation
-from packager.topi.registry import infer
+from packager.topi.window import WindowAxis
 
 _MAX_FACTORS = 64  # of an Einsum whose order is searched for
-
-
-@dataclass
-class _Replacement:
-    """The nodes that replace one. They all keep its name."""
-
-    original: Node
-    nodes: list[Node] = field(default_factory=list)
-
-    def add(self, op: str, *inputs: Value | None, **attrs: Any) -> Value:
-        node = Node(op, self.original.name, inputs, (), attrs)
-        output = Value(self.original.output.name, infer(node)[0])
-        self.nodes.append(replace(node, outputs=(output,)))
-        return output
-
-    def reshape(self, value: Value, *shape: int) -> Value:
-        return value if value.shape == shape else self.add("Reshape", value, shape=shape)
-
-    def finish(self, result: Value) -> list[Node]:
-        node = self.original
-        attrs = {"shape": node.output.shape}
-        return [*self.nodes, Node("Reshape", node.name, (result,), node.outputs, attrs)]
+_WIDE_GROUP = 8  # filters: fewer leave most of a vector's lanes idle
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +32,7 @@ class _Factor:
     labels: Labels
 
 
-def _summed(new: _Replacement, factors: Sequence[_Factor], labels: Labels) -> _Factor:
+def _summed(new: Replacement, factors: Sequence[_Factor], labels: Labels) -> _Factor:
     """The product of `factors`, summed over all axes but `labels`."""
     first = factors[0]
     if len(factors) == 1 and first.labels == labels:
@@ -66,7 +48,7 @@ def _summed(new: _Replacement, factors: Sequence[_Factor], labels: Labels) -> _F
 
 
 def _contracted(
-    new: _Replacement, a: _Factor, b: _Factor, kept: Labels, extents: Mapping[str, int]
+    new: Replacement, a: _Factor, b: _Factor, kept: Labels, extents: Mapping[str, int]
 ) -> _Factor:
     if a.value.data is not None and b.value.data is None:
         a, b = b, a  # a constant is packed only on the right
@@ -89,11 +71,11 @@ def _contracted(
     return _Factor(new.reshape(product, *(extents[label] for label in labels)), labels)
 
 
-def _decompose_einsum(node: Node) -> list[Node]:
+def _decompose_einsum(node: Node, _device: Device) -> list[Node]:
     """Two factors at a time, always those with the smallest product."""
     if len(node.operands) > _MAX_FACTORS:
         return [node]
-    new = _Replacement(node)
+    new = Replacement(node)
     equation = parse_equation(node.attrs["equation"], [value.shape for value in node.operands])
     extents = equation.extents
     output = tuple(label for label in equation.output if extents[label] != 1)
@@ -118,38 +100,75 @@ def _decompose_einsum(node: Node) -> list[Node]:
     return new.finish(_summed(new, factors, output).value)
 
 
-def _decompose_conv_transpose(node: Node) -> list[Node]:
-    new, attrs = _Replacement(node), dict(node.attrs)
+def _as_convolution(node: Node, window: Sequence[WindowAxis]) -> Node | None:
+    """With no stride, a ConvTranspose is a Conv of the mirrored weights."""
+    (x, w, *bias), groups = node.operands, node.attrs.get("group", 1)
+    ends = [axis.before for axis in window] + [axis.after for axis in window]
+    pads = tuple(axis.span - 1 - end for axis, end in zip((*window, *window), ends, strict=True))
+    if (
+        w.data is None
+        or {axis.stride for axis in window} != {1}
+        or is_ranged(pads)
+        or min(pads) < 0
+    ):
+        return None
+    by_group = np.flip(w.data, tuple(range(2, w.data.ndim))).reshape(groups, -1, *w.shape[1:])
+    mirrored = by_group.swapaxes(1, 2).reshape(groups * w.shape[1], -1, *w.shape[2:])
+    inputs = (x, Value.constant(w.name, np.ascontiguousarray(mirrored)), *bias)
+    attrs = {"group": groups, "pads": pads, "dilations": tuple(axis.dilation for axis in window)}
+    return replace(node, op="Conv", inputs=inputs, attrs=attrs)
+
+
+def _decompose_conv_transpose(node: Node, device: Device) -> list[Node]:
+    new, attrs = Replacement(node), dict(node.attrs)
     x, w, *bias = node.operands
-    if attrs.pop("group", 1) > 1:
-        return [node]
+    groups = attrs.pop("group", 1)
     attrs.pop("kernel_shape", None)
-    (channels, _, *taps), spatial = w.shape, range(2, len(w.shape))
+    (channels, width, *taps), spatial = w.shape, range(2, len(w.shape))
     window = tuple(transposed_window(x.shape[2:], taps, **attrs))
-    pixels, weights = (new.add("Transpose", v, perm=(0, *spatial, 1)) for v in (x, w))
-    product = new.add("MatMul", pixels, new.reshape(weights, channels, -1))
-    patches = new.add("Transpose", product, perm=(0, spatial[-1], *(d - 1 for d in spatial)))
-    last = replace(node, op=OVERLAP_ADD, inputs=(patches, *bias), attrs={"window": window})
-    return [*new.nodes, last]
+    # The patches of all taps would be many times a volume's size, or a group's matmul too thin.
+    prefers_conv = not device.is_gpu and (groups > 1 or len(taps) > 2)
+    if prefers_conv and (conv := _as_convolution(node, window)):
+        return [conv]
+    if groups == 1:
+        pixels, weights = (new.add("Transpose", v, perm=(0, *spatial, 1)) for v in (x, w))
+        product = new.add("MatMul", pixels, new.reshape(weights, channels, -1))
+        patches = new.add("Transpose", product, perm=(0, spatial[-1], *(d - 1 for d in spatial)))
+    elif not device.is_gpu and typical(width) >= _WIDE_GROUP:
+        by_group = new.reshape(w, groups, channels // groups, width, -1)
+        by_tap = new.add("Transpose", by_group, perm=(0, 3, 2, 1))
+        weights = new.reshape(by_tap, -1, channels // groups, *[1] * len(taps))
+        patches = new.add("Conv", x, weights, group=groups)
+    else:
+        return [node]
+    attrs = {"window": window, "group": groups}
+    return [*new.nodes, replace(node, op=OVERLAP_ADD, inputs=(patches, *bias), attrs=attrs)]
 
 
-def _decompose_deform_conv(node: Node) -> list[Node]:
-    new, attrs = _Replacement(node), dict(node.attrs)
+def _decompose_deform_conv(node: Node, device: Device) -> list[Node]:
+    new, attrs = Replacement(node), dict(node.attrs)
     x, w, offset, bias, mask = (*node.inputs, None, None)[:5]
     assert x and w
     (batch, filters), groups = node.output.shape[:2], attrs.pop("group", 1)
-    attrs["kernel_shape"], depth = w.shape[2:], math.prod(w.shape[1:])
+    # Each part of the channels is within one offset group, and one group of the convolution.
+    parts, depth = math.lcm(groups, attrs.get("offset_group", 1)), math.prod(w.shape[1:])
+    attrs |= {"kernel_shape": w.shape[2:], "parts": parts}
     patches = new.add(DEFORMED_PATCHES, x, offset, mask, **attrs)
-    weights = new.reshape(w, groups, filters // groups, depth)
+    by_part = new.reshape(w, filters, parts // groups, x.shape[1] // parts, -1)
+    by_tap = new.add("Transpose", by_part, perm=(0, 1, 3, 2))
+    if not device.is_gpu and w.data is not None and w.dtype is patches.dtype:
+        weights = new.reshape(by_tap, filters, depth, *[1] * len(w.shape[2:]))
+        return new.giving(new.add("Conv", patches, weights, *filter(None, [bias]), group=groups))
+    weights = new.reshape(by_tap, groups, filters // groups, depth)
     result = new.add("MatMul", weights, new.reshape(patches, batch, groups, depth, -1))
     if bias is not None:
         result = new.add("Add", result, new.reshape(bias, groups, filters // groups, 1))
     return new.finish(result)
 
 
-def _project_input(node: Node) -> list[Node]:
+def _project_input(node: Node, _device: Device) -> list[Node]:
     """The input's share of the gates does not depend on the previous time step."""
-    new = _Replacement(node)
+    new = Replacement(node)
     x, w, *others = node.inputs
     if w is None:
         return [node]
@@ -158,7 +177,7 @@ def _project_input(node: Node) -> list[Node]:
     return [*new.nodes, replace(node, inputs=(projected, None, *others))]
 
 
-_DECOMPOSITIONS: Mapping[str, Callable[[Node], list[Node]]] = {
+_DECOMPOSITIONS: Mapping[str, Callable[[Node, Device], list[Node]]] = {
     "Einsum": _decompose_einsum,
     "ConvTranspose": _decompose_conv_transpose,
     "DeformConv": _decompose_deform_conv,
@@ -166,13 +185,13 @@ _DECOMPOSITIONS: Mapping[str, Callable[[Node], list[Node]]] = {
 }
 
 
-def _decompose(node: Node) -> list[Node]:
+def _decompose(node: Node, device: Device) -> list[Node]:
     if node.op not in _DECOMPOSITIONS or not all(
         v.type.size for v in (*node.operands, *node.outputs)
     ):
         return [node]
-    return _DECOMPOSITIONS[node.op](node)
+    return _DECOMPOSITIONS[node.op](node, device)
 
 
-def expose_products(graph: Graph) -> Graph:
-    return graph.rewritten(part for node in graph.nodes for part in _decompose(node))
+def expose_products(graph: Graph, device: Device) -> Graph:
+    return graph.rewritten(part for node in graph.nodes for part in _decompose(node, device))

@@ -38,7 +38,7 @@ def _chosen(graph: Graph) -> set[Value]:
             if has_trait(member, Trait.GEMM):
                 operands = [v for v in member.operands[:2] if v in node.inputs]
                 wanted.update((*operands, node.output))
-                if not all(v.dtype is DType.FLOAT16 or _fits(v) for v in operands):
+                if not all(v.dtype is DType.FLOAT16 or fits_half(v) for v in operands):
                     kept.add(node.output)  # its results will not fit either
             elif member.op == "Gather" and len(member.operands[0].shape) > 1:
                 wanted.update(v for v in member.operands[:1] if v.data is not None)  # embeddings
@@ -51,7 +51,7 @@ def _chosen(graph: Graph) -> set[Value]:
                 alike[value].append(node.output)
                 alike[node.output].append(value)
     wanted = _spread(wanted, alike)
-    return wanted - _spread(kept | {value for value in wanted if not _fits(value)}, alike)
+    return wanted - _spread(kept | {value for value in wanted if not fits_half(value)}, alike)
 
 
 def _logits(graph: Graph) -> set[Value]:
@@ -78,7 +78,7 @@ def _spread(values: set[Value], alike: dict[Value, list[Value]]) -> set[Value]:
     return found
 
 
-def _fits(value: Value) -> bool:
+def fits_half(value: Value) -> bool:
     if value.dtype is not DType.FLOAT32 or value.data is None:
         return value.dtype is DType.FLOAT32
     largest = np.abs(value.data).max(initial=0)

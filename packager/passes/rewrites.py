@@ -10,9 +10,13 @@ import numpy as np
 
 from packager.ir import sizes
 from packager.ir.graph import Graph, Node, Value
+from packager.ir.layout import dense_strides
 from packager.passes.queries import margins_of, permutation
 from packager.passes.transposes import sink_transposes
+from packager.topi.operators.attention import ROTATE_HALF
 from packager.topi.registry import Trait, has_trait
+from packager.topi.views import Reading, even_readings
+from packager.topi.workload import Workload
 
 _Producers: TypeAlias = Mapping[Value, Node]
 # A rule gives a node with the same outputs, a value that the output equals, or None.
@@ -49,7 +53,7 @@ def _merge_transposes(node: Node, producers: _Producers) -> Node | Value | None:
 
 def _pad_in_conv(node: Node, producers: _Producers) -> Node | None:
     """A Conv adds a border of zeros without a copy."""
-    pad = producers.get(node.operands[0]) if node.op == "Conv" else None
+    pad = producers.get(node.operands[0]) if node.op == "Conv" and "to" not in node.attrs else None
     if pad is None or pad.op != "Pad" or not _fills_with_zeros(pad):
         return None
     if sizes.is_ranged(margins_of(pad)):
@@ -74,7 +78,37 @@ def _fills_with_zeros(pad: Node) -> bool:
     )
 
 
-_RULES: tuple[_Rule, ...] = (_drop_copy, _merge_reshapes, _merge_transposes, _pad_in_conv)
+def _rotate_half(node: Node, producers: _Producers) -> Node | None:
+    """Rotary embeddings have Concat(-x[..., half:], x[..., :half]), which would not fuse."""
+    shape = node.output.shape
+    if (
+        node.op != "Concat"
+        or len(node.inputs) != 2
+        or node.attrs["axis"] not in (-1, len(shape) - 1)
+    ):
+        return None
+    negation = producers.get(node.operands[0])
+    if negation is None or negation.op != "Neg" or sizes.is_ranged(shape[-1]):
+        return None
+    slices = [producers.get(value) for value in (negation.operands[0], node.operands[1])]
+    sources = {each.operands[0] if each and each.op == "Slice" else None for each in slices}
+    if len(sources) > 1 or (x := sources.pop()) is None or x.shape != shape:
+        return None
+    whole, half = dense_strides(x.layout, shape), (*shape[:-1], shape[-1] // 2)
+    for each, start in zip(filter(None, slices), (half[-1], 0), strict=True):
+        is_half = even_readings(Workload.of(each)) == [Reading(0, start, whole, True)]
+        if not is_half or each.output.shape != half:
+            return None
+    return replace(node, op=ROTATE_HALF, inputs=(x,), attrs={})
+
+
+_RULES: tuple[_Rule, ...] = (
+    _drop_copy,
+    _merge_reshapes,
+    _merge_transposes,
+    _pad_in_conv,
+    _rotate_half,
+)
 
 
 def simplify(graph: Graph) -> Graph:
@@ -82,18 +116,22 @@ def simplify(graph: Graph) -> Graph:
     same: dict[Value, Value] = {}
     producers: dict[Value, Node] = {}
     seen: dict[Hashable, Node] = {}
+    nodes = []
     for original in sink_transposes(graph).nodes:
         result = _rewritten(original.substitute(same), producers)
         if isinstance(result, Value):
             same[original.output] = result
             continue
+        if has_trait(result, Trait.CONTROL):
+            seen.clear()  # a run may skip what came before it
         result = _extend_concat(result, seen)
         first = seen.setdefault(_cse_key(result), result)
         if first is result:
+            nodes.append(result)
             producers.update(dict.fromkeys(result.outputs, result))
         else:
             same.update(zip(result.outputs, first.outputs, strict=True))
-    return graph.rewritten(seen.values(), same)
+    return graph.rewritten(nodes, same)
 
 
 def _rewritten(node: Node, producers: _Producers) -> Node | Value:

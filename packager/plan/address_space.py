@@ -23,12 +23,14 @@ def check_fits(
     outputs: Sequence[Port],
     working_bytes: int,
     params_bytes: int,
+    state_bytes: int,
 ) -> None:
     if not target.is_32_bit:
         return
     pieces = [
         ("its weights take", params_bytes),
         ("its intermediate tensors take", working_bytes),
+        ("its state takes", state_bytes),
         *(
             (f"{role} {port.name!r} takes", upper(math.prod(port.shape)) * port.dtype.size)
             for role, ports in (("input", inputs), ("output", outputs))

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from packager.ir.limits import ARENA
-from packager.ir.sizes import upper
+from packager.ir.sizes import measured_in, upper
 from packager.plan.plan import ALIGNMENT, ArenaBlock, Region
 from packager.plan.storage import Allocation, KernelCall
 
@@ -17,20 +17,37 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def plan_arena(calls: Sequence[KernelCall]) -> tuple[dict[Allocation, int], int]:
-    """Each allocation's offset, and the arena's size, in bytes."""
-    last_use = {
-        placement.allocation: n for n, call in enumerate(calls) for placement in call.placements
-    }
-    lengths = {b: aligned(upper(b.value.type.nbytes)) for b in last_use if b.region is Region.ARENA}
-    offsets: dict[Allocation, int] = {}
-    endings: defaultdict[int, list[Allocation]] = defaultdict(list)
-    free = _FreeList(lengths.values())
+def _lifetimes(calls: Sequence[KernelCall]) -> dict[Allocation, tuple[int, int]]:
+    """The first and last step. What goes into a loop or comes out of it lives all through it."""
+    spans: dict[Allocation, tuple[int, int]] = {}
     for number, call in enumerate(calls):
         for allocation in (placement.allocation for placement in call.placements):
-            if allocation in lengths and allocation not in offsets:
-                offsets[allocation] = free.take(lengths[allocation])
-                endings[last_use[allocation]].append(allocation)
+            if allocation.region is Region.ARENA:
+                spans[allocation] = spans.get(allocation, (number,))[0], number
+    for end, call in enumerate(calls):  # so an inner loop comes before the one around it
+        if (start := call.control.back_to) is not None:
+            used = {p.allocation for each in calls[start : end + 1] for p in each.placements}
+            for allocation in used & spans.keys():
+                first, last = spans[allocation]
+                if first < start or last > end:
+                    spans[allocation] = min(first, start), max(last, end)
+    return spans
+
+
+def plan_arena(calls: Sequence[KernelCall]) -> tuple[dict[Allocation, int], int]:
+    """Each allocation's offset, and the arena's size, in bytes."""
+    spans = _lifetimes(calls)
+    lengths = {each: aligned(upper(each.value.type.nbytes)) for each in spans}
+    offsets: dict[Allocation, int] = {}
+    beginnings: defaultdict[int, list[Allocation]] = defaultdict(list)
+    endings: defaultdict[int, list[Allocation]] = defaultdict(list)
+    for allocation, (first, last) in spans.items():
+        beginnings[first].append(allocation)
+        endings[last].append(allocation)
+    free = _FreeList(lengths.values())
+    for number in range(len(calls)):
+        for allocation in beginnings.pop(number, ()):
+            offsets[allocation] = free.take(lengths[allocation])
         for allocation in endings.pop(number, ()):
             free.release(offsets[allocation], lengths[allocation])
     size = max((offsets[allocation] + length for allocation, length in lengths.items()), default=0)
@@ -42,14 +59,16 @@ def plan_arena(calls: Sequence[KernelCall]) -> tuple[dict[Allocation, int], int]
 def arena_blocks(
     calls: Sequence[KernelCall], offsets: Mapping[Allocation, int]
 ) -> dict[Allocation, ArenaBlock]:
-    steps: defaultdict[Allocation, list[int]] = defaultdict(list)
-    for number, call in enumerate(calls):
-        for placement in call.placements:
-            steps[placement.allocation].append(number)
+    spans = _lifetimes(calls)
     return {
-        each: ArenaBlock(offset, aligned(each.value.type.nbytes), steps[each][0], steps[each][-1])
+        each: ArenaBlock(offset, aligned(_reserved(each.value.type.nbytes)), *spans[each])
         for each, offset in sorted(offsets.items(), key=lambda item: item[1])
     }
+
+
+def _reserved(size: int) -> int:
+    """A run places its blocks before it has measured anything."""
+    return upper(size) if measured_in(size) else size
 
 
 class _FreeList:

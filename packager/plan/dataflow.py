@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from packager.ir.graph import Graph, Value
-from packager.ir.sizes import upper
+from packager.ir.sizes import measured_in, upper
 from packager.plan.plan import BufferInfo, Dataflow, Region, StepFlow, TensorView
 from packager.plan.storage import Allocation, KernelCall, Placement, whole_of
 from packager.topi.workload import distinct_inputs
+
+_UNLISTED = (Region.PARAMS, Region.SIZES, Region.SEED)
 
 
 def trace_dataflow(
@@ -17,7 +19,7 @@ def trace_dataflow(
 ) -> Dataflow:
     allocations = (placement.allocation for call in calls for placement in call.placements)
     in_use = dict.fromkeys(
-        allocation for allocation in allocations if allocation.region is not Region.PARAMS
+        allocation for allocation in allocations if allocation.region not in _UNLISTED
     )
     numbers = {allocation: number for number, allocation in enumerate(in_use)}
     writers: defaultdict[Allocation, list[int]] = defaultdict(list)
@@ -25,6 +27,8 @@ def trace_dataflow(
     visible: dict[str, TensorView] = {}
 
     def show(value: Value, placement: Placement) -> None:
+        if graph.measured and measured_in((value.shape, placement.offset, placement.strides)):
+            return
         if value.source and value.type.size and writers[placement.allocation]:
             where = (
                 numbers[placement.allocation],
@@ -50,17 +54,19 @@ def trace_dataflow(
             after.update(
                 [producers[value]] if value in producers else writers[placement.allocation]
             )
-            show(value, placement)
+            if call.control.guard == 1:
+                show(value, placement)
         for value, placement in writes.items():
             producers[value] = number
             writers[placement.allocation].append(number)
-            show(value, placement)
+            if call.control.guard == 1:
+                show(value, placement)
         read, written = ({numbers[p.allocation] for p in each.values()} for each in (reads, writes))
         steps.append(StepFlow(sorted(read), sorted(written), sorted(after)))
     for allocation in numbers:
         if allocation.region is Region.OUTPUT:  # no call need read or write all of it
             show(allocation.value, whole_of(allocation))
-    output_names = list(graph.outputs)
+    output_names = list(graph.returned_outputs)
     return Dataflow(
         [_buffer(allocation, output_names, arena) for allocation in numbers],
         steps,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -9,7 +10,7 @@ from enum import IntEnum
 import numpy as np
 
 from packager.ir.dtype import DType
-from packager.ir.sizes import Dimension, Requirement
+from packager.ir.sizes import Dimension, Measured, Requirement, measured_in, upper
 from packager.target import Target
 
 ALIGNMENT = 64  # of every buffer in the arena and in the params
@@ -20,14 +21,17 @@ class Region(IntEnum):
     PARAMS = 1
     INPUT = 2
     OUTPUT = 3
-    SIZES = 4  # the run's size of each ranged dimension, as int64
+    SIZES = 4  # the run's size of each ranged dimension and then each measured one, as int64
+    STATE = 5  # as a run finds it, and all of one that is appended in place
+    NEXT_STATE = 6  # the other of its two copies, which a run that succeeds makes the first
+    SEED = 7  # the seed, and the runs since it was set, as int64
 
 
 @dataclass(frozen=True)
 class Address:
     region: Region
     offset: int  # bytes
-    index: int = 0  # which input or output; with ranges, also which of the arena's blocks
+    index: int = 0  # which input, output or state; with ranges, also which of the arena's blocks
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,43 @@ class Port:
     name: str
     dtype: DType
     shape: tuple[int, ...]
+    labels: tuple[int | str, ...] = field(default=(), kw_only=True)  # as a graph's
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(measured_in(self.shape))
+
+    @property
+    def buffer_shape(self) -> tuple[int, ...]:
+        """As a caller gives it: an axis that depends on the data is at its bound."""
+        return tuple(upper(n) if measured_in(n) else n for n in self.shape)
+
+    @property
+    def max_elements(self) -> int:
+        apart = math.prod(map(upper, self.shape))
+        return min(apart, upper(math.prod(self.shape))) if self.is_measured else apart
+
+
+@dataclass(frozen=True)
+class StateBuffer:
+    """A state in the handle. Every variant has it at the same place."""
+
+    input: Port
+    output: Port
+    axis: int | None  # that grows
+    capacity: int  # along that
+    is_appended: bool  # so it has one copy, with the strides of its capacity. Others have two.
+    offset: int  # in the handle's state
+    bytes: int  # of a copy
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.bytes * (1 if self.is_appended else 2)
+
+    @property
+    def max_shape(self) -> tuple[int, ...]:
+        extents = enumerate(self.input.shape)
+        return tuple(self.capacity if axis == self.axis else upper(n) for axis, n in extents)
 
 
 @dataclass(frozen=True)
@@ -71,6 +112,18 @@ class StepVersion:
     symbol: str
     tasks: int  # none at the sizes that it is not for
     min_threads: int
+
+
+@dataclass(frozen=True)
+class Control:
+    """What a run does about a step, besides calling its kernel."""
+
+    guard: int = 1  # a size that is 0 where the step is skipped
+    measures: Measured | None = None  # which the kernel writes, and the run then checks
+    back_to: int | None = None  # the step that comes next, unless this one was skipped
+
+
+IN_TURN = Control()
 
 
 @dataclass(frozen=True)
@@ -100,6 +153,8 @@ class Step:
     traffic: tuple[int, int] = (0, 0)  # bytes of weights, and of other tensors
     launches: tuple[Launch, ...] = ()
     versions: tuple[StepVersion, ...] = ()
+    multiplies: str = "float32"  # the type of a CPU's convolution's or matmul's activations
+    control: Control = IN_TURN
 
     @property
     def kernels(self) -> tuple[Step | StepVersion, ...]:
@@ -171,9 +226,23 @@ class Variant:
     constants: Mapping[str, object] = field(default_factory=dict)  # inputs fixed by --const
     dim: Mapping[str, int] = field(default_factory=dict)  # the sizes that --dim gave
     dataflow: Dataflow | None = None
-    dimensions: tuple[Dimension, ...] = ()  # each is the size of an axis of some input
+    dimensions: tuple[Dimension, ...] = ()  # each is the size of an axis of some input or state
     requirements: tuple[Requirement, ...] = ()
     arena: tuple[ArenaBlock, ...] = ()
+    states: tuple[StateBuffer, ...] = ()
+
+    @property
+    def measured(self) -> tuple[Measured, ...]:
+        return tuple(filter(None, (step.control.measures for step in self.steps)))
+
+    @property
+    def has_open_ports(self) -> bool:
+        """Whether the shape of an input or output varies."""
+        return bool(self.dimensions) or any(port.is_measured for port in self.outputs)
+
+    @property
+    def state_bytes(self) -> int:
+        return self.states[-1].end if self.states else 0
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
+from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node
+from packager.ir.packing import pack_bits
 from packager.kernel.llvm.compiler import Compiled, Compiler
 from packager.plan.address_space import check_fits
 from packager.plan.arena import arena_blocks, plan_arena
@@ -17,12 +22,14 @@ from packager.plan.code import Code, cpu_code, gpu_code, unaligned_arguments
 from packager.plan.dataflow import trace_dataflow
 from packager.plan.dump import NO_DUMP, Dump
 from packager.plan.plan import Address, Plan, Port, Region, Step, StepVersion, Variant
+from packager.plan.states import state_buffers
 from packager.plan.storage import Allocation, KernelCall
 from packager.plan.traffic import traffic
 from packager.plan.weights import PackedWeights, unpacked_bytes
 from packager.support.notices import Progress, ignore_progress
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, needs_of
+from packager.topi.used_features import activation_types, kernel_target
 from packager.topi.versions import Version, other_versions
 
 
@@ -35,6 +42,7 @@ class Lowered:
     constants: Mapping[str, object]  # the inputs that `const` fixed
     dim: Mapping[str, int]
     metadata: Mapping[str, str]  # the model's `metadata_props`
+    appended: frozenset[str] = frozenset()  # the outputs of the states that are appended in place
 
 
 @dataclass(frozen=True)
@@ -64,15 +72,21 @@ class _Function:
         return [self, *(function for _, function in self.versions)]
 
 
+# By name, algorithm, schedule and the kernel's own target. Levels that agree on all share the code.
+_Written: TypeAlias = dict[tuple[str, str, object, Target], _Function]
+
+
 def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
     """`shapes` is one model, lowered for each set of shapes."""
     calls = [call for shape in shapes for call in shape.calls]
     arena: dict[Allocation, Address] = {}
     blanks = []
-    for shape in shapes:
+    buffers = state_buffers([shape.graph for shape in shapes], shapes[0].appended)
+    for shape, states in zip(shapes, buffers, strict=True):
         offsets, arena_bytes = plan_arena(shape.calls)
-        blanks.append(_blank_variant(shape, settings.target, offsets, arena_bytes))
-        if shape.graph.dimensions:
+        blank = _blank_variant(shape, settings.target, offsets, arena_bytes)
+        blanks.append(replace(blank, states=states))
+        if shape.graph.dimensions or shape.graph.measured:
             blocks = arena_blocks(shape.calls, offsets)
             blanks[-1] = replace(blanks[-1], arena=tuple(blocks.values()))
             arena |= {each: Address(Region.ARENA, 0, n) for n, each in enumerate(blocks)}
@@ -83,11 +97,12 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
     weights = PackedWeights(unpacked_bytes(shapes[0].calls))
     addresses: dict[Node, tuple[Address, ...]] = {}
     variants: list[Variant] = []
-    objects: list[bytes] = []
+    objects: dict[str, bytes] = {}
+    written: _Written = {}
     modules: dict[str, str] = {}
     for target in (settings.target, *settings.fallbacks):
         with Compiler(target, listings=settings.dump.is_wanted) as compiler:
-            functions = _write_functions(calls, settings, target, compiler)
+            functions = _write_functions(shapes, settings, target, compiler, written)
             if not variants:  # while the workers compile; the fallbacks read the same weights
                 for call in calls:
                     settings.progress("packing weights", len(addresses), len(calls))
@@ -103,10 +118,13 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
                 if target.gpu:
                     modules[symbol] = compiled.assembly
                 else:
-                    objects.append(compiled.object_file)
+                    objects[symbol] = compiled.object_file
         for shape, blank in zip(shapes, blanks, strict=True):
             nodes = [call.node for call in shape.calls]
-            steps = tuple(_step(node, functions[node], addresses[node], weights) for node in nodes)
+            steps = tuple(
+                _step(call, functions[call.node], addresses[call.node], weights)
+                for call in shape.calls
+            )
             scratch = max(
                 (f.code.scratch_bytes for node in nodes for f in functions[node].with_versions),
                 default=0,
@@ -118,7 +136,7 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
         opt_level=settings.opt_level,
         variants=tuple(variants),
         params=tuple(weights.params),
-        objects=tuple(objects),
+        objects=tuple(objects.values()),
         modules=modules,
         metadata=shapes[0].metadata,
     )
@@ -128,8 +146,11 @@ def _blank_variant(
     shape: Lowered, target: Target, arena: Mapping[Allocation, int], arena_bytes: int
 ) -> Variant:
     """All that is known before a kernel is written."""
-    inputs = tuple(Port(value.name, value.dtype, value.shape) for value in shape.graph.inputs)
-    outputs = tuple(Port(name, v.dtype, v.shape) for name, v in shape.graph.outputs.items())
+    inputs = tuple(Port(value.name, value.dtype, value.shape) for value in shape.graph.fed_inputs)
+    outputs = tuple(
+        Port(name, v.dtype, v.shape, labels=shape.graph.labels.get(name, ()))
+        for name, v in shape.graph.returned_outputs.items()
+    )
     flow = trace_dataflow(shape.graph, shape.calls, arena)
     ranges = shape.graph.dimensions, shape.graph.requirements
     return Variant(
@@ -139,7 +160,8 @@ def _blank_variant(
 
 def _check_fits(variant: Variant, params_bytes: int) -> None:
     working_bytes = variant.arena_bytes + variant.scratch_bytes
-    check_fits(variant.target, variant.inputs, variant.outputs, working_bytes, params_bytes)
+    ports = variant.inputs, variant.outputs
+    check_fits(variant.target, *ports, working_bytes, params_bytes, variant.state_bytes)
 
 
 def _stage(verb: str, settings: Settings, target: Target) -> str:
@@ -147,30 +169,50 @@ def _stage(verb: str, settings: Settings, target: Target) -> str:
 
 
 def _write_functions(
-    calls: Sequence[KernelCall], settings: Settings, target: Target, compiler: Compiler
+    shapes: Sequence[Lowered],
+    settings: Settings,
+    target: Target,
+    compiler: Compiler,
+    written: _Written,
 ) -> dict[Node, _Function]:
     """By each call's node."""
+    calls = [call for shape in shapes for call in shape.calls]
     keys = [(call.workload, unaligned_arguments(call) if target.gpu else ()) for call in calls]
-    distinct = dict.fromkeys(keys)
-    level = f"_{target.name.replace('-', '_')}" if settings.fallbacks else ""
+    distinct = Counter(keys)
+    level = re.sub(r"\W", "_", f"_{target.name}") if settings.fallbacks else ""
 
     def write(choice: Choice, name: str, unaligned: tuple[int, ...] = ()) -> _Function:
-        symbol = f"packager_kernel_{name}_{choice.algorithm}{level}"
-        code = (
-            gpu_code(choice, target, symbol, unaligned)
-            if target.gpu
-            else cpu_code(choice, target, symbol)
-        )
-        settings.dump.write(f"{symbol}.ll", code.text)
-        return _Function(choice, symbol, code, choice.flops, compiler.submit(code.text))
+        own = kernel_target(choice.workload, target)
+        key = name, choice.algorithm, choice.schedule, own
+        if key not in written:
+            symbol = f"packager_kernel_{name}_{choice.algorithm}{level}"
+            code = (
+                gpu_code(choice, own, symbol, unaligned)
+                if target.gpu
+                else cpu_code(choice, own, symbol)
+            )
+            settings.dump.write(f"{symbol}.ll", code.text)
+            compiled = compiler.submit(code.text, own)
+            written[key] = _Function(choice, symbol, code, choice.flops, compiled)
+        return written[key]
 
     functions = {}
     for number, (workload, unaligned) in enumerate(distinct):
         settings.progress(_stage("writing", settings, target), number, len(distinct))
-        main = write(settings.choose(workload, target), str(number), unaligned)
-        others = enumerate(other_versions(main.choice, target), 1)
-        versions = tuple((each, write(each.choice, f"{number}v{n}")) for n, each in others)
-        functions[workload, unaligned] = replace(main, versions=versions)
+        functions[workload, unaligned] = write(
+            settings.choose(workload, target), str(number), unaligned
+        )
+    mains = [(main.choice, distinct[key]) for key, main in functions.items()]
+    further = other_versions(mains, target, has_state=bool(shapes[0].graph.states))
+    for number, (key, others) in enumerate(zip(distinct, further, strict=True)):
+        by_schedule: dict[tuple[str, object], _Function] = {}
+        versions = []
+        for n, each in enumerate(others, 1):
+            same = each.choice.algorithm, each.choice.schedule
+            if same not in by_schedule:
+                by_schedule[same] = write(each.choice, f"{number}v{n}")
+            versions.append((each, by_schedule[same]))
+        functions[key] = replace(functions[key], versions=tuple(versions))
     return {call.node: functions[key] for call, key in zip(calls, keys, strict=True)}
 
 
@@ -195,16 +237,21 @@ def _addresses(
             pack: Callable[[np.ndarray], np.ndarray] = np.asarray
             if choice.template and number in packed:
                 pack = partial(choice.template.pack_argument, number)
+            elif number in call.workload.bit_packed:
+                pack = pack_bits
             start = weights.add(allocation.value.data.transpose(allocation.value.layout), pack)
         offset = start + placement.offset * allocation.value.dtype.size
         addresses.append(Address(allocation.region, offset, index))
-    return (*addresses, *[Address(Region.SIZES, 0)] * call.workload.is_ranged)
+    sizes = Address(Region.SIZES, call.first_size * DType.INT64.size)
+    return (*addresses, *[sizes] * call.workload.is_ranged)
 
 
 def _step(
-    node: Node, function: _Function, addresses: tuple[Address, ...], weights: PackedWeights
+    call: KernelCall, function: _Function, addresses: tuple[Address, ...], weights: PackedWeights
 ) -> Step:
-    members, choice = node.members, function.choice
+    node, members, choice = call.node, call.node.members, function.choice
+    is_cpu_template = choice.template is not None and choice.template.target.gpu is None
+    activations = activation_types(choice.workload) if is_cpu_template else []
     return Step(
         name=node.name,
         ops=tuple(member.op for member in members),
@@ -212,7 +259,7 @@ def _step(
         schedule=choice.knobs,
         schedule_source=choice.source,
         symbol=function.symbol,
-        tasks=function.code.tasks,
+        tasks=call.own_size(function.code.tasks),
         arguments=addresses,
         failures=tuple(
             f"{members[failure.node].op} node {members[failure.node].name!r}: {failure.reason}"
@@ -222,12 +269,14 @@ def _step(
         output_shape=node.output.shape,
         traffic=traffic(node, addresses, weights),
         launches=function.code.launches,
+        control=call.control,
+        multiplies=next(iter(activations), "float32"),
         versions=tuple(
             StepVersion(
                 f.choice.algorithm,
                 f.choice.knobs,
                 f.symbol,
-                f.code.tasks * v.applies,
+                call.own_size(f.code.tasks * v.applies),
                 v.min_threads,
             )
             for v, f in function.versions

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from packager.ir.graph import Node, Value
 from packager.ir.sizes import typical
@@ -23,18 +23,21 @@ def traffic(node: Node, addresses: tuple[Address, ...], weights: PackedWeights) 
     for value, address in zip((*distinct_inputs(node), *node.outputs), addresses, strict=False):
         size = typical(value.type.nbytes)
         if address.region is Region.PARAMS:
-            of_weights += _used(
-                readers[value], value, weights.bytes_at.get(typical(address.offset), size)
-            )
+            of_weights += _used(readers, value, weights.bytes_at.get(typical(address.offset), size))
         else:
-            of_tensors += _used(readers[value], value, size)
+            of_tensors += _used(readers, value, size)
     return of_weights, of_tensors
 
 
-def _used(readers: Sequence[Node], value: Value, size: int) -> int:
+def _used(readers: Mapping[Value, Sequence[Node]], value: Value, size: int) -> int:
     """All of an argument, unless the kernel only picks from it, as Gather does."""
-    if readers and all(kind_of(reader) is Kind.MOVEMENT for reader in readers):
-        return min(
-            size, sum(typical(reader.output.type.size) for reader in readers) * value.dtype.size
-        )
-    return size
+    picked = _picked(readers, value)
+    return size if picked is None else min(size, picked * value.dtype.size)
+
+
+def _picked(readers: Mapping[Value, Sequence[Node]], value: Value) -> int | None:
+    nodes = readers.get(value)
+    if not nodes or any(kind_of(node) is not Kind.MOVEMENT for node in nodes):
+        return None
+    whole = [(node.output, typical(node.output.type.size)) for node in nodes]
+    return sum(min(_picked(readers, output) or size, size) for output, size in whole)

@@ -26,7 +26,7 @@ from packager.runtime.manifest import (
 )
 from packager.runtime.model import Model, run_error
 from packager.runtime.native import Options, check_library
-from packager.runtime.signature import Signature
+from packager.runtime.signature import Signature, buffer_elements, buffer_shape, sized
 
 _TENSOR_FORMATS = {"Q": "<QiiQi4x", "I": "<IiiIi"}  # packager_tensor, by the size of a pointer
 _OPTIONS_FORMAT = "<i12xQ64x"  # packager_options on every target: the threads and the flags
@@ -154,9 +154,12 @@ class _Handle:
         arrays: Sequence[np.ndarray],
         seconds: list[float] | None,
         steps: range | None,
+        true_shapes: list[tuple[int, ...]] | None,
     ) -> str | None:
         """When the steps are timed, nobody wants the outputs, so they are not downloaded."""
-        self._last = call = self._call_for(*description)
+        number, signature = description
+        inputs = sized(signature.inputs, [array.shape for array in arrays[: self._n_inputs]])
+        self._last = call = self._call_for(number, Signature(inputs, signature.outputs))
         for array, address in zip(arrays[: self._n_inputs], call.addresses, strict=False):
             if self._sent.get(address) != (content := array.tobytes()):
                 self._driver.write(address, content)
@@ -164,22 +167,50 @@ class _Handle:
         if seconds is not None:
             seconds.extend(self.repeat(0, 1, by_step=True)[0, 1:].tolist())
             return None
-        if steps is None:
+        if true_shapes is not None:
+            status = self._run_with_shapes(call, true_shapes)
+        elif steps is None:
             status = self._call("run", *call.arguments)
         else:
             status = self._call("internal_run_steps", *call.arguments, steps.start, steps.stop)
         if status:
             return self._error()
-        for array, address in [*zip(arrays, call.addresses, strict=True)][self._n_inputs :]:
-            content = self._driver.read(address, array.nbytes)
-            array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
+        counts = (
+            map(math.prod, true_shapes) if true_shapes else map(buffer_elements, signature.outputs)
+        )
+        outputs = arrays[self._n_inputs :], call.addresses[self._n_inputs :]
+        for array, address, count in zip(*outputs, counts, strict=True):
+            content = self._driver.read(address, count * array.itemsize)
+            array.reshape(-1)[:count] = np.frombuffer(content, array.dtype)
         return None
+
+    def _run_with_shapes(self, call: _Call, shapes: list[tuple[int, ...]]) -> int:
+        ranks = [len(info.shape) for info in call.signature.outputs]
+        with ExitStack() as memory:
+            slots = [self._allocate(8 * rank, memory) for rank in ranks]
+            listed = struct.pack(f"<{len(slots)}{self._driver.abi.word_format}", *slots)
+            status = self._call("run_with_shapes", *call.arguments, self._hold(listed, memory))
+            for slot, rank in zip(slots, ranks, strict=True):
+                shapes.append(struct.unpack(f"<{rank}q", self._driver.read(slot, 8 * rank)))
+        return status
+
+    def reset(self) -> None:
+        self._check(self._call("reset", self._model))
+
+    def freeze_state(self) -> None:
+        self._check(self._call("internal_freeze_state", self._model))
+
+    def state_length(self, state: str | None) -> int:
+        with ExitStack() as memory:
+            name = 0 if state is None else self._hold(f"{state}\0".encode(), memory)
+            length = self._allocate(8, memory)
+            self._check(self._call("state_length", self._model, name, length))
+            return int.from_bytes(self._driver.read(length, 8), "little")
 
     def read_arena(self, offset: int, size: int) -> bytes:
         memory = self._driver.map(size)
         try:
-            if self._call("internal_read_arena", self._model, offset, size, memory.start):
-                raise DeploymentError(self._error())
+            self._check(self._call("internal_read_arena", self._model, offset, size, memory.start))
             return self._driver.read(memory.start, size)
         finally:
             self._driver.unmap(memory)
@@ -205,11 +236,11 @@ class _Handle:
         """The library checks these tensors against its own before it touches them."""
         ports, memory = (*signature.inputs, *signature.outputs), ExitStack()
         layout = struct.Struct(_TENSOR_FORMATS[self._driver.abi.word_format])
-        extents = np.array([n for port in ports for n in port.shape], "<i8")
+        extents = np.array([n for port in ports for n in buffer_shape(port)], "<i8")
         shapes = self._hold(extents.tobytes(), memory)
         addresses, tensors = [], bytearray()
         for port in ports:
-            address = self._allocate(math.prod(port.shape) * port.dtype.itemsize, memory)
+            address = self._allocate(buffer_elements(port) * port.dtype.itemsize, memory)
             addresses.append(address)
             tensors += layout.pack(
                 address, DTYPE_NUMBERS[port.dtype.name], len(port.shape), shapes, 0
@@ -238,6 +269,10 @@ class _Handle:
 
     def _call(self, suffix: str, *arguments: int) -> int:
         return self._driver.call(self._function(suffix), *arguments)
+
+    def _check(self, status: int) -> None:
+        if status:
+            raise DeploymentError(self._error())
 
     def _error(self) -> str:
         return self._text("last_error")

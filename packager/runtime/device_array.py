@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from packager.errors import RequestError
-from packager.runtime.signature import layout_hint
+from packager.runtime.signature import layout_hint, plain_dtype
 
 _STREAM_ATTRIBUTES = ("cuda_stream", "handle", "ptr")  # PyTorch's, pycuda's and CuPy's
 LEGACY_STREAM = 1  # CU_STREAM_LEGACY, since the C API takes 0 to mean no choice
@@ -82,8 +82,7 @@ def _fault(
     interface: Mapping[str, Any], dtype: np.dtype[Any], shape: tuple[int, ...], is_written: bool
 ) -> str | None:
     given = np.dtype(interface["typestr"])
-    # The interface has no name for bfloat16, so its producers describe two plain bytes.
-    if given != dtype and (given.str, dtype.name) != ("|V2", "bfloat16"):
+    if given not in (dtype, plain_dtype(dtype)):
         return f"has dtype {given}, expected {dtype}"
     if (found := tuple(interface["shape"])) != shape:
         hint = None if is_written else layout_hint(found, shape)

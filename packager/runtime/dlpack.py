@@ -12,12 +12,19 @@ import numpy as np
 
 from packager.errors import RequestError, quote
 from packager.runtime.device_array import LEGACY_STREAM
-from packager.runtime.signature import TensorInfo
+from packager.runtime.signature import TensorInfo, plain_dtype
 
 _CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
 _HOST_DEVICES = (1, 3, 11)  # kDLCPU, and memory that CUDA or ROCm has pinned
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
+_WHOLE_NAMES = {  # by kind and bits
+    (6, 8): "bool",
+    (10, 8): "float8_e4m3fn",
+    (11, 8): "float8_e4m3fnuz",
+    (12, 8): "float8_e5m2",
+    (13, 8): "float8_e5m2fnuz",
+    (14, 8): "float8_e8m0fnu",
+}
 _VERSION = (1, 0)
 _READ_ONLY, _IS_COPY = 1, 2
 _VERSIONED = struct.Struct("IIPPQ")  # what precedes the tensor in a DLManagedTensorVersioned
@@ -111,6 +118,8 @@ def _read(
         raise BufferError("it gives only a copy")
     if device not in _HOST_DEVICES + _CUDA_DEVICES:
         raise BufferError(f"it is on a device of type {device}")
+    if bits < 8:
+        raise BufferError("its elements are packed, and a model takes one to a byte")
     if (given := _dtype_name(kind, bits, lanes)) != dtype.name:
         raise RequestError(
             f"{subject} has dtype {given}, expected {dtype}\n  convert it to {dtype} first"
@@ -120,7 +129,7 @@ def _read(
     interface = {
         "version": 3,
         "data": (data + offset, bool(flags & _READ_ONLY)),
-        "typestr": "|V2" if given == "bfloat16" else dtype.str,
+        "typestr": plain_dtype(dtype).str,
         "shape": shape,
         "strides": strides and tuple(stride * dtype.itemsize for stride in strides),
     }
@@ -134,7 +143,7 @@ def _read(
 
 
 def _dtype_name(kind: int, bits: int, lanes: int) -> str:
-    name = "bool" if (kind, bits) == (_BOOL, 8) else f"{_KINDS.get(kind, 'other')}{bits}"
+    name = _WHOLE_NAMES.get((kind, bits), f"{_KINDS.get(kind, 'other')}{bits}")
     return name if lanes == 1 else f"{name}x{lanes}"
 
 

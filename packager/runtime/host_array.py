@@ -11,7 +11,7 @@ import numpy as np
 
 from packager.errors import RequestError, quote
 from packager.runtime.ranges import shape_text
-from packager.runtime.signature import TensorInfo, check_shape, layout_hint
+from packager.runtime.signature import TensorInfo, buffer_elements, check_shape, layout_hint
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -82,7 +82,12 @@ def output_buffer(info: TensorInfo, buffer: object) -> np.ndarray:
         fault = f"is of type {type(buffer).__name__}"
     elif buffer.dtype != info.dtype:
         fault = f"has dtype {buffer.dtype}, expected {info.dtype}"
-    elif buffer.shape != info.shape:
+    elif info.max_elements is not None and buffer.size < buffer_elements(info):
+        raise RequestError(
+            f"the buffer for output {quote(info.name)} has {buffer.size} elements, and the data "
+            f"may need {buffer_elements(info)}\n  pass an array of that size, or leave it out"
+        )
+    elif info.max_elements is None and buffer.shape != info.shape:
         fault = f"has shape {list(buffer.shape)}, expected {list(info.shape)}"
     elif not buffer.flags.writeable:
         fault = "is read-only"

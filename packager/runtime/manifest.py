@@ -16,7 +16,9 @@ from packager.errors import DeploymentError, escape
 from packager.runtime.expressions import parse_size
 from packager.runtime.text import decode_utf8, is_utf8_text
 
-FIXED_FORMAT, RANGED_FORMAT = 1, 2  # so that older loaders refuse only what they cannot run
+# The second is for ranges, state and narrow ports, which an older loader would misread.
+PLAIN_FORMAT, EXTENDED_FORMAT = 1, 2
+MEASURED = "?"  # in a shape, a size that depends on the data
 GRAPH_FILE = "graph.json"
 PARAMS_FILE = "params.bin"
 MAX_NAME_LENGTH = 200  # leaves room in a file name of 255 bytes
@@ -27,6 +29,18 @@ _CHECK_PARAMS, _SKIP_PARAMS_CHECK = 1, 2  # as in the C header
 _MAX_AXES, _MAX_ELEMENTS = 64, 2**56  # beyond these, numpy cannot even try to make an array
 
 # The C API's numbers, which are ONNX's.
+NARROW_DTYPES = {
+    "float8_e4m3fn": 17,
+    "float8_e4m3fnuz": 18,
+    "float8_e5m2": 19,
+    "float8_e5m2fnuz": 20,
+    "uint4": 21,
+    "int4": 22,
+    "float4_e2m1fn": 23,
+    "float8_e8m0fnu": 24,
+    "uint2": 25,
+    "int2": 26,
+}
 DTYPE_NUMBERS = {
     "float32": 1,
     "uint8": 2,
@@ -41,7 +55,9 @@ DTYPE_NUMBERS = {
     "uint32": 12,
     "uint64": 13,
     "bfloat16": 16,
+    **NARROW_DTYPES,
 }
+ML_DTYPES = {"bfloat16", *NARROW_DTYPES}  # which numpy has only from the package of that name
 
 
 def is_bundle_name(name: object) -> TypeGuard[str]:
@@ -80,10 +96,10 @@ def read_manifest(directory: str | os.PathLike[str]) -> dict[str, Any]:
         raise DeploymentError(f"{shown} is truncated or is not JSON{line}{COPY_AGAIN}") from None
     if not isinstance(manifest, dict) or not _is_count(manifest.get("format_version")):
         raise DeploymentError(f"{shown} does not describe a Packager bundle{COPY_AGAIN}")
-    if manifest["format_version"] not in (FIXED_FORMAT, RANGED_FORMAT):
+    if manifest["format_version"] not in (PLAIN_FORMAT, EXTENDED_FORMAT):
         raise DeploymentError(
             f"{shown} has format version {manifest['format_version']}, and this Packager reads "
-            f"versions {FIXED_FORMAT} and {RANGED_FORMAT}\n"
+            f"versions {PLAIN_FORMAT} and {EXTENDED_FORMAT}\n"
             "  upgrade aot-packager, or build the bundle again"
         )
     if key := next(_invalid_keys(manifest), None):
@@ -100,6 +116,7 @@ def signatures_crc32(manifest: Mapping[str, Any]) -> int:
     """Of what a run relies on, however the file is laid out."""
     facts = [
         [each["target"], sorted((each.get("dim") or {}).items()), *_ports(each), *_ranges(each)]
+        + [[state.get(key) for key in _STATE] for state in states_of(each)]
         for each in (manifest, *(manifest.get("variants") or ()))
     ]
     return zlib.crc32(json.dumps(facts, default=int).encode())
@@ -160,6 +177,27 @@ def metadata_of(manifest: Mapping[str, Any]) -> dict[str, str]:
     return dict(manifest.get("metadata") or {})
 
 
+def states_of(variant: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return list(variant.get("states") or ())
+
+
+def growing_states(variant: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [state for state in states_of(variant) if state.get("axis") is not None]
+
+
+def state_capacity(variant: Mapping[str, Any]) -> int:
+    """Of the state that can hold most. 0 if none grows."""
+    return max((s["max_shape"][s["axis"]] for s in growing_states(variant)), default=0)
+
+
+def last_rows_of(manifest: Mapping[str, Any]) -> list[str]:
+    """The outputs that `--last-row` named."""
+    match manifest.get("build"):
+        case {"flags": {"last_row": list(names)}}:
+            return names
+    return []
+
+
 def variants_of(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The manifest once for each variant, with that variant's keys in place of the first's."""
     return [
@@ -217,14 +255,17 @@ def _ranges(variant: Mapping[str, Any]) -> list[list[Any]]:
         [[each[key] for key in _DIMENSION] for each in variant["dimensions"]],
         [[each[key] for key in _REQUIREMENT] for each in variant.get("requirements") or ()],
         [port.get("max_shape") for port in (*variant["inputs"], *variant["outputs"])],
+        *(port.get("max_elements") for port in variant["outputs"] if MEASURED in port["shape"]),
     ]
 
 
 def _invalid_keys(manifest: Mapping[str, Any]) -> Iterator[str]:
     """Only the first counts, since each check relies on those before it."""
     yield from (key for key, is_valid in _MANIFEST.items() if not is_valid(manifest.get(key)))
-    if manifest["format_version"] == RANGED_FORMAT and manifest.get("dimensions") is None:
-        yield "dimensions"
+    if manifest["format_version"] == EXTENDED_FORMAT and manifest.get("dimensions") is None:
+        ports = (*manifest["inputs"], *manifest["outputs"])
+        if not states_of(manifest) and not any(port["dtype"] in NARROW_DTYPES for port in ports):
+            yield "dimensions"
     yield from _invalid_sizes(manifest)
     if any(any(_invalid_sizes(each)) for each in manifest.get("variants") or ()):
         yield "variants"
@@ -232,7 +273,11 @@ def _invalid_keys(manifest: Mapping[str, Any]) -> Iterator[str]:
 
 def _invalid_sizes(variant: Mapping[str, Any]) -> Iterator[str]:
     """The keys that hold a size which does not follow from the inputs' shapes."""
+    growing = growing_states(variant)
+    if any(each["axis"] >= min(len(each["shape"]), len(each["max_shape"])) for each in growing):
+        yield "states"
     sizes = {
+        "states": {n for s in states_of(variant) for n in (*s["shape"], s.get("length"))},
         "inputs": {n for port in variant["inputs"] for n in port["shape"]},
         "outputs": {n for port in variant["outputs"] for n in port["shape"]},
         "requirements": {each["gap"] for each in variant.get("requirements") or ()},
@@ -244,14 +289,15 @@ def _invalid_sizes(variant: Mapping[str, Any]) -> Iterator[str]:
     typical = {each["symbol"]: each["typical"] for each in variant.get("dimensions") or ()}
     for key, found in sizes.items():
         try:
-            for text in filter(_is_string, found):
+            for text in filter(_is_string, found - ({MEASURED} if key in _MAY_MEASURE else set())):
                 parse_size(text)(typical)
         except (ValueError, KeyError, ZeroDivisionError, RecursionError):
             yield key
-    if not typical.keys() <= sizes["inputs"]:
+    if not typical.keys() <= sizes["inputs"] | {each["shape"][each["axis"]] for each in growing}:
         yield "dimensions"
 
 
+_MAY_MEASURE = ("states", "outputs", "nodes")
 _Check = Callable[[object], bool]
 
 
@@ -316,6 +362,7 @@ _NODE = {
     "schedule_source": _is_string,
     "output_shape": _list_of(_is_size),
     "flops": _is_count,
+    "multiplies": _optional(_is_string),
     "tasks": _is_count,
     **dict.fromkeys(("weight_bytes", "tensor_bytes"), _is_count),
     "launches": _optional(_list_of(_record({"blocks": _is_count, "threads": _is_count}))),
@@ -328,7 +375,9 @@ _TENSOR = {
     "offset": _is_size,
     "strides": _list_of(_is_stride),
 }
-_PORTS = _list_of(_record({**_PORT, "max_shape": _optional(_list_of(_is_count))}))
+_LARGEST = {"max_shape": _optional(_list_of(_is_count)), "max_elements": _optional(_is_count)}
+_PORTS = _list_of(_record(_PORT | _LARGEST))
+_MEASURED = {"tensor": _is_string, "part": _is_string, "high": _is_count, "max_size": _is_bool}
 _DIMENSION = {
     **dict.fromkeys(("name", "symbol", "allowed"), _is_string),
     **dict.fromkeys(("low", "high", "typical"), _is_count),
@@ -336,14 +385,24 @@ _DIMENSION = {
     "remainders": _list_of(_is_count),
 }
 _REQUIREMENT = {"gap": _is_string, "is_equality": _is_bool, "reason": _is_string}
+_STATE = {
+    **_PORT,
+    "max_shape": _list_of(_is_count),
+    "output": _is_string,
+    "axis": _optional(_is_count),
+    "length": _optional(_is_size),
+    "in_place": _is_bool,
+}
 _VARIANT = {
     "target": _is_string,
     "dim": _optional(_mapping_to(_is_count)),
     "constants": _record({}),
     "dimensions": _optional(_list_of(_record(_DIMENSION))),
     "requirements": _optional(_list_of(_record(_REQUIREMENT))),
+    "measured": _optional(_list_of(_record(_MEASURED))),
     "inputs": _PORTS,
     "outputs": _PORTS,
+    "states": _optional(_list_of(_record(_STATE))),
     "nodes": _list_of(_record(_NODE)),
     "buffers": _list_of(_record(_BUFFER)),
     "tensors": _list_of(_record(_TENSOR)),
@@ -360,6 +419,7 @@ _MANIFEST = {
     "opt_level": _is_count,
     "arena_bytes": _is_count,
     "scratch_bytes": _is_count,
+    "state_bytes": _optional(_is_count),
     "params_bytes": _is_count,
     "files": _optional(_mapping_to(_optional(_is_string), key=_matches("[A-Za-z0-9_.+-]{1,255}"))),
     "embedded_params": _is_bool,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,8 @@ from packager.runtime.manifest import (
     metadata_of,
     read_manifest,
     shapes_of,
+    state_capacity,
+    states_of,
     wait_for_build,
 )
 from packager.runtime.native import NativeModel, Options
@@ -31,10 +34,12 @@ from packager.runtime.signature import (
     RangedSignature,
     Signature,
     TensorInfo,
+    buffer_elements,
     check_names,
     pick_signature,
     signature_of,
 )
+from packager.runtime.state import StateAxes
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -44,16 +49,17 @@ if TYPE_CHECKING:
 _MAX_THREADS = 1024  # as in the C runtime
 _MAX_FITS = 1024
 # A library's status says only that a run failed. In every release, the message starts with the
-# tensor or the node just when the request is at fault.
-_BLAMES_REQUEST = re.compile(r"""(input|output) "|\S+ node ['"]""")
+# tensor, the node or the state just when the request is at fault.
+_BLAMES_REQUEST = re.compile(r"""(input|output) "|the state |\S+ node ['"]""")
 
 
 class _Fit(NamedTuple):
     """What follows from the shapes of a run's inputs."""
 
     number: int  # of the signature
-    signature: Signature  # at the run's sizes
+    signature: Signature  # at the run's sizes, but for the inputs' axes that follow the state
     description: Any  # of that, for the library
+    is_measured: bool  # whether an output's size depends on the data
 
 
 def load(
@@ -110,6 +116,8 @@ class Model:
         self._inputs, self._outputs = self._signatures[0].inputs, self._signatures[0].outputs
         self._input_names = frozenset(info.name for info in self._inputs)
         self._output_names = frozenset(info.name for info in self._outputs)
+        self._has_state, self._state_capacity = bool(states_of(manifest)), state_capacity(manifest)
+        self._state_axes = StateAxes.of(manifest)
         self._has_gpu = manifest.get("gpu") is not None
         # A model's own stream comes after the legacy one, so that can stand for it.
         self._dlpack_stream = (options.stream or LEGACY_STREAM) if self._has_gpu else None
@@ -146,6 +154,17 @@ class Model:
         """The ONNX model's `metadata_props`, in a dict that the caller owns."""
         return dict(self._metadata)
 
+    @property
+    def state_length(self) -> int:
+        """How full the state is: for a KV cache, its tokens. 0 if it has no axis that grows."""
+        native = self._open_native()
+        return native.state_length(None) if self._state_capacity else 0
+
+    @property
+    def state_capacity(self) -> int:
+        """The most that `state_length` can be."""
+        return self._state_capacity
+
     @overload
     def run(
         self, inputs: _Inputs, out: Mapping[str, np.ndarray] | None = None
@@ -162,8 +181,29 @@ class Model:
         Those named in `out` are written into the arrays given there. Nothing is ever cast.
         An array may be any DLPack tensor, such as PyTorch's. A CUDA bundle also takes arrays on
         its GPU, by DLPack or `__cuda_array_interface__`.
+        An output whose size depends on the data has its true shape. Its array in `out` may have
+        any shape with room for the largest, and the result is a view of its front.
+        A run that is refused or fails leaves the state as it was.
         """
         return self._run(inputs, out)
+
+    def reset(self) -> None:
+        """Make the state empty again, or zero where its size is fixed."""
+        native = self._open_native()
+        if self._has_state:
+            native.reset()
+
+    def seed(self, seed: int) -> None:
+        """Start the random operators' numbers again. Each run draws new ones."""
+        if (
+            isinstance(seed, bool)
+            or not isinstance(seed, int | np.integer)
+            or not 0 <= seed < 2**64
+        ):
+            raise RequestError(
+                f"cannot seed with {seed!r}\n  give a whole number from 0 to 2**64 - 1"
+            )
+        self._open_native().seed(int(seed))
 
     def close(self) -> None:
         """Free the model's threads and memory, once any run that is under way has finished."""
@@ -198,9 +238,23 @@ class Model:
         steps: range | None = None,
     ) -> dict[str, Any]:
         fit, arrays, results = self._bind(inputs, out)
-        error = self._open_native().run(fit.description, arrays, seconds, steps)
+        shapes: list[tuple[int, ...]] | None = None
+        if fit.is_measured and seconds is None and steps is None:
+            shapes = []
+        error = self._open_native().run(fit.description, arrays, seconds, steps, shapes)
         if error is not None:
             raise run_error(error)
+        outputs = (
+            zip(fit.signature.outputs, arrays[len(self._inputs) :], shapes, strict=True)
+            if shapes
+            else ()
+        )
+        for info, buffer, shape in outputs:
+            if info.max_elements is not None and isinstance(buffer, np.ndarray):
+                front = buffer.reshape(-1)[: math.prod(shape)].reshape(shape)
+                # A view keeps the whole buffer alive.
+                is_wasteful = 2 * front.size < buffer.size and info.name not in (out or ())
+                results[info.name] = front.copy() if is_wasteful else front
         return results
 
     def _bind(
@@ -215,8 +269,12 @@ class Model:
         elif type(out) is not dict or not out.keys() <= self._output_names:
             check_names("output", out, self._outputs, need_all=False)
 
-        values = [self._view("input", info, inputs[info.name]) for info in self._inputs]
-        fit = self._only_fit or self._pick(values)
+        # Plain loops, and no call that a numpy array does not need: a run may take a microsecond.
+        arrays = []
+        for info in self._inputs:
+            value = inputs[info.name]
+            arrays.append(value if type(value) is np.ndarray else self._view("input", info, value))
+        fit = self._only_fit or self._pick(arrays)
         signature = fit.signature
         results: dict[str, Any] = {}
         buffers: dict[str, np.ndarray | DeviceArray] = {}
@@ -226,31 +284,41 @@ class Model:
                 view = self._view("output", info, given)
                 buffers[info.name] = self._on_gpu("output", info, view) or output_buffer(info, view)
             else:
-                results[info.name] = buffers[info.name] = np.empty(info.shape, info.dtype)
+                shape = info.shape if info.max_elements is None else buffer_elements(info)
+                results[info.name] = buffers[info.name] = np.empty(shape, info.dtype)
         index = OutputIndex(buffers)
-        arrays = [
-            self._on_gpu("input", info, value) or input_array(info, value, index)
-            for info, value in zip(signature.inputs, values, strict=True)
-        ]
-        return fit, [*arrays, *buffers.values()], results
+        for number, info in enumerate(signature.inputs):
+            value = arrays[number]
+            on_gpu = type(value) is not np.ndarray and self._on_gpu("input", info, value)
+            arrays[number] = on_gpu or input_array(info, value, index)
+        arrays += buffers.values()
+        return fit, arrays, results
 
     def _pick(self, values: Sequence[Any]) -> _Fit:
         shapes = tuple([v.shape if isinstance(v, np.ndarray) else _shape_of(v) for v in values])
-        if fit := self._fits.get(shapes):
+        key: tuple[object, ...] = shapes
+        lengths: Sequence[int] = ()
+        if state := self._state_axes:
+            lengths = [self._open_native().state_length(name) for name in state.shaping]
+            key = (*state.left_out(shapes), *lengths)
+        if fit := self._fits.get(key):
             return fit
         if self._is_ranged:  # which needs every shape, so what is no array is refused first
             for info, value, shape in zip(self._inputs, values, shapes, strict=True):
                 if shape is None and not self._on_gpu("input", info, value):
                     input_array(info, value, OutputIndex({}))
         number = pick_signature(self._signatures, shapes) if len(self._signatures) > 1 else 0
-        fit = self._fit(number, self._signatures[number].at([shape or () for shape in shapes]))
+        ranged = self._signatures[number]
+        sized = ranged.at([shape or () for shape in shapes], lengths)
+        fit = self._fit(number, state.reopened(sized, ranged) if state else sized)
         if len(self._fits) >= _MAX_FITS:
             self._fits.clear()
-        self._fits[shapes] = fit
+        self._fits[key] = fit
         return fit
 
     def _fit(self, number: int, signature: Signature) -> _Fit:
-        return _Fit(number, signature, self._open_native().describe(number, signature))
+        is_measured = any(info.max_elements is not None for info in signature.outputs)
+        return _Fit(number, signature, self._open_native().describe(number, signature), is_measured)
 
     def _view(self, role: str, info: TensorInfo, value: Any) -> Any:
         if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
@@ -300,9 +368,10 @@ def signature_index(model: Model, inputs: Mapping[str, ArrayLike]) -> int:
     return model._bind(inputs, None)[0].number
 
 
-def sized_signature(model: Model, inputs: Mapping[str, ArrayLike]) -> Signature:
-    """Return that signature with the true shapes of a run. Refuses what a run would."""
-    return model._bind(inputs, None)[0].signature
+def freeze_state(model: Model) -> None:
+    """Until a reset, runs leave the state as it is, so that one can be repeated."""
+    if model._has_state:
+        model._open_native().freeze_state()
 
 
 def thread_count(model: Model) -> int:

@@ -27,7 +27,7 @@ from packager.runtime.manifest import (
     params_path,
     shapes_of,
 )
-from packager.runtime.signature import Signature, TensorInfo
+from packager.runtime.signature import Signature, TensorInfo, buffer_shape
 from packager.runtime.system import check_system
 
 _DECLARATIONS = """
@@ -44,7 +44,12 @@ typedef int (*profile_function)(
     void *, packager_tensor *, size_t, packager_tensor *, size_t, double *, size_t);
 typedef int (*steps_function)(
     void *, packager_tensor *, size_t, packager_tensor *, size_t, size_t, size_t);
+typedef int (*shapes_function)(
+    void *, packager_tensor *, size_t, packager_tensor *, size_t, int64_t **);
+typedef int (*seed_function)(void *, uint64_t);
 typedef int (*read_function)(void *, size_t, size_t, void *);
+typedef int (*handle_function)(void *);
+typedef int (*length_function)(void *, const char *, int64_t *);
 typedef void (*close_function)(void *);
 typedef int (*wait_function)(void *, void *);
 typedef const char *(*name_function)(void *);
@@ -80,9 +85,18 @@ class Options(NamedTuple):
     check_params: bool
 
 
+class _Arguments(NamedTuple):
+    """Those of a run, which take longer to make than a small model takes to run."""
+
+    of_call: tuple[Any, ...]
+    tensors: list[Any]  # the inputs and outputs among those
+
+
 class _Description(NamedTuple):
     tensors: list[tuple[Any, ...]]  # with no data
     steps: int
+    unsized: Sequence[int]  # the inputs whose shapes each run fills in
+    idle: list[_Arguments]  # from earlier runs; each thread takes its own
 
 
 class NativeModel:
@@ -106,6 +120,7 @@ class NativeModel:
 
             self._n_inputs, self._n_outputs = len(shapes[0]["inputs"]), len(shapes[0]["outputs"])
             self._tensor_array = ffi.typeof("packager_tensor[]")
+            self._shape_array = ffi.typeof("int64_t[]")
 
             handle = ffi.new("void **")
             stream = ffi.cast("void *", options.stream)
@@ -124,7 +139,13 @@ class NativeModel:
     def describe(self, number: int, signature: Signature) -> _Description:
         """What `run` needs to know of one of the signatures, at a run's true sizes."""
         tensors = [_blank_tensor(info) for info in (*signature.inputs, *signature.outputs)]
-        return _Description(tensors, self._steps[number])
+        unsized = [n for n, info in enumerate(signature.inputs) if str in map(type, info.shape)]
+        return _Description(tensors, self._steps[number], unsized, [])
+
+    def _arguments(self, description: _Description) -> _Arguments:
+        tensors = self._ffi.new(self._tensor_array, description.tensors)
+        of_call = self._handle, tensors, self._n_inputs, tensors + self._n_inputs, self._n_outputs
+        return _Arguments(of_call, list(tensors))
 
     def run(
         self,
@@ -132,39 +153,72 @@ class NativeModel:
         arrays: Sequence[np.ndarray | DeviceArray],
         seconds: list[float] | None,
         steps: range | None,
+        true_shapes: list[tuple[int, ...]] | None,
     ) -> str | None:
         """Run on the inputs then the outputs, which are dense and of the right dtype and shape.
 
         Returns the error, if any: raising here would keep the handle open for as long as the
         traceback lives. `seconds`, if given, is extended with the time of each step.
-        With `steps`, only those run.
+        With `steps`, only those run. `true_shapes`, if given, is extended with the outputs'.
         """
         ffi = self._ffi
-        tensors = ffi.new(self._tensor_array, description.tensors)
+        try:
+            taken = description.idle.pop()
+        except IndexError:
+            taken = self._arguments(description)
+        arguments, tensors = taken
+        shapes = []  # which keeps them alive
+        for index in description.unsized:
+            shapes.append(ffi.new(self._shape_array, np.shape(arrays[index])))  # type: ignore[arg-type]
+            tensors[index].shape = shapes[-1]
         for index, array in enumerate(arrays):
             tensor = tensors[index]
             if not isinstance(array, DeviceArray):
-                tensor.data = ffi.from_buffer(array)  # `arrays` keeps the memory alive
+                # `arrays` keeps the memory alive.
+                tensor.data, tensor.device = ffi.from_buffer(array), 0
             elif array.stream is None or self._wait(array.stream):
                 tensor.data, tensor.device = ffi.cast("void *", array.address), 1
             else:
                 return self._error()
-        arguments = self._handle, tensors, self._n_inputs, tensors + self._n_inputs, self._n_outputs
         if steps is not None:
             run_steps = self._function("internal_run_steps", "steps")
             status = run_steps(*arguments, steps.start, steps.stop)
+        elif true_shapes is not None:
+            slots = [
+                ffi.new(self._shape_array, each[2])
+                for each in description.tensors[self._n_inputs :]
+            ]
+            status = self._function("run_with_shapes", "shapes")(*arguments, slots)
+            true_shapes.extend(map(tuple, slots))
         elif seconds is None:
             status = self._run(*arguments)
         else:
             times = ffi.new("double[]", description.steps)
             status = self._function("internal_profile", "profile")(*arguments, times, len(times))
             seconds.extend(times)
+        description.idle.append(taken)
         return self._error() if status else None
+
+    def reset(self) -> None:
+        self._check(self._function("reset", "handle")(self._handle))
+
+    def seed(self, seed: int) -> None:
+        self._check(self._function("seed", "seed")(self._handle, seed))
+
+    def freeze_state(self) -> None:
+        self._check(self._function("internal_freeze_state", "handle")(self._handle))
+
+    def state_length(self, state: str | None) -> int:
+        name, length = (
+            self._ffi.NULL if state is None else state.encode(),
+            self._ffi.new("int64_t *"),
+        )
+        self._check(self._function("state_length", "length")(self._handle, name, length))
+        return int(length[0])
 
     def read_arena(self, offset: int, size: int) -> bytes:
         copy = self._ffi.new("char[]", size)
-        if self._function("internal_read_arena", "read")(self._handle, offset, size, copy):
-            raise DeploymentError(self._error())
+        self._check(self._function("internal_read_arena", "read")(self._handle, offset, size, copy))
         return bytes(self._ffi.buffer(copy))
 
     def threads(self) -> int:
@@ -181,6 +235,10 @@ class NativeModel:
         wait = self._function("internal_wait", "wait")
         return not wait(self._handle, self._ffi.cast("void *", stream))
 
+    def _check(self, status: int) -> None:
+        if status:
+            raise DeploymentError(self._error())
+
     def _error(self) -> str:
         return str(self._ffi.string(self._last_error()).decode(errors="replace"))
 
@@ -195,7 +253,9 @@ class NativeModel:
 
 def _blank_tensor(info: TensorInfo) -> tuple[Any, ...]:
     ffi, _ = _bindings()
-    return ffi.NULL, _dtype_number(info.dtype), len(info.shape), ffi.new("int64_t[]", info.shape)
+    extents = buffer_shape(info)
+    shape = ffi.NULL if str in map(type, extents) else ffi.new("int64_t[]", extents)
+    return ffi.NULL, _dtype_number(info.dtype), len(info.shape), shape
 
 
 @cache  # numpy takes microseconds to spell a name

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from packager.errors import RequestError, escape, quote
 from packager.runtime.expressions import parse_size, symbols_in
+from packager.runtime.manifest import MEASURED, growing_states
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Dimension:
     allowed: str
     input: int
     axis: int
+    state: str | None = None  # the one whose length it is; then it has no input
+    length: int | str = 0  # of that state, after a run
 
     def allows(self, size: int) -> bool:
         return self.low <= size <= self.high and size % self.period in self.remainders
@@ -40,28 +44,45 @@ class Ranges:
     @staticmethod
     def of(variant: Mapping[str, Any]) -> Ranges:
         """A variant with fixed shapes has no dimensions."""
-        inputs = variant["inputs"]
-        dimensions = tuple(_dimension(each, inputs) for each in variant.get("dimensions") or ())
-        return Ranges(dimensions, variant.get("requirements") or (), inputs)
+        dimensions = tuple(_dimension(each, variant) for each in variant.get("dimensions") or ())
+        needs = [*(variant.get("requirements") or ()), *_room(variant)]
+        return Ranges(dimensions, needs, variant["inputs"])
+
+    @cached_property
+    def growing(self) -> tuple[Dimension, ...]:
+        """Those that are a state's length."""
+        return tuple(each for each in self.dimensions if each.state is not None)
+
+    def follows_state(self, size: int | str) -> bool:
+        """Of a size in graph.json."""
+        if not (self.growing and isinstance(size, str)):
+            return False
+        return any(each.state is not None for each in self._read_by(size))
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
         is_within = all(each.allows(sizes[each.name]) for each in self.dimensions)
-        return is_within and self._broken(self._symbols(sizes)) is None
+        return is_within and self._broken(self.requirements, sizes) is None
 
     def evaluate(self, size: int | str, sizes: Mapping[str, int]) -> int:
         """Of a size in graph.json, or in a TensorInfo's shape."""
         try:
-            return self.shapes([[size]], sizes)[0][0]
+            number: int = self.shapes([[size]], sizes)[0][0]
         except (ValueError, KeyError):  # a name that is no identifier
-            return sizes[str(size)]
+            number = sizes[str(size)]
+        return number
 
     def shapes(
         self, shapes: Iterable[Sequence[int | str]], sizes: Mapping[str, int]
-    ) -> list[tuple[int, ...]]:
-        """Of shapes in graph.json."""
+    ) -> list[tuple[Any, ...]]:
+        """Of shapes in graph.json. A size that depends on the data stays as it is."""
         symbols = self._symbols(sizes)
         return [
-            tuple([parse_size(n)(symbols) if isinstance(n, str) else n for n in shape])
+            tuple(
+                [
+                    parse_size(n)(symbols) if isinstance(n, str) and n != MEASURED else n
+                    for n in shape
+                ]
+            )
             for shape in shapes
         ]
 
@@ -72,7 +93,10 @@ class Ranges:
     def sizes_of(
         self, input_shapes: Sequence[Sequence[int]] | Mapping[str, Sequence[int]]
     ) -> dict[str, int]:
-        """Of shapes by name or in the model's order. Raises RequestError as a run would."""
+        """Of shapes by name or in the model's order. Raises RequestError as a run would.
+
+        A state counts as empty. The library checks what depends on it, under its lock.
+        """
         if isinstance(input_shapes, Mapping):
             input_shapes = [input_shapes[port["name"]] for port in self.inputs]
         shapes = [tuple(map(int, shape)) for shape in input_shapes]
@@ -85,7 +109,7 @@ class Ranges:
             if not fits(shapes[number], port["shape"]):
                 expected = shape_text(map(self.label, port["shape"]))
                 raise refusal(number, f"expected {expected}\n  {ONLY_NAMED_AXES}")
-        sizes = {each.name: shapes[each.input][each.axis] for each in self.dimensions}
+        sizes = {d.name: shapes[d.input][d.axis] if d.state is None else 0 for d in self.dimensions}
         for each in self.dimensions:
             if not each.allows(sizes[each.name]):
                 raise refusal(
@@ -94,15 +118,16 @@ class Ranges:
                     "  resize or pad the input, or build for another range",
                 )
         for number, shape in enumerate(self.shapes((p["shape"] for p in self.inputs), sizes)):
-            if shape != shapes[number]:
-                axis = next(n for n, size in enumerate(shape) if size != shapes[number][n])
-                text = self.inputs[number]["shape"][axis]
+            for axis, text in enumerate(self.inputs[number]["shape"]):
+                if shape[axis] == shapes[number][axis] or self.follows_state(text):
+                    continue
                 raise refusal(
                     number,
                     f"but its axis {axis} is {escape(str(self.label(text)))}, and must be "
                     f"{shape[axis]}\n  give sizes that agree: {self._sources(text, sizes)}",
                 )
-        if broken := self._broken(self._symbols(sizes)):
+        needs = (each for each in self.requirements if not self.follows_state(each["gap"]))
+        if broken := self._broken(needs, sizes):
             raise refusal(
                 self._read_by(broken["gap"])[-1].input,
                 f"which the model cannot take: {broken['reason']}\n"
@@ -113,8 +138,11 @@ class Ranges:
     def _symbols(self, sizes: Mapping[str, int]) -> dict[str, int]:
         return {each.symbol: sizes[each.name] for each in self.dimensions}
 
-    def _broken(self, symbols: Mapping[str, int]) -> Mapping[str, Any] | None:
-        for each in self.requirements:
+    def _broken(
+        self, requirements: Iterable[Mapping[str, Any]], sizes: Mapping[str, int]
+    ) -> Mapping[str, Any] | None:
+        symbols = self._symbols(sizes)
+        for each in requirements:
             gap = parse_size(each["gap"])(symbols)
             if gap < 0 or (gap and each["is_equality"]):
                 return each
@@ -144,13 +172,31 @@ def shape_text(shape: Iterable[int | str]) -> str:
     return f"[{', '.join(escape(str(size)) for size in shape)}]"
 
 
-def _dimension(fields: Mapping[str, Any], inputs: Sequence[Mapping[str, Any]]) -> Dimension:
-    symbol = fields["symbol"]
-    number = next(n for n, port in enumerate(inputs) if symbol in port["shape"])
+def _dimension(fields: Mapping[str, Any], variant: Mapping[str, Any]) -> Dimension:
+    symbol, inputs = fields["symbol"], variant["inputs"]
+    state = next((s for s in growing_states(variant) if s["shape"][s["axis"]] == symbol), None)
+    number = -1 if state else next(n for n, port in enumerate(inputs) if symbol in port["shape"])
     return Dimension(
         **{key: fields[key] for key in ("name", "low", "high", "typical", "period", "allowed")},
         symbol=symbol,
         remainders=frozenset(fields["remainders"]),
         input=number,
-        axis=inputs[number]["shape"].index(symbol),
+        axis=(state or inputs[number])["shape"].index(symbol),
+        state=state["name"] if state else None,
+        # No run is sure to fill a state whose length depends on the data.
+        length=state["length"] if state and state["length"] != MEASURED else 0,
     )
+
+
+def _room(variant: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The states' capacities, as requirements."""
+    limits = {s["length"]: s["max_shape"][s["axis"]] for s in growing_states(variant)}
+    return [
+        {
+            "gap": f"{most} - ({length})",
+            "is_equality": False,
+            "reason": f"the state's capacity is {most}",
+        }
+        for length, most in limits.items()
+        if isinstance(length, str) and length != MEASURED
+    ]

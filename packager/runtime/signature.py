@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from packager.errors import DeploymentError, RequestError, quote
+from packager.runtime.manifest import MEASURED, ML_DTYPES
 from packager.runtime.ranges import ONLY_NAMED_AXES, Ranges, fits, shape_text
 
 _IMAGE_CHANNELS = (1, 3, 4)
@@ -29,6 +30,8 @@ class TensorInfo:
     dtype: np.dtype[Any]
     shape: tuple[Any, ...]  # not `int | str`, which users of fixed shapes would have to narrow
     max_shape: tuple[int, ...] = field(default=(), repr=False)
+    # Of an output whose size depends on the data. Its axes may not all reach their bounds at once.
+    max_elements: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not self.max_shape:
@@ -42,8 +45,11 @@ class Signature:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
 
-    def at(self, shapes: Sequence[tuple[int, ...]]) -> Signature:
-        """With the true sizes of a run on inputs of these shapes. Refuses what a range does."""
+    def at(self, shapes: Sequence[tuple[int, ...]], lengths: Sequence[int] = ()) -> Signature:
+        """With the true sizes of a run on inputs of these shapes. Refuses what a range does.
+
+        `lengths` are those of the state's dimensions, or else it counts as empty.
+        """
         return self
 
 
@@ -52,16 +58,31 @@ class RangedSignature(Signature):
     ranges: Ranges = field(repr=False, compare=False)
     output_shapes: Sequence[Sequence[int | str]] = field(repr=False, compare=False)
 
-    def at(self, shapes: Sequence[tuple[int, ...]]) -> Signature:
+    def at(self, shapes: Sequence[tuple[int, ...]], lengths: Sequence[int] = ()) -> Signature:
         for info, shape in zip(self.inputs, shapes, strict=True):
             check_shape(info, shape)  # for its hints
-        outputs = self.ranges.shapes(self.output_shapes, self.ranges.sizes_of(shapes))
-        return Signature(_sized(self.inputs, shapes), _sized(self.outputs, outputs))
+        held = zip((each.name for each in self.ranges.growing), lengths, strict=False)
+        outputs = self.ranges.shapes(self.output_shapes, self.ranges.sizes_of(shapes) | dict(held))
+        return Signature(sized(self.inputs, shapes), sized(self.outputs, outputs))
 
 
-def _sized(infos: Sequence[TensorInfo], shapes: Sequence[Sequence[int]]) -> tuple[TensorInfo, ...]:
+def buffer_shape(info: TensorInfo) -> tuple[Any, ...]:
+    """As the library takes it: an axis that depends on the data is at its bound."""
+    if info.max_elements is None:
+        return info.shape
+    pairs = zip(info.shape, info.max_shape, strict=True)
+    return tuple(most if n == MEASURED else n for n, most in pairs)
+
+
+def buffer_elements(info: TensorInfo) -> int:
+    """At a run's sizes."""
+    elements: int = math.prod(buffer_shape(info))
+    return elements if info.max_elements is None else min(elements, info.max_elements)
+
+
+def sized(infos: Sequence[TensorInfo], shapes: Sequence[Sequence[int]]) -> tuple[TensorInfo, ...]:
     return tuple(
-        TensorInfo(info.name, info.dtype, tuple(shape), info.max_shape)
+        TensorInfo(info.name, info.dtype, tuple(shape), info.max_shape, info.max_elements)
         for info, shape in zip(infos, shapes, strict=True)
     )
 
@@ -151,17 +172,29 @@ def layout_hint(given: tuple[int, ...], expected: tuple[int, ...]) -> str | None
 
 
 def tensor_info(port: Mapping[str, Any]) -> TensorInfo:
-    shapes = tuple(port["shape"]), tuple(port.get("max_shape") or ())
-    if port["dtype"] != "bfloat16":
+    shapes = tuple(port["shape"]), tuple(port.get("max_shape") or ()), port.get("max_elements")
+    if port["dtype"] not in ML_DTYPES:
         return TensorInfo(port["name"], np.dtype(port["dtype"]), *shapes)
     try:
-        import ml_dtypes  # numpy has no bfloat16 of its own
-    except ImportError:
+        import ml_dtypes
+
+        dtype = np.dtype(getattr(ml_dtypes, port["dtype"]))
+    except (ImportError, AttributeError):  # an old release lacks some types
         raise DeploymentError(
-            f"{quote(port['name'])} is bfloat16, which needs the ml_dtypes package\n"
+            f"{quote(port['name'])} is {port['dtype']}, which needs the ml_dtypes package\n"
             "  install it with: pip install ml_dtypes"
         ) from None
-    return TensorInfo(port["name"], np.dtype(ml_dtypes.bfloat16), *shapes)
+    return TensorInfo(port["name"], dtype, *shapes)
+
+
+def is_integral(dtype: np.dtype[Any]) -> bool:
+    """Booleans and integers. Those of 2 and 4 bits have no `kind` of their own."""
+    return dtype.name.startswith(("bool", "int", "uint"))
+
+
+def plain_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Array interfaces and .npy files cannot name ml_dtypes' types, and describe plain bytes."""
+    return np.dtype(f"V{dtype.itemsize}") if dtype.name in ML_DTYPES else dtype
 
 
 def check_names(role: str, given: object, infos: tuple[TensorInfo, ...], need_all: bool) -> None:

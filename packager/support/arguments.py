@@ -12,6 +12,9 @@ from typing import Any, TypeAlias
 from packager.errors import PackagerError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+ANY_TENSOR = "*"  # in max_size
+_LARGEST_BOUND = 1 << 40
+_STATE_EXAMPLE = '{"past_key_values.*": "present.*"}'
 
 
 def check_count(name: str, value: object, least: int = 1, most: float = math.inf) -> None:
@@ -61,14 +64,30 @@ def as_model(model: object) -> Any:
     return model
 
 
-def check_bindings(input_shapes: object, dim: object, const: object) -> None:
+def as_bounds(max_size: Any) -> dict[str, int]:
+    """By tensor."""
+    if max_size is None:
+        return {}
+    bounds = max_size if isinstance(max_size, Mapping) else {ANY_TENSOR: max_size}
+    for name, bound in bounds.items():
+        if not isinstance(name, str):
+            raise PackagerError(f'max_size has the key {name!r}\n  give names, as in {{"y": 4096}}')
+        check_count("max_size", bound, most=_LARGEST_BOUND)
+    return {name: int(bound) for name, bound in bounds.items()}
+
+
+def check_bindings(input_shapes: object, dim: object, const: object, state: object) -> None:
     for name, value, example in (
         ("input_shapes", input_shapes, '{"x": [1, 3, 224, 224]}'),
         ("dim", dim, '{"batch": 1}'),
         ("const", const, '{"use_cache": False}'),
+        ("state", state, _STATE_EXAMPLE),
     ):
         is_empty = value is None or (isinstance(value, Sequence) and not value)
         if not is_empty and not isinstance(value, Mapping):
             raise PackagerError(
                 f"{name} is of type {type(value).__name__}\n  give a dict, such as {example}"
             )
+    for pair in state.items() if isinstance(state, Mapping) else ():
+        if not all(isinstance(name, str) for name in pair):
+            raise PackagerError(f"state pairs {pair!r}\n  give names, as in {_STATE_EXAMPLE}")

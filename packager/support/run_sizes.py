@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -53,14 +53,15 @@ def nearest_sizes(
         }
 
     start = lowered(0)
-    moved = (
-        start | {each.name: size}
-        for each in free
-        for size in itertools.islice(_around(each, start[each.name]), _MOST_MOVES)
-    )
-    return next(
-        filter(ranges.allows, itertools.chain(map(lowered, range(_STEPS + 1)), moved)), None
-    )
+
+    def moved(dimensions: Iterable[Dimension]) -> Iterator[dict[str, int]]:
+        for each in dimensions:
+            for size in itertools.islice(_around(each, start[each.name]), _MOST_MOVES):
+                yield start | {each.name: size}
+
+    emptier = moved(each for each in free if each.state is not None)
+    candidates = itertools.chain(emptier, map(lowered, range(_STEPS + 1)), moved(free))
+    return next(filter(ranges.allows, candidates), None)
 
 
 def _around(dimension: Dimension, size: int) -> Iterator[int]:
@@ -80,11 +81,15 @@ def fixed_at(variant: Mapping[str, Any], sizes: Mapping[str, int]) -> Mapping[st
         )
 
     def fixed(key: str, *fields: str) -> list[dict[str, Any]]:
-        return [each | {field: number(each[field]) for field in fields} for each in variant[key]]
+        return [
+            each | {field: number(each[field]) for field in fields if field in each}
+            for each in variant.get(key) or ()
+        ]
 
     return {
         **variant,
         **{key: fixed(key, "shape") for key in ("inputs", "outputs")},
+        "states": fixed("states", "shape", "length"),
         "nodes": fixed("nodes", "output_shape"),
         "tensors": fixed("tensors", "shape", "strides", "offset"),
     }

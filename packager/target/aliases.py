@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from packager.errors import PackagerError
 from packager.target.catalog import CPUS, LEVELS
 from packager.target.description import Target
+from packager.target.features import with_features
 from packager.target.gpus import ARCHITECTURES, GPU_BOARDS, Board, architecture_named, too_old
 
 # LLVM's other CPUs, by the nearest target that needs no feature which they lack.
@@ -25,12 +26,15 @@ _CPUS = {
     "aarch64": "thunderx thunderxt81 thunderxt83 thunderxt88 thunderx2t99 thunderx3t110 "
     "a64fx tsv110 ampere1 ampere1a falkor saphira kryo exynos-m3 exynos-m4 exynos-m5",
     "aarch64-cortex-a35": "cortex-a34",
-    "aarch64-cortex-a55": "cortex-a510 cortex-a520 cortex-a65 cortex-a65ae neoverse-e1",
+    "aarch64-cortex-a55": "cortex-a65 cortex-a65ae neoverse-e1",
+    "aarch64-cortex-a55+i8mm+bf16+fp16fml": "cortex-a510 cortex-a520",
     "aarch64-cortex-a76": "cortex-a76ae",
     "aarch64-cortex-a78": "cortex-a78c",
     "aarch64-cortex-a710": "cortex-a715",
-    "aarch64-cortex-x1": "cortex-x1c cortex-x2 cortex-x3 cortex-x4 cortex-x925 "
-    "apple-m1 apple-m2 apple-m3 apple-m4",
+    "aarch64-cortex-x1": "cortex-x1c",
+    "aarch64-cortex-x1+fp16fml": "apple-m1",
+    "aarch64-cortex-x1+i8mm+bf16+fp16fml": "cortex-x2 cortex-x3 cortex-x4 cortex-x925 "
+    "apple-m2 apple-m3 apple-m4",
     "aarch64-neoverse-n2": "neoverse-n3 cobalt-100",
     "aarch64-neoverse-v1": "neoverse-512tvb",
     "aarch64-neoverse-v2": "neoverse-v3 grace",
@@ -94,7 +98,12 @@ _OLD_JETSON = re.compile(r"nvidia/(jetson-(?:nano|tx1))|(jetson-(?:nano|tx1))-gp
 
 def _by_alias(table: Mapping[str, str]) -> dict[str, Target]:
     targets = {**LEVELS, **CPUS}
-    return {alias: targets[name] for name, aliases in table.items() for alias in aliases.split()}
+    return {
+        alias: with_features(targets[base], features)
+        for name, aliases in table.items()
+        for base, *features in [name.split("+")]
+        for alias in aliases.split()
+    }
 
 
 CPU_ALIASES: Mapping[str, Target] = _by_alias(_CPUS)

@@ -25,21 +25,38 @@ FEATURES: Mapping[str, Mapping[str, tuple[str, ...]]] = {
         "avx512vl": ("avx512f",),
         "avx512bw": ("avx512f",),
         "avx512dq": ("avx512f",),
+        "avx512vnni": ("avx512vl", "avx512bw", "avx512dq"),
+        "avx512bf16": ("avx512vl", "avx512bw", "avx512dq"),
+        "avxvnni": ("avx2", "fma", "f16c"),
     },
-    "aarch64": {"neon": ()},
+    "aarch64": {
+        "neon": (),
+        "dotprod": ("neon",),
+        "i8mm": ("dotprod",),
+        "bf16": ("neon",),
+        "fp16fml": ("neon",),  # and fullfp16, which it implies to LLVM and on every CPU
+    },
     "armv7": {"neon": (), "vfp4": ()},
+}
+
+# The dot-product features, with the types of the activations that each multiplies.
+DOT_FEATURES: Mapping[str, tuple[str, ...]] = {
+    **dict.fromkeys(("avx512vnni", "avxvnni"), ("uint8", "int8", "int16")),
+    **dict.fromkeys(("dotprod", "i8mm"), ("uint8", "int8")),
+    **dict.fromkeys(("avx512bf16", "bf16"), ("bfloat16",)),
+    "fp16fml": ("float16",),
 }
 
 # Features that LLVM knows and that make no difference to a bundle.
 IDLE_FEATURES: Mapping[str, tuple[str, ...]] = {
     "x86_64": (
-        *("64bit", "adx", "aes", "amx-bf16", "amx-int8", "amx-tile", "avx512bf16", "avx512cd"),
-        *("avx512fp16", "avx512ifma", "avx512vbmi", "avx512vbmi2", "avx512vnni", "avxvnni"),
+        *("64bit", "adx", "aes", "amx-bf16", "amx-int8", "amx-tile", "avx512cd"),
+        *("avx512fp16", "avx512ifma", "avx512vbmi", "avx512vbmi2"),
         *("cx16", "fma4", "gfni", "lzcnt", "mmx", "movbe", "pclmul", "sha", "sse", "sse2"),
         *("sse4a", "vaes", "xsave"),
     ),
     "aarch64": (
-        *("aes", "bf16", "crc", "crypto", "dotprod", "fp-armv8", "fp16fml", "fullfp16", "i8mm"),
+        *("aes", "crc", "crypto", "fp-armv8", "fullfp16"),
         *("lse", "rcpc", "rdm", "sha2", "sme", "sme2", "sve", "sve2", "v8a", "v9a", "v9.2a"),
         *(f"v8.{minor}a" for minor in range(1, 10)),
     ),
@@ -53,6 +70,11 @@ _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _AVX = (*_V2, "avx")
 _V3 = (*_AVX, "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_V3_VNNI = (*_V3, "avxvnni")
+_V4_VNNI = (*_V4, "avx512vnni")
+_V4_BF16 = (*_V4_VNNI, "avx512bf16")
+_DOTPROD = ("dotprod",)
+_ALL_ARM_DOTS = ("dotprod", "i8mm", "bf16", "fp16fml")
 
 
 def x86_target(name: str, features: tuple[str, ...]) -> Target:
@@ -108,6 +130,11 @@ LEVELS: Mapping[str, Target] = {
 
 PORTABLE = "x86-64"  # one bundle that holds all of these, best first
 PORTABLE_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2")
+# Before each level come these extensions of it, for a model that can use them.
+PORTABLE_EXTENSIONS: Mapping[str, tuple[tuple[str, ...], ...]] = {
+    "x86-64-v4": (("avx512vnni", "avx512bf16"), ("avx512vnni",)),
+    "x86-64-v3": (("avxvnni",),),
+}
 
 
 @dataclass(frozen=True)
@@ -117,6 +144,7 @@ class _Core:
     l1: int
     l2: int
     vector_pipes: float
+    dots: tuple[str, ...] = ()  # in AArch64 code
 
 
 # By LLVM's names. Those in one string are alike as far as kernels can tell.
@@ -125,35 +153,40 @@ _X86_CPUS = (
     ("nehalem corei7 westmere silvermont goldmont goldmont-plus tremont", _V2, 32, 256),
     ("sandybridge corei7-avx ivybridge core-avx-i btver2 bdver1 bdver2 bdver3", _AVX, 32, 256),
     ("haswell core-avx2 broadwell skylake", _V3, 32, 256),
-    ("znver1 znver2 znver3 bdver4 gracemont sierraforest", _V3, 32, 512),
-    ("alderlake raptorlake meteorlake arrowlake lunarlake", _V3, 32, 1024),
-    ("skylake-avx512 skx cascadelake cooperlake znver4", _V4, 32, 1024),
-    ("cannonlake icelake-client rocketlake", _V4, 32, 512),
-    ("icelake-server tigerlake znver5", _V4, 48, 1024),
-    ("sapphirerapids emeraldrapids graniterapids", _V4, 48, 2048),
+    ("znver1 znver2 znver3 bdver4", _V3, 32, 512),
+    ("gracemont sierraforest", _V3_VNNI, 32, 512),
+    ("alderlake raptorlake meteorlake arrowlake lunarlake", _V3_VNNI, 32, 1024),
+    ("skylake-avx512 skx", _V4, 32, 1024),
+    ("cascadelake", _V4_VNNI, 32, 1024),
+    ("cooperlake znver4", _V4_BF16, 32, 1024),
+    ("cannonlake", _V4, 32, 512),
+    ("icelake-client rocketlake", _V4_VNNI, 32, 512),
+    ("icelake-server tigerlake", _V4_VNNI, 48, 1024),
+    ("znver5", (*_V4_BF16, "avxvnni"), 48, 1024),
+    ("sapphirerapids emeraldrapids graniterapids", (*_V4_BF16, "avxvnni"), 48, 2048),
 )
 _ARMV8_CORES = {
     "cortex-a35": _Core(32, 128, 0.5),
     "cortex-a53": _Core(32, 128, 1),
-    "cortex-a55": _Core(32, 128, 1),
+    "cortex-a55": _Core(32, 128, 1, _DOTPROD),
     "cortex-a57": _Core(32, 512, 1),
     "cortex-a72": _Core(32, 256, 1),
     "cortex-a73": _Core(64, 256, 1),
-    "cortex-a75": _Core(64, 256, 1),
-    "cortex-a76": _Core(64, 512, 2),
-    "cortex-a77": _Core(64, 256, 2),
-    "cortex-a78": _Core(32, 256, 2),
-    "neoverse-n1": _Core(64, 1024, 2),
+    "cortex-a75": _Core(64, 256, 1, _DOTPROD),
+    "cortex-a76": _Core(64, 512, 2, _DOTPROD),
+    "cortex-a77": _Core(64, 256, 2, _DOTPROD),
+    "cortex-a78": _Core(32, 256, 2, _DOTPROD),
+    "neoverse-n1": _Core(64, 1024, 2, _DOTPROD),
 }
 _AARCH64_CORES = {
     **_ARMV8_CORES,
     "carmel": _Core(64, 1024, 2),
-    "cortex-a78ae": _Core(64, 256, 2),
-    "cortex-a710": _Core(32, 256, 2),
-    "cortex-x1": _Core(64, 512, 4),
-    "neoverse-n2": _Core(64, 512, 2),
-    "neoverse-v1": _Core(64, 1024, 4),
-    "neoverse-v2": _Core(64, 1024, 4),
+    "cortex-a78ae": _Core(64, 256, 2, _DOTPROD),
+    "cortex-a710": _Core(32, 256, 2, _ALL_ARM_DOTS),
+    "cortex-x1": _Core(64, 512, 4, _DOTPROD),
+    "neoverse-n2": _Core(64, 512, 2, _ALL_ARM_DOTS),
+    "neoverse-v1": _Core(64, 1024, 4, _ALL_ARM_DOTS),
+    "neoverse-v2": _Core(64, 1024, 4, _ALL_ARM_DOTS),
 }
 _VFPV3_CORES = {"cortex-a8": _Core(32, 256, 0.5), "cortex-a9": _Core(32, 256, 0.5)}
 _VFPV4_CORES = {
@@ -170,6 +203,7 @@ def _arm_cpus(level: str, cores: Mapping[str, _Core]) -> list[Target]:
         replace(
             base,
             name=f"{base.architecture}-{name}",
+            features=base.features if base.is_32_bit else (*base.features, *core.dots),
             l1_bytes=core.l1 * KIB,
             l2_bytes=core.l2 * KIB,
             vector_pipes=core.vector_pipes,

@@ -45,7 +45,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Target:
-    name: str  # resolves to this target again
+    name: str  # resolves to this target again, or to one that is narrowed to this
     features: tuple[str, ...]  # LLVM's names; NAME_open checks that the CPU has each
     lanes: int  # float32 elements in a vector register
     registers: int  # vector registers
@@ -94,6 +94,11 @@ class Target:
     def has_rounding(self) -> bool:
         """Whether floor, ceil, trunc and round are instructions."""
         return self.architecture in ("aarch64", "nvptx64") or "sse4.1" in self.features
+
+    @property
+    def widens_half(self) -> bool:
+        """Whether an instruction converts float16 to float32."""
+        return self.architecture == "aarch64" or "f16c" in self.features
 
     @property
     def has_mask_registers(self) -> bool:

@@ -6,7 +6,16 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from packager.errors import PackagerError
-from packager.target.catalog import FEATURES, IDLE_FEATURES, LEVELS, x86_target
+from packager.target.catalog import (
+    CPUS,
+    DOT_FEATURES,
+    FEATURES,
+    IDLE_FEATURES,
+    LEVELS,
+    PORTABLE_EXTENSIONS,
+    PORTABLE_LEVELS,
+    x86_target,
+)
 from packager.target.description import Target
 from packager.target.spelling import did_you_mean
 
@@ -30,7 +39,36 @@ def with_features(base: Target, changes: Iterable[str]) -> Target:
                 f"{base.architecture} has no feature {name!r}{did_you_mean(name, [*known, *idle])}"
                 f"\n  those that matter are: {', '.join(known)}"
             )
-    return base if chosen == set(base.features) else having(base.architecture, chosen)
+    if not DOT_FEATURES.keys() >= chosen.symmetric_difference(base.features):
+        return having(base.architecture, chosen)
+    # It is still the same CPU to a float32 model, so it keeps its name and its caches.
+    stem = _name_without(base.name, DOT_FEATURES)
+    usual = CPUS[stem].features if stem in CPUS else ()
+    differences = [
+        name if name in chosen else f"-{name}"
+        for name in known
+        if name in DOT_FEATURES and (name in chosen) != (name in usual)
+    ]
+    features = tuple(name for name in known if name in chosen)
+    return replace(base, name="+".join([stem, *differences]), features=features)
+
+
+def narrowed(target: Target, activations: Collection[str]) -> Target:
+    """Without the dot-product features that multiply none of these types."""
+    unused = {name for name, types in DOT_FEATURES.items() if set(types).isdisjoint(activations)}
+    if "avx512vnni" in target.features:
+        unused.add("avxvnni")  # the same instructions, on half the lanes
+    features = tuple(name for name in target.features if name not in unused)
+    return replace(target, name=_name_without(target.name, unused), features=features)
+
+
+def portable_variants() -> tuple[Target, ...]:
+    """All that `x86-64` can hold, best first."""
+    return tuple(
+        with_features(LEVELS[level], extension)
+        for level in PORTABLE_LEVELS
+        for extension in (*PORTABLE_EXTENSIONS.get(level, ()), ())
+    )
 
 
 def having(architecture: str, present: Collection[str]) -> Target:
@@ -49,6 +87,10 @@ def having(architecture: str, present: Collection[str]) -> Target:
     if architecture == "x86_64":
         return x86_target(name, features)
     return replace(level, name=name, features=features)
+
+
+def _name_without(name: str, features: Collection[str]) -> str:
+    return "+".join(part for part in name.split("+") if part.lstrip("-") not in features)
 
 
 def _with_foundations(feature: str, architecture: str) -> set[str]:

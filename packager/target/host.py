@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,16 @@ from packager.errors import PackagerError
 from packager.runtime.system import process_architecture
 from packager.target.catalog import CPUS, FEATURES, LEVELS
 from packager.target.description import KIB, Target
-from packager.target.features import having
+from packager.target.features import having, with_features
+
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+# LLVM does not report these of an AArch64 host. runtime_c/cpu.c reads the same bits.
+_HWCAP_BITS = {
+    "dotprod": (_AT_HWCAP, 20),
+    "fp16fml": (_AT_HWCAP, 23),
+    "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+}
 
 
 def host_architecture() -> str:
@@ -28,7 +38,9 @@ def host_target() -> Target:
     from llvmlite import binding  # only now, since other targets are listed without it
 
     if architecture == "aarch64":
-        return CPUS.get(f"aarch64-{binding.get_host_cpu_name()}", LEVELS["aarch64"])
+        core = CPUS.get(f"aarch64-{binding.get_host_cpu_name()}", LEVELS["aarch64"])
+        changes = (f"{'+' if _has_hwcap(*at) else '-'}{name}" for name, at in _HWCAP_BITS.items())
+        return with_features(core, changes)
     # A CPU's name can imply features that a virtual machine hides, so go by the features.
     detected = binding.get_host_cpu_features()
     target = having("x86_64", [name for name in FEATURES["x86_64"] if detected.get(name)])
@@ -37,6 +49,11 @@ def host_target() -> Target:
         l1_bytes=_cache_bytes(level=1) or target.l1_bytes,
         l2_bytes=_cache_bytes(level=2) or target.l2_bytes,
     )
+
+
+def _has_hwcap(word: int, bit: int) -> bool:
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    return bool(getauxval(word) >> bit & 1)
 
 
 def _cache_bytes(level: int) -> int | None:

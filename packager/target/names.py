@@ -15,9 +15,9 @@ from packager.target.aliases import (
     refuse_if_unsupported,
     without_brand,
 )
-from packager.target.catalog import BOARDS, CPUS, LEVELS, PORTABLE, PORTABLE_LEVELS, family
+from packager.target.catalog import BOARDS, CPUS, LEVELS, PORTABLE, family
 from packager.target.description import Target
-from packager.target.features import with_features
+from packager.target.features import portable_variants, with_features
 from packager.target.gpus import GPU_NAMES, Board, gpu_target
 from packager.target.host import host_target
 from packager.target.spelling import did_you_mean, same_hardware
@@ -25,7 +25,7 @@ from packager.target.tvm import cuda_board, llvm_variants
 from packager.target.tvm_syntax import read_tvm_target
 
 LIBCS = ("glibc", "musl")
-PRECISIONS = ("fp32", "fp16")
+PRECISIONS = ("fp32", "fp16", "bf16")
 
 _NAMED = {
     **CPU_TAGS,
@@ -42,7 +42,7 @@ _NAMED = {
 def resolve_variants(
     name: str, libc: str | None = None, *, host: str | None = None, precision: str = "fp32"
 ) -> tuple[Target, ...]:
-    """Return the targets, best first, whose code a bundle for this `--target` string holds.
+    """Return the targets, best first, whose code a bundle for this `--target` string may hold.
 
     The C library is glibc by default, or for `host` this machine's.
     """
@@ -56,9 +56,14 @@ def resolve_variants(
         raise PackagerError(f"unknown C library {libc!r}\n  use --libc glibc or --libc musl")
     if precision not in PRECISIONS:
         raise PackagerError(
-            f"unknown precision {precision!r}\n  use --precision fp32 or --precision fp16"
+            f"unknown precision {precision!r}\n  use --precision fp32, fp16 or bf16"
         )
     if board := _gpu_named(name):
+        if precision == "bf16":
+            raise PackagerError(
+                f"the target {name!r} has no bf16 precision: only CPU targets do\n"
+                "  use --precision fp16"
+            )
         cpu = _cpu_beside_gpu(host or _own_host(name) or board.host, libc)
         _check_own_host(name, cpu, "--target-host")
         return (gpu_target(board, cpu, precision),)
@@ -69,12 +74,7 @@ def resolve_variants(
             f"--target-host names the CPU beside a GPU, and the target {name!r} is a CPU\n"
             "  leave it out, or add --target cuda"
         )
-    if precision != "fp32":
-        raise PackagerError(
-            f"the target {name!r} has no {precision} precision: only CUDA targets do\n"
-            "  leave out --precision, or use --target cuda"
-        )
-    return targets
+    return tuple(replace(target, precision=precision) for target in targets)
 
 
 def _gpu_named(name: str) -> Board | None:
@@ -127,7 +127,7 @@ def _cpu_variants(name: str, libc: str | None) -> tuple[Target, ...]:
             )
         libc = libc or implied
     elif name == PORTABLE:
-        targets = tuple(LEVELS[level] for level in PORTABLE_LEVELS)
+        targets = portable_variants()
     else:
         base, *features = name.split("+")
         targets = (with_features(_named(base), features),)

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from packager.errors import PackagerError
 from packager.target.aliases import CPU_ALIASES, gpu_by_alias
-from packager.target.catalog import CPUS, LEVELS, PORTABLE_LEVELS, family
+from packager.target.catalog import CPUS, LEVELS, family
 from packager.target.description import Target
-from packager.target.features import with_features
+from packager.target.features import portable_variants, with_features
 from packager.target.gpus import ANY_GPU, GPU_BOARDS, GPU_NAMES, Board, architecture_named
 from packager.target.host import host_architecture, host_target
 from packager.target.spelling import did_you_mean, same_hardware
@@ -39,7 +39,7 @@ def llvm_variants(options: Mapping[str, str]) -> tuple[tuple[Target, ...], str |
         )
     libc = next((name for mark, name in _LIBCS.items() if mark in (triple or "")), None)
     if architecture == "x86_64" and "mcpu" not in options and not changes:
-        return tuple(LEVELS[name] for name in PORTABLE_LEVELS), libc
+        return portable_variants(), libc
     return (with_features(_cpu(architecture, cpu), changes),), libc
 
 

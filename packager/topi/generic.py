@@ -11,11 +11,11 @@ from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
-from packager.kernel.lanes import transpose
+from packager.kernel.lanes import interleaved, transpose
 from packager.kernel.vectorize import Emitter, contiguous_variable, unguarded_reductions
 from packager.topi.loops import each_position, each_vector, task_count
 from packager.topi.nest import Nest, nests_of, transposed_variable
-from packager.topi.tensor import Routine
+from packager.topi.tensor import OperatorError, Routine
 from packager.topi.workload import Workload
 
 # A transpose walks many rows at once, more than the hardware's prefetcher follows. So its
@@ -42,7 +42,10 @@ def write_generic(k: Kernel, workload: Workload) -> None:
 def operation_count(workload: Workload) -> int:
     """Floating-point operations at the typical sizes, roughly."""
     workload = workload.at()
-    result = workload.define()
+    try:
+        result = workload.define()
+    except OperatorError:  # as in a branch that those sizes skip
+        return 0
     if isinstance(result, Routine):
         return 0
     nests = [Nest.of(t, view) for t, view in zip(result, workload.output_views, strict=True)]
@@ -66,7 +69,11 @@ def _tasks_of(k: Kernel, nest: Nest) -> _NestTasks:
         return _transposing_tasks(k, nest, vector, across, wanted)
     # Loops that no reduction depends on go inside, so that each reduction is computed once.
     reductions = unguarded_reductions(nest.value)
-    outer = [v for v in nest.variables if not reductions or any(v in r.free for r in reductions)]
+    outer = [
+        v
+        for v in nest.variables
+        if not reductions or sizes.upper(v.payload) == 1 or any(v in r.free for r in reductions)
+    ]
     inner = [v for v in nest.variables if v not in outer and v is not vector]
     spread = [v for v in outer if v is not vector]
     is_split = vector is not None and vector in outer
@@ -153,6 +160,10 @@ def _transposing_tasks(k: Kernel, nest: Nest, written: Expr, read: Expr, wanted:
                     for n in lines
                 ]
                 square = [emitter.vector(value) for value in values]
+                if _fills_words(part, rows.payload, read):
+                    offset = access.substitute(part.offset, {written: row, read: column})
+                    k.store(part.buffer, offset, interleaved(square), columns.payload * len(square))
+                    continue
                 for n, vector in enumerate(transpose(square)[: sizes.upper(columns.payload)]):
                     offset = access.substitute(part.offset, {written: row, read: column + n})
                     with k.unless_zero(columns.payload - n):
@@ -164,6 +175,12 @@ def _transposing_tasks(k: Kernel, nest: Nest, written: Expr, read: Expr, wanted:
         runs = size // (shorter.payload * sizes.minimum(longer.payload, _TRANSPOSED_RUN))
         wanted = sizes.minimum(wanted, sizes.maximum(runs + runs % 2, 4))
     return _distribute(k, nest, others, vectors, True, wanted, write_unit)
+
+
+def _fills_words(nest: Nest, rows: int, read: Expr) -> bool:
+    """Whether a tile is a few narrow channels of neighbouring pixels, which one store can take."""
+    is_dense = access.stride_along(nest.offset, read) == rows
+    return is_dense and rows in (2, 4) and nest.buffer.dtype.size < 4
 
 
 def _vector_variable(nest: Nest) -> Expr | None:

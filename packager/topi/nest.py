@@ -28,7 +28,12 @@ class Nest:
     @staticmethod
     def of(tensor: Tensor, view: View) -> Nest:
         """Adjacent axes collapse into one loop where every access's strides allow it."""
-        order = long_axes(from_strides(view.strides), view.shape)
+        long = long_axes(from_strides(view.strides), view.shape)
+        # A ranged axis of at most one element needs its loop, for the runs in which it has none.
+        order = [
+            *(n for n, extent in enumerate(view.shape) if extent != 1 and n not in long),
+            *long,
+        ]
         apart = Nest._grouped(tensor, view, [[axis] for axis in order])
         groups: list[list[int]] = []
         for n, axis in enumerate(order):
@@ -82,8 +87,10 @@ def nests_of(outputs: Sequence[Tensor], views: Sequence[View]) -> list[Nest]:
 def transposed_variable(nest: Nest, vector: Expr) -> Expr | None:
     """The variable along which the inputs are contiguous, if more so than along `vector`."""
     terms = list(e.walk(nest.value))
-    if len(terms) > _LONGEST_TRANSPOSED or any(term.op in ("reduce", "guard") for term in terms):
+    if len(terms) > _LONGEST_TRANSPOSED or any(term.op == "reduce" for term in terms):
         return None
+    if any(term.op == "guard" and term.args[0].free != {vector} for term in terms):
+        return None  # one on `vector` alone is the same along a row of a tile
     offsets = [term.args[0] for term in terms if term.op == "load"]
 
     def gathers(variable: Expr) -> int:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from packager.ir.dtype import DType
+from packager.ir.graph import TensorType
 from packager.ir.layout import dense_strides, with_innermost
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
@@ -62,8 +61,8 @@ def write_sequentially(k: Kernel, workload: Workload) -> None:
     parts, source = spans(workload), None
     outputs = dict(zip(parts[::-1], workload.output_views[::-1], strict=False))
     for stages in parts:
-        shape = workload.stages[stages[-1]].outputs[0].shape
-        result = outputs.get(stages) or _channels_last(k, shape)
+        type_ = workload.stages[stages[-1]].outputs[0]
+        shape, result = type_.shape, outputs.get(stages) or _channels_last(k, type_)
         tensor = Part.of_stages(workload, stages, source, result).result()
         (batch, channels, *plane), source = shape, result
         n, *pixel = position = [e.axis(extent) for extent in (batch, *plane)]
@@ -73,12 +72,11 @@ def write_sequentially(k: Kernel, workload: Workload) -> None:
                 k.store(result.buffer, result.offset((n, start, *pixel)), values, lane.payload)
 
 
-def _channels_last(k: Kernel, shape: Sequence[int]) -> View:
-    strides = dense_strides(with_innermost(1, len(shape)), shape)
-    return View(k.scratch(shape).buffer, tuple(shape), strides)
+def _channels_last(k: Kernel, type_: TensorType) -> View:
+    return replace(unplaced(type_, 1), buffer=k.scratch(type_.shape, type_.dtype).buffer)
 
 
-def unplaced(shape: tuple[int, ...], innermost: int) -> View:
+def unplaced(type_: TensorType, innermost: int) -> View:
     """A tensor between two parts, before it has memory: enough for sizes and estimates."""
-    strides = dense_strides(with_innermost(innermost, len(shape)), shape)
-    return View(Buffer(DType.FLOAT32, MemorySpace.SCRATCH), shape, strides)
+    strides = dense_strides(with_innermost(innermost, len(type_.shape)), type_.shape)
+    return View(Buffer(type_.dtype, MemorySpace.SCRATCH), type_.shape, strides)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
 from typing import Any, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
@@ -59,7 +59,11 @@ class Trait(Flag):
     IMAGE = auto()  # ONNX fixes its axes as NCHW, so NHWC exporters put Transposes around it
     WEIGHTS = auto()  # constant inputs after the first are weights, to be packed or folded
     HALF_WEIGHTS = auto()  # its second input may be half beside a first of float32
+    SELECTS = auto()  # each output is an element of its first input, whatever that is scaled by
+    QUANTIZED = auto()  # it reads or writes codes, with their scale or zero point
     GEMM = auto()  # templates compute it as a GEMM of its first two inputs
+    PLANNED = auto()  # it has no kernel, and only a run gives its outputs, whatever its inputs
+    CONTROL = auto()  # the nodes after it may run more or less often than those before it
 
 
 # Fixed, or given the node's attributes.
@@ -171,6 +175,21 @@ def has_trait(node: Node, trait: Trait) -> bool:
     return trait in (traits if isinstance(traits, Trait) else traits(node.attrs))
 
 
+def is_copy(node: Node) -> bool:
+    types = [value.type for value in node.operands]
+    return has_trait(node, Trait.NO_OP_IF_SAME_TYPE) and types == [node.output.type]
+
+
 def may_fail(node: Node) -> bool:
     """Whether its operator checks data as it runs, such as indices or divisors."""
     return "check" in OPERATORS[node.op].keywords and not has_trait(node, Trait.INFALLIBLE)
+
+
+def basic_blocks(nodes: Iterable[Node]) -> dict[Node, int]:
+    """Nodes with one number run equally often. Each node of control flow has its own."""
+    numbers, number = {}, 0
+    for node in nodes:
+        is_control = not node.body and has_trait(node, Trait.CONTROL)
+        numbers[node] = number + is_control
+        number += 2 * is_control
+    return numbers

@@ -12,6 +12,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.gpu.task_kernel import TaskKernel
+from packager.kernel.lanes import any_lane
 from packager.kernel.memory import View
 from packager.kernel.vectorize import Emitter
 from packager.topi.loops import each_vector, task_count
@@ -89,6 +90,14 @@ def positions(k: Kernel, extents: Sequence[int]) -> Iterator[Position]:
         position = tuple(map(e.axis, extents))
         with k.loop_over([i for i in position if i.op == "var"]):
             yield position
+
+
+def each_true(k: Kernel, length: int, test: Callable[[Expr], Expr]) -> Iterator[tuple[Expr, Expr]]:
+    """Loop over positions, with `test` at each. Vectors of them that all fail it are skipped."""
+    for start, lane in each_vector(k, length):
+        passes = Emitter.at(k).across(lane).vector(test(start + lane))
+        with k.when(any_lane(passes)), k.loop(lane.payload) as i:
+            yield start + i, read(k, test(start + i))
 
 
 def assign(k: Kernel, view: View, extents: Sequence[int], entry: Callable[..., Write]) -> None:

@@ -17,6 +17,7 @@ from packager.topi.cuda.generic import write_generic_grid
 from packager.topi.generic import operation_count, write_generic
 from packager.topi.parts import write_sequentially
 from packager.topi.template import Needs, Template
+from packager.topi.used_features import kernel_target
 from packager.topi.workload import Workload
 
 TEMPLATES: dict[str, type[Template[Any]]] = {  # for CPUs
@@ -78,6 +79,7 @@ Chooser: TypeAlias = Callable[[Workload, Target], Choice]
 def candidates(workload: Workload, target: Target) -> list[Template[Any]]:
     """The templates that the passes allow for a workload."""
     allowed = workload.anchor.algorithms if workload.anchor else ()
+    target = kernel_target(workload, target)
     return [ALL_TEMPLATES[algorithm](workload.at(), target) for algorithm in allowed]
 
 

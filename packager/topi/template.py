@@ -78,6 +78,11 @@ class Template(ABC, Generic[Schedule]):
     def flops(self) -> int:
         """Of the plain algorithm."""
 
+    @property
+    def rows(self) -> int | None:
+        """That meet the same weights or keys, where a decoder's token has just one."""
+        return None
+
     @abstractmethod
     def space(self) -> Iterator[Schedule]:
         """Every valid schedule, once."""

@@ -53,7 +53,7 @@ class Tensor:
         return self._elements[key]
 
     def __getitem__(self, position: Sequence[Index] | Index) -> Expr:
-        """An element to compute with: 16-bit floats come as float32."""
+        """An element to compute with: half and narrow types come widened."""
         indices = position if isinstance(position, Sequence) else (position,)
         return e.cast(self.stored(indices), self.dtype.arithmetic)
 
@@ -89,6 +89,19 @@ def compute(shape: Sequence[int], dtype: DType, element: Callable[..., Expr]) ->
 def from_view(view: View) -> Tensor:
     type_ = TensorType(view.buffer.dtype, view.shape)
     return Tensor(type_, lambda position: access.load(view.buffer, view.offset(position)))
+
+
+def from_packed_view(view: View, dtype: DType) -> Tensor:
+    """Elements of under a byte, as `pack_bits` leaves them in a buffer of bytes."""
+
+    def element(position: Position) -> Expr:
+        offset, count = view.offset(position), 8 // dtype.bits
+        # In words, since few processors shift each byte of a vector by a count of its own.
+        word = e.cast(access.load(view.buffer, offset // count), DType.UINT32)
+        code = word >> e.cast(offset % count * dtype.bits, DType.UINT32) & (1 << dtype.bits) - 1
+        return e.bitcast(e.cast(code, DType.UINT8), dtype)
+
+    return Tensor(TensorType(dtype, view.shape), element)
 
 
 def table(data: np.ndarray) -> Tensor:

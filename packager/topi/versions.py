@@ -6,6 +6,7 @@ read the same packed weights, and those for more threads also round as the main 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +25,10 @@ _WIDE_GAIN = 1.2
 _WIDE_UP_TO = 4  # times the typical size: beyond, the main schedule has tasks enough
 # Sizes to judge the main schedule at, as multiples of the typical one, going outwards.
 _SMALLER, _LARGER = (1 / 4, 1 / 24), (4, 24)
+_LARGER_WITH_STATE = (*_LARGER, 256)  # the typical run may be a token, and the largest a prompt
+_FEW_ROWS = 3  # that the version for one row serves
 _SIZED_GAIN = 1.2
+_FORGONE = 0.05  # of a model's time at such sizes, by the versions that are not worth their code
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,18 @@ class Version:
     min_threads: int = 1
 
 
-def other_versions(main: Choice, target: Target) -> list[Version]:
-    if main.template is None or target.gpu:
-        return []
-    sized = (_for_sizes(main, target, scales) for scales in (_SMALLER, _LARGER))
+def other_versions(
+    mains: Sequence[tuple[Choice, int]], target: Target, *, has_state: bool
+) -> list[list[Version]]:
+    """For each of a model's kernels, given with its number of calls."""
+    if target.gpu:
+        return [[] for _ in mains]
+    single = (_for_one_row(main, target) if has_state else None for main, _ in mains)
+    larger_scales = _LARGER_WITH_STATE if has_state else _LARGER
+    smaller, larger = (_for_sizes(mains, target, scales) for scales in (_SMALLER, larger_scales))
+    wide = (_for_many_threads(m, m.template) if m.template else None for m, _ in mains)
     # Sizes first: the last version rounds as the main schedule does, and these need not.
-    return list(filter(None, (*sized, _for_many_threads(main, main.template))))
+    return [list(filter(None, each)) for each in zip(single, smaller, larger, wide, strict=True)]
 
 
 def _elements(main: Choice) -> int:
@@ -63,32 +73,78 @@ def _for_many_threads(main: Choice, template: Template[Any]) -> Version | None:
     return Version(replace(main, schedule=best), applies, next(wins))
 
 
-def _for_sizes(main: Choice, target: Target, scales: Sequence[float]) -> Version | None:
-    elements, served = _elements(main), [sizes.typical(_elements(main))]
-    poor: list[tuple[dict[str, Template[Any]], Choice]] = []
-    for point in _points(main, scales):
+def _for_one_row(main: Choice, target: Target) -> Version | None:
+    """Most runs of a model with state are of one token, whatever the typical size."""
+    rows = main.template.ranged.rows if main.template else None
+    if rows is None or sizes.typical(rows) <= _FEW_ROWS or sizes.lower(rows) > _FEW_ROWS:
+        return None
+    point = _scaled(main, rows, 0)
+    best = _Point.of(main, target, point).best if _is_valid(main, point) else None
+    return Version(best, sizes.indicator(rows <= _FEW_ROWS)) if best else None
+
+
+def _for_sizes(
+    mains: Sequence[tuple[Choice, int]], target: Target, scales: Sequence[float]
+) -> list[Version | None]:
+    versions: list[Version | None] = [None] * len(mains)
+    total, savings = 0.0, []
+    for number, (main, calls) in enumerate(mains):
+        if not (points := list(_points(main, scales))):
+            total += calls * main.template.cycles(main.schedule) if main.template else 0
+            continue
+        judged = [_Point.of(main, target, points[-1])]
+        farthest = judged[0].templates
+        total += calls * _cycles(farthest, main)
+        if judged[0].slowdown(main) <= _SIZED_GAIN:
+            continue
+        judged[:0] = (_Point.of(main, target, point) for point in points[:-1])
+        if version := _for_points(main, judged, is_smaller=scales[0] < 1):
+            saved = _cycles(farthest, main) - _cycles(farthest, version.choice)
+            savings.append((calls * saved, number, version))
+    forgone = 0.0
+    for saved, number, version in sorted(savings, key=lambda each: each[:2]):
+        forgone += max(saved, 0)
+        if forgone > _FORGONE * total:
+            versions[number] = version
+    return versions
+
+
+def _for_points(main: Choice, judged: Sequence[_Point], *, is_smaller: bool) -> Version | None:
+    elements = _elements(main)
+    poor = list(itertools.dropwhile(lambda point: point.slowdown(main) <= _SIZED_GAIN, judged))
+    bests = (point.best for point in poor if point.best)
+    choice = min(bests, key=lambda each: max(point.slowdown(each) for point in poor))
+    # It takes over halfway to the first size at which it is faster.
+    wins = (n for n, point in enumerate(judged) if point.slowdown(choice) < point.slowdown(main))
+    if (first := next(wins, None)) is None:
+        return None
+    served = [sizes.typical(elements), *(point.elements for point in judged)]
+    edge = math.isqrt(served[first] * served[first + 1])
+    applies = sizes.indicator(elements <= edge if is_smaller else elements > edge)
+    return Version(choice, applies)
+
+
+@dataclass(frozen=True)
+class _Point:
+    """A workload at one set of sizes."""
+
+    elements: int
+    templates: Mapping[str, Template[Any]]
+    best: Choice | None
+
+    @staticmethod
+    def of(main: Choice, target: Target, given: Mapping[int, int]) -> _Point:
         templates = {
             each.algorithm: each
-            for each in candidates(main.workload.at(point), target)
+            for each in candidates(main.workload.at(given), target)
             if isinstance(each, type(main.template)) or isinstance(main.template, type(each))
         }
         options = (Choice(main.workload, t, each) for t in templates.values() for each in t.space())
         best = min(options, key=lambda option: _cycles(templates, option), default=None)
-        if best and (poor or _cycles(templates, main) > _SIZED_GAIN * _cycles(templates, best)):
-            poor.append((templates, best))
-        if len(poor) <= 1:
-            served.append(sizes.at(elements, point))
-    if not poor:
-        return None
+        return _Point(sizes.at(_elements(main), given), templates, best)
 
-    def worst_slowdown(choice: Choice) -> float:
-        return max(
-            _cycles(templates, choice) / _cycles(templates, best) for templates, best in poor
-        )
-
-    edge = math.isqrt(served[-2] * served[-1])
-    applies = sizes.indicator(elements <= edge if scales[0] < 1 else elements > edge)
-    return Version(min((best for _, best in poor), key=worst_slowdown), applies)
+    def slowdown(self, choice: Choice) -> float:
+        return _cycles(self.templates, choice) / _cycles(self.templates, self.best or choice)
 
 
 def _cycles(templates: Mapping[str, Template[Any]], choice: Choice) -> float:
@@ -97,19 +153,24 @@ def _cycles(templates: Mapping[str, Template[Any]], choice: Choice) -> float:
 
 def _points(main: Choice, scales: Sequence[float]) -> Iterator[dict[int, int]]:
     """Sizes of the dimensions at which the output has about these multiples of its typical size."""
-    elements, dimensions = _elements(main), main.workload.dimensions
+    elements = _elements(main)
     seen = {0, sizes.typical(elements)}
-    for scale in scales if sizes.is_ranged(elements) else ():
-        free = sum(
-            each.typical != (max(each.low, 1) if scale < 1 else each.high) for each in dimensions
-        )
-        point = {
-            each.index: each.nearest(each.typical * scale ** (1 / max(free, 1)))
-            for each in dimensions
-        }
+    for scale in scales if main.template and sizes.is_ranged(elements) else ():
+        point = _scaled(main, elements, scale)
         if sizes.at(elements, point) not in seen and _is_valid(main, point):
             seen.add(sizes.at(elements, point))
             yield point
+
+
+def _scaled(main: Choice, size: int, scale: float) -> dict[int, int]:
+    """Sizes of the dimensions at which `size` is about that multiple of its typical value."""
+    own = sizes.dimensions_in(size)
+    free = sum(each.typical != (max(each.low, 1) if scale < 1 else each.high) for each in own)
+    share = scale ** (1 / max(free, 1))
+    return {
+        each.index: each.nearest(each.typical * (share if each in own else 1))
+        for each in main.workload.dimensions
+    }
 
 
 def _is_valid(main: Choice, point: Mapping[int, int]) -> bool:

@@ -14,7 +14,7 @@ from packager.topi.registry import Kind, Trait, has_trait, infer, kind_of
 
 
 def is_half(value: Value) -> bool:
-    return value.dtype.arithmetic is not value.dtype
+    return value.dtype.is_half
 
 
 def as_float32(value: Value) -> Value:

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from packager.ir import sizes
+from packager.ir.dtype import DType
 from packager.ir.graph import Node, TensorType, Value
 from packager.ir.layout import dense_strides
 from packager.kernel import expr as e
 from packager.kernel.memory import Buffer, MemorySpace, View
-from packager.topi.registry import define
-from packager.topi.tensor import Routine, Tensor, from_view
+from packager.topi.registry import Trait, define, has_trait
+from packager.topi.tensor import Routine, Tensor, from_packed_view, from_view
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,14 @@ class Workload:
     @staticmethod
     def of(node: Node, strides: Mapping[Value, tuple[int, ...]] | None = None) -> Workload:
         """Values that `strides` leaves out are dense."""
+        grids = _grids_of(node)
 
         def argument(value: Value) -> Argument:
             given = strides.get(value) if strides else None
             steps = dense_strides(value.layout, value.shape) if given is None else given
             if value.data is None:
                 return Argument(value.type, steps)
-            scalar = value.data.tobytes() if value.data.size == 1 else None
+            scalar = value.data.tobytes() if value.data.size == 1 and value not in grids else None
             return Argument(value.type, steps, True, scalar)
 
         numbers = {value: number for number, value in enumerate(distinct_inputs(node))}
@@ -105,10 +107,24 @@ class Workload:
         return Workload(inputs, outputs, tuple(map(stage, self.stages)), ranged=self)
 
     @cached_property
+    def bit_packed(self) -> frozenset[int]:
+        """The inputs that hold several elements to a byte. A template does its own packing."""
+        return frozenset(
+            number
+            for number, each in enumerate(self.inputs)
+            if each.is_constant and each.type.dtype.bits < 8 and self.anchor is None
+        )
+
+    @cached_property
     def views(self) -> tuple[View, ...]:
+        """The buffer of a `bit_packed` input is its bytes, though its strides count elements."""
         return tuple(
             View(
-                Buffer(argument.type.dtype, MemorySpace.ARGUMENT, n),
+                Buffer(
+                    DType.UINT8 if n in self.bit_packed else argument.type.dtype,
+                    MemorySpace.ARGUMENT,
+                    n,
+                ),
                 argument.type.shape,
                 argument.strides,
             )
@@ -122,6 +138,12 @@ class Workload:
     @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
         return tuple(map(_input_tensor, self.inputs, self.views))
+
+    @property
+    def types(self) -> list[TensorType]:
+        """Of each tensor, by its number."""
+        results = (type_ for stage in self.stages for type_ in stage.outputs)
+        return [*(argument.type for argument in self.inputs), *results]
 
     @property
     def anchor(self) -> Stage | None:
@@ -154,9 +176,20 @@ def distinct_inputs(node: Node) -> list[Value]:
     return list(dict.fromkeys(node.operands))
 
 
+def _grids_of(node: Node) -> set[Value]:
+    """Its scales and zero points, but for zero. Like layers differ in them, and share a kernel."""
+    return {
+        value
+        for member in node.members
+        for value in member.operands[1:]
+        if has_trait(member, Trait.QUANTIZED) or (member.algorithms and value.dtype.size == 1)
+        if value.data is not None and value.data.size == 1 and value.data.any()
+    }
+
+
 def _input_tensor(argument: Argument, view: View) -> Tensor:
-    if argument.scalar is None:
-        return from_view(view)
     dtype = argument.type.dtype
+    if argument.scalar is None:
+        return from_view(view) if view.buffer.dtype is dtype else from_packed_view(view, dtype)
     number = e.const(np.frombuffer(argument.scalar, dtype.numpy)[0].item(), dtype)
     return Tensor(argument.type, lambda _: number)

@@ -14,6 +14,7 @@ from packager.support.arguments import check_count
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, default_choice
 from packager.topi.shared_algorithms import shared_choices
+from packager.topi.used_features import kernel_target
 from packager.topi.workload import Workload
 from packager.tune.evidence import Evidence, SkipReason, skip_reason
 from packager.tune.keys import workload_key
@@ -71,12 +72,16 @@ class Advice:
         if not self._logs:
             return {}
         keys = {workload: workload_key(workload) for workload in workloads if workload.anchor}
-        records = self._records_by_key(set(keys.values()), {target.name for target in targets})
-        tasks = {
-            (workload, target): (records[key, target.name], ScheduleSpace(workload, target))
+        names = {
+            (workload, target): (key, kernel_target(workload, target).name)
             for workload, key in keys.items()
             for target in targets
-            if (key, target.name) in records
+        }
+        records = self._records_by_key(set(names.values()), {target.name for target in targets})
+        tasks = {
+            task: (records[name], ScheduleSpace(*task))
+            for task, name in names.items()
+            if name in records
         }
         counts = Counter(
             record.threads
@@ -101,16 +106,18 @@ class Advice:
         return self._choose(own, space, default)
 
     def _records_by_key(
-        self, keys: set[str], targets: set[str]
+        self, wanted: set[tuple[str, str]], targets: set[str]
     ) -> Mapping[tuple[str, str], list[Record]]:
+        """`wanted` has each kernel's key, with the name of its own target."""
+        keys, targets = {key for key, _ in wanted}, targets | {name for _, name in wanted}
         by_key = defaultdict(list)
         for record in (record for log in self._logs for record in log.records):
-            if record.target not in targets:
-                self._report.skip(record, SkipReason.TARGET)
-            elif record.workload not in keys:
+            if (record.workload, record.target) in wanted:
+                by_key[record.workload, record.target].append(record)
+            elif record.target in targets and record.workload not in keys:
                 self._report.skip(record, SkipReason.WORKLOAD)
             else:
-                by_key[record.workload, record.target].append(record)
+                self._report.skip(record, SkipReason.TARGET)
         return by_key
 
     def _applicable_records(self, records: Sequence[Record], space: ScheduleSpace) -> list[Record]:

@@ -67,6 +67,8 @@ def _argument(argument: Argument) -> str:
 
 def _stage(stage: Stage) -> str:
     operands = ["_" if number is None else f"%{number}" for number in stage.inputs]
+    if stage.op == "Conv" and operands[3:] == ["_"]:  # only a quantised one has a fill
+        del operands[3]
     attributes = [
         f"{name}={_value(value)}"
         for name, value in stage.attrs

@@ -134,9 +134,9 @@ int packager_open(const packager_program *program, const char *params_path,
 /* The host's copy stays as it is until the run has finished, since the handle is locked. */
 static int queue_sizes(packager_model *model, packager_launches *launches) {
     const packager_sized *sized = &model->sized;
-    size_t bytes = sized->program.ranges->n_dimensions * sizeof *sized->sizes.of;
+    size_t bytes = sized->program.ranges->n_dimensions * sizeof *sized->sizes;
     return packager_launches_resize(launches, sized) ||
-           CALL(&model->device.driver, cuMemcpyHtoDAsync, model->memory.sizes, sized->sizes.of,
+           CALL(&model->device.driver, cuMemcpyHtoDAsync, model->memory.sizes, sized->sizes,
                 bytes, model->device.stream);
 }
 
@@ -194,15 +194,44 @@ static int check_process(const packager_model *model) {
 int packager_run_steps(const packager_program *program, packager_model *model,
                        const packager_tensor *inputs, size_t n_inputs,
                        const packager_tensor *outputs, size_t n_outputs, packager_steps steps,
-                       double *seconds) {
+                       packager_report report) {
     if (check_handle(model ? model->program : NULL, program) || check_process(model)) return 1;
     packager_sizes sizes;
-    program = packager_check_tensors(program, inputs, n_inputs, outputs, n_outputs, &sizes);
+    program = packager_check_tensors(program, NULL, inputs, n_inputs, outputs, n_outputs, &sizes);
     if (!program) return 1;
     lock_model(&model->lock, model->opener);
-    int status = run_locked(model, program, &sizes, inputs, outputs, steps, seconds);
+    int status = run_locked(model, program, &sizes, inputs, outputs, steps, report.seconds);
     unlock_model(&model->lock);
+    if (status == 0) packager_tell_shapes(program, sizes.of, report.shapes);
     return status;
+}
+
+/* A build for a GPU refuses random operators. */
+int packager_seed(const packager_program *program, packager_model *model, uint64_t seed) {
+    (void)seed;
+    return check_handle(model ? model->program : NULL, program);
+}
+
+/* A build for a GPU refuses state, so these four have none to look at. */
+int packager_reset(const packager_program *program, packager_model *model) {
+    return check_handle(model ? model->program : NULL, program);
+}
+
+int packager_freeze_state(const packager_program *program, packager_model *model) {
+    return check_handle(model ? model->program : NULL, program);
+}
+
+int packager_state_length(const packager_program *program, packager_model *model, const char *state,
+                          int64_t *length) {
+    return check_handle(model ? model->program : NULL, program) ||
+           tell_state_length(program, (packager_held){NULL}, state, length);
+}
+
+int packager_output_shape_before_run(const packager_program *program, packager_model *model,
+                                     const packager_tensor *inputs, size_t n_inputs, size_t output,
+                                     int64_t *shape) {
+    return check_handle(model ? model->program : NULL, program) ||
+           packager_output_shape(program, NULL, inputs, n_inputs, output, shape);
 }
 
 int packager_read_arena(const packager_model *model, size_t offset, size_t bytes, void *copy) {

@@ -25,8 +25,9 @@ def layer(net, channels, side):
 
 
 def dequantised(net):
+    """By hand, since the weights behind a DequantizeLinear stay narrow."""
     codes = net.const(net.rng.integers(-99, 99, (512, 1024)), np.int8)
-    weights = net.op("DequantizeLinear", codes, net.const(0.01))
+    weights = net.op("Mul", net.op("Cast", codes, to=onnx.TensorProto.FLOAT), net.const(0.01))
     return net.op("MatMul", net.input("x", net.randn(1, 512)), weights)
 
 

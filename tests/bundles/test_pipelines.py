@@ -175,7 +175,9 @@ def test_no_flag_may_have_changed(moved, would_build):
         "tuning_log": None,
         "tuned_for_threads": 1,
         "dump_ir": moved / "ir",
-        **dict.fromkeys(("strict_log", "static", "embed_params", "wheel", "force"), True),
+        **dict.fromkeys(
+            ("strict_log", "strict_speed", "static", "embed_params", "wheel", "force"), True
+        ),
     }
     assert [key for key, value in changes.items() if not would_build(**{key: value})] == []
     assert not would_build(dim={"n": np.array([2])}, const={}, tuning_log=[moved / "a.log"] * 2)

@@ -50,7 +50,8 @@ def test_the_help_groups_flags_by_topic():
     ("line", "offered"),
     [
         ("b", ["plain,build", "plain,bench"]),
-        ("compile m.onnx --st", ["plain,--static", "plain,--strict-log", "plain,--stamp"]),
+        ("compile m.onnx --sta", ["plain,--static", "plain,--state", "plain,--stamp"]),
+        ("compile m.onnx --str", ["plain,--strict-log", "plain,--strict-speed"]),
         ("build mo", ["file,mo"]),
         ("run out --inputs i", ["file,i"]),
         ("build --dim nonsense --libc m", ["plain,musl"]),

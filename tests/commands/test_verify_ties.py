@@ -55,7 +55,8 @@ def test_near_ties_pass_and_other_weights_fail(name, tmp_path):
     (exact,), (near,) = (reference(*model(head, error)).values() for error in (0, 2e-4))
     assert (exact != near).any()
     outcome = verify(head, 2e-4, tmp_path)
-    assert (outcome.status, "near-ties" in outcome.err) == (0, True)
+    assert outcome.status == 0
+    assert "distance" in outcome.out if name == "quantised" else "near-ties" in outcome.err
     # A saturated score stays within the tolerance of 1 until the weights are wholly different.
     assert verify(head, 2 if "ties" in name else 0.05, tmp_path).status == 1
     assert verify(head, 2e-4, tmp_path, "--tolerance=1e-8").status == 1

@@ -108,7 +108,7 @@ def test_a_transformer(driver, tmp_path, caplog, precision, architecture, level)
     assert len(warnings) == bool(level)
     if level:
         assert algorithms_with(nodes, "MatMul") == {"dense_cuda", "generic"}
-        assert "slow kernels" in warnings[0]
+        assert "slow generic kernels" in warnings[0]
         assert 'give "length" a list of sizes' in warnings[0]
 
 
@@ -122,7 +122,7 @@ def test_a_cnn(driver, tmp_path, caplog, precision, architecture, level):
     nodes = check_sizes(net, cnn(net), tmp_path, dim, runs, TOLERANCES[precision], **options)
     if level:
         assert algorithms_with(nodes, "Conv") == {"implicit_gemm", "depthwise_cuda"}
-    assert "slow kernels" not in caplog.text
+    assert "slow generic kernels" not in caplog.text
 
 
 @pytest.mark.slow

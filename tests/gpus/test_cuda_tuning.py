@@ -152,7 +152,7 @@ def test_no_pycuda(monkeypatch, tmp_path):
     ("options", "message"),
     [
         ({"target": "cuda", "runner": "env"}, "--runner and --ssh cannot tune for a GPU"),
-        ({"precision": "fp16"}, "has no fp16 precision"),
+        ({"target": "cuda", "precision": "bf16"}, "has no bf16 precision"),
     ],
 )
 def test_what_cannot_be_combined(tmp_path, options, message):

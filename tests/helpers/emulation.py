@@ -47,7 +47,8 @@ def plainest_runner(target):
     """For an ARM target: the oldest core that it is for, which traps any later instruction."""
     resolved = resolve_target(target)
     if resolved.architecture == "aarch64":
-        return runner("aarch64", "cortex-a53")
+        cores = {(): "cortex-a53", ("dotprod",): "cortex-a76"}
+        return runner("aarch64", cores.get(resolved.features[1:], "max"))
     return runner("armv7", "cortex-a7" if resolved.has_fma else "cortex-a9")
 
 

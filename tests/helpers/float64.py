@@ -1,4 +1,4 @@
-"""Convolution and pooling in plain float64 numpy, to judge the kernels by."""
+"""The operators that have templates in plain float64 numpy, to judge the kernels by."""
 
 import itertools
 
@@ -47,3 +47,44 @@ def pool(kind, x, *, kernel_shape, strides, dilations, pads, ceil_mode, count_in
     if kind == "MaxPool":
         return windows(x, -np.inf, -np.inf).max(axis=0)
     return windows(x, 0, 0).sum(axis=0) / windows(np.ones_like(x), count_include_pad, 0).sum(axis=0)
+
+
+def sample(x, coordinates, padding="zeros"):
+    """Interpolates x linearly at `coordinates`, [batch, *points, axis], given in pixels."""
+    last = np.subtract(x.shape[2:], 1)
+    at = np.clip(coordinates, 0, last) if padding == "border" else coordinates
+    images, total = np.arange(len(x)).reshape(-1, *[1] * (at.ndim - 2)), 0
+    for corner in itertools.product((0, 1), repeat=len(last)):
+        pixel = np.floor(at).astype(int) + corner
+        weight = (1 - np.abs(at - pixel)).prod(-1) * ((pixel >= 0) & (pixel <= last)).all(-1)
+        position = np.moveaxis(np.clip(pixel, 0, last), -1, 0)
+        total = total + np.moveaxis(x, 1, -1)[images, *position] * weight[..., None]
+    return np.moveaxis(total, -1, 1)
+
+
+def recurrent(kind, x, w, r, b, linear_before_reset=0):
+    """One direction of an RNN, a GRU or an LSTM, from zero states."""
+
+    def sigmoid(a):
+        return 0.5 + 0.5 * np.tanh(a / 2)
+
+    size = r.shape[1]
+    (input_bias, state_bias), gates = np.split(b, 2), len(r) // size
+    hidden = cell = np.zeros((x.shape[1], size))
+    steps = []
+    for row in x:
+        given = np.stack(np.split(row @ w.T + input_bias, gates, 1))
+        recalled = np.stack(np.split(hidden @ r.T + state_bias, gates, 1))
+        sums = given + recalled
+        if kind == "LSTM":
+            cell = sigmoid(sums[2]) * cell + sigmoid(sums[0]) * np.tanh(sums[3])
+            hidden = sigmoid(sums[1]) * np.tanh(cell)
+        elif kind == "GRU":
+            kept, reset = sigmoid(sums[:2])
+            of_reset = (reset * hidden) @ r[-size:].T + state_bias[-size:]
+            new = np.tanh(given[2] + (reset * recalled[2] if linear_before_reset else of_reset))
+            hidden = (1 - kept) * new + kept * hidden
+        else:
+            hidden = np.tanh(sums[0])
+        steps.append(hidden)
+    return np.stack(steps)

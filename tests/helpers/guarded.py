@@ -14,7 +14,7 @@ from packager.emit.link import link_module
 from packager.import_.inputs import Bindings
 from packager.ir import sizes
 from packager.kernel.llvm.compiler import Compiler
-from packager.pipeline import LoweringOptions, lower
+from packager.pipeline import LoweringOptions, device_of, lower
 from packager.plan.code import cpu_code
 from packager.plan.plan import Region
 from packager.plan.program import packed_arguments
@@ -31,10 +31,12 @@ __attribute__((visibility("default"))) packager_kernel *const guarded_kernels[] 
 
 
 class Guarded:
-    def __init__(self, model, target, level=3, choose=None, dim=None):
+    def __init__(self, model, target, level=3, choose=None, dim=None, precision="fp32"):
         """`choose(call, target)` gives a call its schedule."""
-        self.target = resolve_target(target)
-        self.lowered = lower(model, LoweringOptions(Bindings(dim=dim or {}), level))
+        self.target = resolve_target(target, precision=precision)
+        self.lowered = lower(
+            model, LoweringOptions(Bindings(dim=dim or {}), level, device=device_of(self.target))
+        )
         choose = choose or (lambda call, target: default_choice(call.workload, target))
         workloads = {call.workload: call for call in self.lowered.calls}
         self.choices = {workload: choose(call, self.target) for workload, call in workloads.items()}

@@ -40,15 +40,18 @@ def sparse(*dims):
 
 
 def loops(depth, trips, condition=""):
-    """Within one another. With `condition`, only the run of each body says that it goes on."""
+    """Within one another. With `condition`, only the run of each body says that it goes on.
+
+    They read only constants, so they are unrolled.
+    """
     nodes = f"v{depth}_out = Neg(v{depth})"
     for n in reversed(range(depth)):
         goes_on = condition or f"Identity(c{n})"
         nodes = f"""v{n}_out = Loop(trips, go, v{n}) <
             body = b{n} (int64 i{n}, bool c{n}, float v{n + 1}) => (bool d{n}, float v{n + 1}_out)
             {{ d{n} = {goes_on}  {nodes} }}>"""
-    constants = f"int64 trips = {{{trips}}}, bool go = {{1}}, bool stop = {{0}}"
-    return graph(f"v0 = Neg(x)  {nodes}  y = Neg(v0_out)", constants=constants)
+    constants = f"int64 trips = {{{trips}}}, bool go = {{1}}, bool stop = {{0}}, float one = {{1}}"
+    return graph(f"v0 = Neg(one)  {nodes}  y = Add(x, v0_out)", constants=constants)
 
 
 def functions(depth, calls, last="Neg"):
@@ -209,7 +212,7 @@ PAST_A_LIMIT = {
     "Loop with a condition": (loops(1, 2**62, "Not(stop)"), limits.TRIPS),
     "nested Loops": (loops(4, 1000), limits.NODES),
     "nested Loops with conditions": (loops(4, 1000, "Not(stop)"), limits.OPEN_TRIPS),
-    "Scan": (graph(f"y = Scan{SCAN}(x)", f"float[{2**30}]"), limits.TRIPS),
+    "Scan": (summed(f"c = ConstantOfShape(s)  t = Scan{SCAN}(c)", ints("s", 2**28)), limits.TRIPS),
     "batched Scan": (graph(f"y = Scan{SCAN}(, x)", f"float[{2**30}, 1]", opset=8), limits.LIST),
     "SplitToSequence": (
         graph("s = SplitToSequence(x)  y = ConcatFromSequence<axis = 0>(s)", f"float[{2**32}]"),

@@ -5,6 +5,7 @@ import random
 from contextlib import suppress
 from dataclasses import dataclass
 
+import classical_cases
 import numpy as np
 import onnx
 from edge_cases import CASES
@@ -73,10 +74,27 @@ def _structured_models():
     }
 
 
-def mutant(number):
+@functools.cache
+def classical_seeds():
+    """Each node of those cases that takes and gives numbers, as a model."""
+    by_operator = {}
+    for name in classical_cases.CASES:
+        whole, feeds = classical_cases.made(name)
+        for node in whole.graph.node:
+            has_strings = any("strings" in each.name for each in node.attribute)
+            if set(node.input) <= set(feeds) and not has_strings and node.ByteSize() < 10_000:
+                net = Net()
+                net.nodes, net.feeds = [node], {name: feeds[name] for name in node.input}
+                model = classical_cases.finished(net, node.output, classical_cases.CASES[name][1])
+                seed = Seed(node.op_type, model.SerializeToString(), net.feeds)
+                by_operator.setdefault(node.op_type, []).append(seed)
+    return list(by_operator.values())
+
+
+def mutant(number, pool=seeds):
     """The bytes of a model, and the inputs that it probably takes."""
     rng = random.Random(number)
-    seed = rng.choice(rng.choice(seeds()))
+    seed = rng.choice(rng.choice(pool()))
     if rng.random() < 0.15:
         return _with_damaged_bytes(seed.model, rng), seed.feeds
     model, feeds = onnx.ModelProto.FromString(seed.model), dict(seed.feeds)
@@ -144,7 +162,9 @@ def _attribute(model, feeds, node, rng):
     """One that the node has, or one that its operator could have."""
     if node.attribute and rng.random() < 0.5:
         _change_value(rng.choice(node.attribute), rng)
-    elif onnx.defs.has(node.op_type) and (known := onnx.defs.get_schema(node.op_type).attributes):
+    elif onnx.defs.has(node.op_type, node.domain) and (
+        known := onnx.defs.get_schema(node.op_type, node.domain).attributes
+    ):
         name = rng.choice(sorted(known))
         own = next((each for each in node.attribute if each.name == name), None)
         _change_value(own or node.attribute.add(name=name, type=known[name].type.value), rng)

@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+from narrow_cases import n_bit_matmul, whole_bytes
 from support import Net
 
 CHANNELS = (3, 5, 8, 16, 17, 24, 33, 48, 70)
@@ -23,11 +24,11 @@ def opened(model, shapes):
 class Layer:
     """One random layer for the template whose algorithm names a method."""
 
-    def __init__(self, algorithm, seed):
+    def __init__(self, algorithm, seed, net=Net, opset=19):
         self.random = random.Random(f"{algorithm} {seed}")
-        self.pick, self.net, self.shapes = self.random.choice, Net(seed), {}
+        self.pick, self.net, self.shapes = self.random.choice, net(seed), {}
         y = getattr(self, algorithm)()
-        self.model = opened(self.net.model(y, opset=19), self.shapes)
+        self.model = opened(self.net.model(y, opset=opset), self.shapes)
         names = dict.fromkeys(
             n for shape in self.shapes.values() for n in shape if isinstance(n, str)
         )
@@ -142,6 +143,15 @@ class Layer:
         )
         return self.net.op("Add", y, self.input("batch", "rows", columns))
 
+    def dense_block_scaled(self):
+        depth, columns = 16 * self.pick((1, 2, 3, 36)), self.pick(CHANNELS)
+        x = whole_bytes(self.net, self.input("batch", "rows", depth))
+        y, _ = n_bit_matmul(self.net, x, depth, columns, self.pick, accuracy_level=4)
+        return self.net.op("Tanh", y)
+
+    def attention_rows(self):
+        return self.attention()
+
     def attention(self):
         op, keys = self.net.op, self.pick(("queries", "keys"))
         depth, channels = self.random.sample(CHANNELS, 2)
@@ -151,6 +161,20 @@ class Layer:
         weights = op("Softmax", op("Add", op("Mul", scores, self.net.const(depth**-0.5)), mask))
         y = op("MatMul", weights, self.input("batch", 2, keys, channels))
         return op("Transpose", y, perm=[0, 2, 1, 3])
+
+    def sampling(self):
+        x, grid = self.image(self.pick(CHANNELS[1:])), self.input("batch", 3, "points", 2)
+        padding = self.pick(("zeros", "border", "reflection"))
+        mode = self.pick(("bilinear", "bilinear", "bicubic"))
+        points = self.net.op("Concat", *[grid] * 9, axis=1)  # so that they are not sparse
+        return self.finished(self.net.op("GridSample", x, points, mode=mode, padding_mode=padding))
+
+    def recurrent(self):
+        (kind, gates), size = self.pick((("GRU", 3), ("LSTM", 4))), self.pick(CHANNELS)
+        direction, ways = self.pick((("forward", 1), ("bidirectional", 2)))
+        x = self.input("steps", "sequences", 5)
+        w, r = (self.net.weight(ways, gates * size, depth) for depth in (5, size))
+        return self.net.op(kind, x, w, r, hidden_size=size, direction=direction)
 
 
 def sizes_to_try(dimensions, rng, count):

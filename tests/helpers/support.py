@@ -88,6 +88,8 @@ class Net:
         )
         imports = [helper.make_opsetid("", opset)]
         version = max(4, helper.find_min_ir_version_for(imports))
+        domains = sorted({node.domain for node in self.nodes} - {""})
+        imports += [helper.make_opsetid(domain, 1) for domain in domains]
         return helper.make_model(graph, opset_imports=imports, ir_version=version)
 
 

@@ -11,6 +11,7 @@ from unittest import mock
 
 import float64
 import numpy as np
+from narrow_cases import n_bit_matmul, whole_bytes
 from support import Net, assert_close, run
 
 from packager.topi.selection import Choice, candidates
@@ -64,6 +65,7 @@ class Cases:
         self.pick, self.net = self.random.choice, Net(self.random.getrandbits(32))
         self.notes = []
         self.planar = set()  # the convolutions that can write NCHW with no copy after them
+        self.projected = set()  # the layers whose input first goes through a matmul of their name
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -277,14 +279,50 @@ class Cases:
         y = 0.5 * a.value @ b.value.T + c.value
         return self.op(y, "Gemm", a, b, c, name=name, alpha=0.5, transB=1), 1
 
-    def attention(self, name):
-        heads = self.pick(((), (3,), (2, 2)))
+    def dense_block_scaled(self, name):
+        outer = self.pick(((1,), (1,), (2,), (7,), (17,), (50,), (2, 3, 5)))
+        depth, columns = 16 * self.pick((1, 2, 3, 8, 36)), self.pick((*CHANNELS, 300))
+        a = self.source((*outer, depth), len(outer))
+        x = whole_bytes(self.net, a.name)
+        y, w = n_bit_matmul(self.net, x, depth, columns, self.pick, accuracy_level=4, name=name)
+        self.notes.append(f"MatMulNBits{[*outer, depth, columns]}")
+        return Known(y, np.clip(np.round(a.value * 256), -127, 127) @ w), len(outer)
+
+    def repeated(self, x, group):
+        """Each head so many times, as grouped-query attention is exported."""
+        *batch, heads, rows, columns = x.value.shape
+        y = self.op(x.value[..., None, :, :], "Unsqueeze", x, self.net.ints(-3))
+        shape = (*batch, heads, group, rows, columns)
+        y = self.op(np.broadcast_to(y.value, shape), "Expand", y, self.net.ints(*shape))
+        shape = (*batch, heads * group, rows, columns)
+        return self.op(y.value.reshape(shape), "Reshape", y, self.net.ints(*shape))
+
+    def attention_rows(self, name):
+        return self.attention(name, self.pick((1, 1, 1, 2, 7)))
+
+    def attention(self, name, few_queries=None):
+        heads = self.pick(((), (3,), (2, 2), (2, 6)))
         shared = tuple(self.pick((n, n, 1)) for n in heads)[self.pick((0, 0, 1)) :]
-        queries, keys = self.pick((8, 9, 17, 24, 33, 70)), self.pick((*EXTENTS, 70))
-        depth, channels = self.pick(CHANNELS[:19]), self.pick(CHANNELS[:19])
+        queries = few_queries or self.pick((8, 9, 17, 24, 33, 70))
+        keys = self.pick((*EXTENTS[bool(few_queries) :], 70))
+        depth, channels = self.pick(CHANNELS[bool(few_queries) : 19]), self.pick(CHANNELS[:19])
         q = self.source((*heads, queries, depth), len(heads) + 1)
-        k = self.source((*shared, depth, keys), len(shared) + self.pick((0, 0, 1)))
-        v = self.source((*shared, keys, channels), len(shared) + 1)
+        if heads == (2, 6):
+            group = self.pick((2, 3, 6))
+            k, v = (
+                self.repeated(self.source((2, 6 // group, keys, n), 3), group)
+                for n in (depth, channels)
+            )
+            k = self.transposed(k, [0, 1, 3, 2])
+        else:
+            rank = len(shared)
+            if few_queries:
+                k = self.transposed(
+                    self.input(*shared, keys, depth), [*range(rank), rank + 1, rank]
+                )
+            else:
+                k = self.source((*shared, depth, keys), rank + self.pick((0, 0, 1)))
+            v = self.source((*shared, keys, channels), rank + 1)
         q = self.op(q.value * 0.25, "Mul", q, self.net.const(0.25))
         scores = self.op(q.value @ k.value, "MatMul", q, k)
         if self.chance(0.7):
@@ -296,6 +334,36 @@ class Cases:
         if len(heads) == 2:
             y = self.transposed(y, [2, 0, 1, 3])
         return y, len(heads) + 1
+
+    def sampling(self, name):
+        rank, batch = self.pick((1, 2, 2, 2, 3)), self.pick((1, 1, 2))
+        extents = self.random.choices(EXTENTS[1:6], k=rank)
+        points = (*self.random.choices(EXTENTS[1:5], k=rank - 1), self.pick(EXTENTS[1:]))
+        x = self.source((batch, self.pick(CHANNELS[3:]), *extents), 1)
+        grid = self.source((batch, *points, rank), self.pick((1, rank + 1)))
+        padding, corners = self.pick(("zeros", "border")), self.pick((0, 1))
+        share = (grid.value[..., ::-1] + 1) / 2
+        at = share * np.subtract(extents, 1) if corners else share * extents - 0.5
+        attrs = {"padding_mode": padding, "align_corners": corners, "name": name}
+        return self.op(float64.sample(x.value, at, padding), "GridSample", x, grid, **attrs), 1
+
+    def recurrent(self, name):
+        kind, gates = self.pick((("RNN", 1), ("GRU", 3), ("LSTM", 4)))
+        direction, ways = self.pick(
+            (("forward", [1]), ("forward", [1]), ("reverse", [-1]), ("bidirectional", [1, -1]))
+        )
+        size, depth = self.pick((*CHANNELS, 300)), self.pick(CHANNELS[:9])
+        x = self.input(self.pick(EXTENTS[:5]), self.pick((*EXTENTS, 70)), depth)
+        w, r = (self.constant(len(ways), gates * size, n, scale=n**-0.5) for n in (depth, size))
+        b = self.constant(len(ways), 2 * gates * size, scale=0.3)
+        attrs = {"linear_before_reset": self.pick((0, 1))} if kind == "GRU" else {}
+        passes = [
+            float64.recurrent(kind, x.value[::way], *weights, **attrs)[::way]
+            for way, *weights in zip(ways, w.value, r.value, b.value, strict=True)
+        ]
+        self.projected.add(name)
+        attrs |= {"hidden_size": size, "direction": direction, "name": name}
+        return self.op(np.stack(passes, 1), kind, x, w, r, b, **attrs), 3
 
     def epilogue(self, y, axis, kinds=6):
         """What networks put after such an operator, whose channel axis is `axis`."""
@@ -344,8 +412,8 @@ class Cases:
         return y, "\n".join(self.notes)
 
 
-def check_random_cases(seed, algorithm, target, threads=None):
-    cases = Cases(f"{algorithm} {target} {seed}")
+def check_random_cases(seed, algorithm, target, threads=None, kind=Cases):
+    cases = kind(f"{algorithm} {target} {seed}")
     endings = {f"{ending} {n}": ending for n, ending in enumerate(ENDINGS)}
     added = {name: cases.add(algorithm, name, ending) for name, ending in endings.items()}
     model = cases.net.model(*(y.name for y, _ in added.values()), opset=19)
@@ -355,9 +423,11 @@ def check_random_cases(seed, algorithm, target, threads=None):
 
     copied = {node["name"] for node in result.graph["nodes"] if node["ops"] == ["LayoutTransform"]}
     for name, (y, description) in added.items():
-        calls = [node for node in result.graph["nodes"] if node["name"] == name]
+        named = (node for node in result.graph["nodes"] if node["name"] == name)
+        calls = [node for node in named if node["ops"] != ["QuantizeBlocks"]]
         try:
-            assert [call["algorithm"] for call in calls] == [algorithm]
+            own = calls[name in cases.projected :]
+            assert [call["algorithm"] for call in own] == [algorithm]
             assert_close(result.outputs[y.name], y.value)
             if endings[name] == "output" and name in cases.planar:
                 assert y.name not in copied

@@ -101,9 +101,15 @@ def test_only_the_chosen_branch_must_be_supported():
     assert "Mystery: 'r'" in refusal(model, const={"use_cache": 0})
 
 
-def test_branches_that_differ_in_shape_name_const():
-    message = refusal(parse(BRANCHES % "Transpose"))
+def test_branches_that_differ_in_shape_name_const_on_a_gpu():
+    message = refusal(parse(BRANCHES % "Transpose"), target="cuda")
     assert "differ in the shape or type of 'y'" in message
+    assert "--const use_cache=" in message
+
+
+def test_branches_that_differ_in_rank_name_const():
+    message = refusal(parse(BRANCHES % "ReduceSum<keepdims = 0>"))
+    assert "differ in the rank or type of 'y'" in message
     assert "--const use_cache=" in message
 
 
@@ -122,7 +128,7 @@ def test_branches_of_one_shape_are_chosen_at_run_time(tmp_path):
             assert_close(bundle.run(feeds)["y"], reference(model, feeds)["y"])
 
 
-def test_a_branch_that_guards_an_index_is_not_run_regardless():
+def test_a_branch_that_guards_an_index_is_not_run_regardless_on_a_gpu():
     model = parse("""
     g (float[4] x, int64[4] i, bool valid) => (float[4] y) {
         y = If(valid) <
@@ -130,7 +136,9 @@ def test_a_branch_that_guards_an_index_is_not_run_regardless():
             else_branch = b () => (float[4] r) { r = Neg(x) }
         >
     }""")
-    assert "Gather node 'r' could fail when its branch is not taken" in refusal(model)
+    assert "Gather node 'r' could fail when its branch is not taken" in refusal(
+        model, target="cuda"
+    )
 
 
 @pytest.mark.parametrize(("trips", "level"), [(0, 3), (1, 3), (4, 0), (4, 3)])
@@ -193,11 +201,11 @@ def test_a_bounded_loop_stops_on_the_data(inputs, device, tmp_path):
             assert_close(model.run(feeds)["y"], reference(whole, feeds)["y"])
 
 
-def test_loops_that_cannot_stop_on_the_data():
+def test_loops_that_cannot_stop_on_the_data_on_a_gpu():
     unbounded = BREAKING % (2**63 - 1, "most, ", "bound", "bound")
-    assert "as it has no trip count of up to 4,096" in refusal(parse(unbounded))
+    assert "as it has no trip count of up to 4,096" in refusal(parse(unbounded), target="cuda")
     indexing = (BREAKING % (5, "most, ", "bound", "bound")).replace("Div(", "Gather(")
-    assert "could fail when the loop has stopped" in refusal(parse(indexing))
+    assert "could fail when the loop has stopped" in refusal(parse(indexing), target="cuda")
 
 
 @pytest.mark.parametrize("table", ["steps", "x"])
@@ -213,17 +221,21 @@ def test_a_constant_index_in_a_trip_that_may_not_be_reached(table):
         >
     }"""
     check(parse(text % (4, table)), {"x": np.float32([-1, -2, 3, 4]), "s": np.array(0, np.float32)})
-    message = refusal(parse(text % (9, table)))
+    message = refusal(parse(text % (9, table)), target="cuda")
     assert "could fail when the loop has stopped" in message
     assert "correct the model" not in message
 
 
 def test_loops_that_cannot_be_unrolled():
     text = LOOP.replace("(float[3] x) =>", "(float[3] x, bool more) =>", 1)
-    message = refusal(parse(text.replace("Identity(on)", "Identity(more)") % 3))
-    assert "Loop node 'last': its condition must be known at build time" in message
+    message = refusal(parse(text.replace("Identity(on)", "Identity(more)") % 3), target="cuda")
+    assert (
+        "Loop node 'last': it is unrolled on CUDA, and then its condition must be known" in message
+    )
     assert "--const more=" in message
-    assert "repeats 5,000 times" in refusal(parse(LOOP.replace("trips, go,", "trips, ,") % 5000))
+    assert "repeats 5,000 times" in refusal(
+        parse(LOOP.replace("trips, go,", "trips, ,") % 5000), target="cuda"
+    )
 
 
 @BOTH_ENDS

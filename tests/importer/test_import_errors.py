@@ -13,7 +13,7 @@ DETECTOR = """
 g (float[1, 6, 4] raw, float[1, 1, 6] logits) => (int64[?, 3] kept, int64[?, ?] found) {
     boxes = Abs(raw)
     scores = Sigmoid(logits)
-    [suppress] kept = NonMaxSuppression(boxes, scores)
+    [suppress] kept = Suppression(boxes, scores)
     [where] found = NonZero(scores)
 }
 """
@@ -26,7 +26,7 @@ def test_everything_that_is_refused_comes_at_once():
         [first] a = Mystery(x)
         b = Relu(a)
         [second] c = Mystery(b)
-        [noise] d = RandomUniformLike(c)
+        [noise] d = Noise(c)
         [unused] e = Unneeded(d)
         y = If(flag) <
             then_branch = t () => (float[?] r) { [inside] r = vendor.Fused(d) },
@@ -42,7 +42,7 @@ def test_everything_that_is_refused_comes_at_once():
     message = refusal(model)
     for part in (
         "Mystery: 'first', 'second'",
-        "RandomUniformLike: 'noise'",
+        "Noise: 'noise'",
         "vendor.Fused: 'inside'",
         "Enigma: 'r/deep'",
         "Gelu (not in opset 18): 'early'",
@@ -53,9 +53,10 @@ def test_everything_that_is_refused_comes_at_once():
 
 
 @pytest.mark.parametrize("node", ["NonZero(x)", "Unique(x)", "Compress(x, keep)"])
-def test_outputs_whose_size_depends_on_the_data(node):
-    message = refusal(parse(f"g (float[3] x, bool[3] keep) => (float y) {{ [it] y = {node} }}"))
-    assert f"{node.partition('(')[0]}: 'it' (the size of its output depends on the data)" in message
+def test_outputs_whose_size_depends_on_the_data_on_a_gpu(node):
+    model = parse(f"g (float[3] x, bool[3] keep) => (float y) {{ [it] y = {node} }}")
+    message = refusal(model, target="cuda")
+    assert f"{node.partition('(')[0]} node 'it': the size of its output depends on" in message
     assert "--output-names" in message
 
 
@@ -96,7 +97,7 @@ def test_output_names_cuts_a_model_before_what_is_refused():
         ("y = Relu<alpha = 1.0>(x)", "no attribute 'alpha'"),
         ("y = MatMul(x, x)", "cannot be multiplied"),
         ("y = Conv(x, x)", "Conv node 'y'"),
-        ("y = Cast<to = 17>(x)", "is not supported"),
+        ("y = Cast<to = 14>(x)", "is not supported"),
         ('y = Constant<value_string = "a">()', "strings are not supported"),
         ("s = Constant<value_ints = [-2, -3]>()  y = Reshape(x, s)", "Reshape node 'y'"),
         ("s = Constant<value_ints = [-2]>()  y = ConstantOfShape(s)", "the shape [-2]"),
@@ -128,9 +129,9 @@ def test_unsupported_element_types_matter_only_where_they_are_used():
     )
     model = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }")
     feeds = feeds_for(model)
-    model.graph.initializer.append(helper.make_tensor("label", TensorProto.STRING, [1], [b"cat"]))
+    model.graph.initializer.append(helper.make_tensor("z", TensorProto.COMPLEX64, [1], [1j]))
     check(model, feeds)
-    assert "tensor 'label' has the element type string" in refusal(model, output_names=["label"])
+    assert "tensor 'z' has the element type complex64" in refusal(model, output_names=["z"])
 
 
 def test_survey(tmp_path):
@@ -158,7 +159,7 @@ def test_survey(tmp_path):
     counts = {"Shape": 1, "ConstantOfShape": 1, "NonZero": 2, "If": 1, "vendor.Fused": 1}
     assert survey.operators == counts
     operators, strings = survey.refusals
-    assert "NonZero: 'dynamic' (" in operators
+    assert "NonZero" not in operators
     assert "vendor.Fused: 'r'" in operators
     assert "input 's'" in strings
 
@@ -167,11 +168,11 @@ def test_a_survey_sees_past_open_dimensions_without_blaming_them(tmp_path):
     model = parse("""
     g (float[n, c] x, int64[2] s) => (float[?, ?] y, float[?, ?] z) <float[2, 1] w = {1, 2}> {
         y = MatMul(x, w)
-        z = Reshape(x, s)
+        z = ConstantOfShape(s)
     }""")
     onnx.save(model, tmp_path / "model.onnx")
     (message,) = survey_model(tmp_path / "model.onnx").refusals
-    assert "--const s=" in message
+    assert "--max-size z=" in message
 
 
 def test_several_causes_each_have_their_own_line():

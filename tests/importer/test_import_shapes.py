@@ -238,10 +238,10 @@ def test_open_dimensions_come_with_the_flags_that_fix_them_all():
     ]
 
 
-def test_a_shape_that_is_an_input_names_const():
+def test_a_shape_that_is_an_input_names_const_on_a_gpu():
     model = parse("g (float[6] x, int64[2] s) => (float[?, ?] y) { t = Abs(s)  y = Reshape(x, t) }")
-    message = refusal(model)
-    assert "Reshape node 'y': its shape must be known at build time" in message
+    message = refusal(model, target="cuda")
+    assert "Reshape node 'y': on CUDA, its shape must be known at build time" in message
     assert "--const s=" in message
     x = np.arange(6, dtype=np.float32)
     assert_close(run(model, {"x": x}, const={"s": [-3, 2]}).outputs["y"], x.reshape(3, 2))

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from capped import OutOfTime, allow_seconds, capped, forked
-from mutants import mutant, readable_weights
+from mutants import classical_seeds, mutant, readable_weights, seeds
 from support import Net, assert_close, check, reference
 
 import packager
@@ -46,8 +46,8 @@ def results(path, feeds, number):
         return model.run(feeds)
 
 
-def verdict(number, folder):
-    content, feeds = mutant(number)
+def verdict(number, folder, pool):
+    content, feeds = mutant(number, pool)
     (folder / "model.onnx").write_bytes(content)
     try:
         actual = results(folder / "model.onnx", feeds, number)
@@ -87,14 +87,14 @@ def leaves_values_open(model, feeds):
     )
 
 
-def campaign(numbers):
+def campaign(numbers, pool=seeds):
     verdicts, failures = Counter(), {}
     warnings.simplefilter("error", RuntimeWarning)
     with tempfile.TemporaryDirectory() as folder:
         for number in numbers:
             allow_seconds(SECONDS)
             try:
-                verdicts[verdict(number, Path(folder))] += 1
+                verdicts[verdict(number, Path(folder), pool)] += 1
             except (Exception, OutOfTime):  # noqa: BLE001 - this is what is being looked for
                 failures[number] = traceback.format_exc(limit=-4)
     return verdicts, failures
@@ -124,3 +124,11 @@ def test_a_mutant_is_refused_or_right(numbers):
     verdicts, failures = capped(campaign, numbers, seconds=SECONDS)
     assert not failures
     assert min(verdicts["refused"], verdicts["agreed"]) > len(numbers) / 10, verdicts
+
+
+@pytest.mark.slow
+def test_a_mutant_of_a_classical_model_is_refused_or_right():
+    all_cases()
+    verdicts, failures = capped(campaign, range(500), classical_seeds, seconds=SECONDS)
+    assert not failures
+    assert min(verdicts["refused"], verdicts["agreed"]) > 50, verdicts

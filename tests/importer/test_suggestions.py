@@ -50,7 +50,8 @@ DETECTOR = """g (float[batch_size, num_channels, height, width] x) => (float[?, 
 CASES = {
     "decoder": (
         DECODER,
-        "--dim batch_size=1..8 --dim sequence_length=1..32 --dim past_sequence_length=0..32",
+        "--state 'past*=present*' --dim batch_size=1 --dim sequence_length=1..32"
+        " --dim past_sequence_length=0..32",
     ),
     "detector": (
         DETECTOR,
@@ -69,12 +70,19 @@ CASES = {
         "g (float[1, 1, length] x) => (float[1, 2, ?] y) { y = Conv<strides = [160]>(x, sound) }",
         "--dim length=400..4096",
     ),
-    "unrolled": (
+    "split into a sequence": (
+        """g (float[batch, steps] x) => (float[batch, steps] y) {
+            items = SplitToSequence<axis = 1>(x)
+            y = ConcatFromSequence<axis = 1>(items)
+        }""",
+        "--dim batch=1..8 --dim steps=128",
+    ),
+    "scanned": (
         """g (float[batch, steps] x) => (float[batch, steps] y) {
             y = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1],
                 body = b (float[?] item) => (float[?] out) { out = Identity(item) }>(x)
         }""",
-        "--dim batch=1..8 --dim steps=128",
+        "--dim batch=1..8 --dim steps=1..512",
     ),
 }
 

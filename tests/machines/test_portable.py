@@ -95,7 +95,7 @@ def test_this_cpu_runs_its_best_variant_and_bench_describes_that_one(bundle):
     with packager.load(bundle, threads=2) as model:
         assert_right(model)
         assert targets_of(read_manifest(bundle))[variant_index(model)] == best
-    assert resolve_target("x86-64").name == best
+    assert resolve_target("x86-64").name.partition("+")[0] == best
     assert json.loads(cli("bench", bundle, "--profile", "--json").out)["target"] == best
 
 

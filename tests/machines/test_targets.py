@@ -19,7 +19,7 @@ TVM_STRINGS = {
     "llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon,+vfp4": "armv7-vfpv4",
     "llvm -device=arm_cpu -mtriple=armv7l-linux-gnueabihf -mcpu=cortex-a53": "armv7-cortex-a53",
     "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72": "aarch64-cortex-a72",
-    "llvm -mtriple=aarch64-linux-gnu -mattr=+v8.2a,+dotprod": "aarch64",
+    "llvm -mtriple=aarch64-linux-gnu -mattr=+v8.2a,+dotprod": "aarch64+dotprod",
     "llvm -mcpu=neoverse-n1": "aarch64-neoverse-n1",
     "cuda": "cuda",
     "cuda -arch=sm_75": "cuda-sm_75",
@@ -55,7 +55,14 @@ def test_x86_with_no_cpu_or_feature_is_portable(text):
     if "86" not in text and platform.machine() == "aarch64":
         assert resolve_variants(text) == (LEVELS["aarch64"],)
     else:
-        assert [t.name for t in resolve_variants(text)] == ["x86-64-v4", "x86-64-v3", "x86-64-v2"]
+        assert [t.name for t in resolve_variants(text)] == [
+            "x86-64-v4+avx512vnni+avx512bf16",
+            "x86-64-v4+avx512vnni",
+            "x86-64-v4",
+            "x86-64-v3+avxvnni",
+            "x86-64-v3",
+            "x86-64-v2",
+        ]
     assert resolve_variants("llvm -mcpu=x86-64") == (LEVELS["x86-64-v1"],)
 
 
@@ -156,7 +163,7 @@ def test_gpus_after_sm_90_get_its_ptx():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target": "x86-64", "precision": "fp16"}, "has no fp16 precision"),
+        ({"target": "cuda", "precision": "bf16"}, "'cuda' has no bf16 precision"),
         ({"target": "cuda", "precision": "int8"}, "unknown precision 'int8'"),
         ({"target": "aarch64", "target_host": "aarch64"}, "the target 'aarch64' is a CPU"),
         ({"target": "cuda", "target_host": "t4"}, "must be a CPU"),

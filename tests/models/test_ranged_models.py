@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from guarded import Guarded
 from networks import resnet18
 from random_graphs import open_graph
 from ranged_cases import opened
@@ -45,6 +46,28 @@ def test_a_random_graph_at_random_sizes(seed, tmp_path):
                 x["name"]: [ranges.evaluate(n, sizes) for n in x["shape"]] for x in graph["inputs"]
             }
             check(bundle, model, {name: net.randn(*shape) for name, shape in inputs.items()})
+
+
+@pytest.mark.parametrize("level", [3, slow_unless(False, 0)])
+def test_an_axis_of_no_element_or_one_is_not_written_when_empty(level):
+    net = Net()
+    x = net.input("x", net.randn(1, 4, 6, 20))
+    first = net.op("Slice", net.op("Relu", x), net.ints(0), net.ints(1), net.ints(0))
+    outputs = [
+        net.op("Tanh", first),
+        net.op("Concat", first, x, axis=0),
+        net.op("ReduceSum", first, net.ints(0)),
+        net.op("Softmax", first),
+        net.op("MatMul", first, net.weight(20, 70)),
+        net.op("MaxPool", net.conv(first, 4, 8, [3, 3], pads=[1] * 4), kernel_shape=[1, 1]),
+    ]
+    model = opened(net.model(*outputs), {"x": ("n", 4, 6, 20)})
+    guarded = Guarded(model, "host", level, dim={"n": "0..3@2"})
+    for count in (0, 1, 3):
+        feeds = {"x": net.randn(count, 4, 6, 20)}
+        results = guarded.run(feeds, at_end=True)
+        for name, expected in reference(model, feeds).items():
+            assert_close(results[name], expected)
 
 
 def test_shape_arithmetic_on_a_ranged_length(tmp_path):
@@ -104,6 +127,45 @@ def test_a_far_size_gets_a_version_of_its_own(tmp_path):
     with packager.load(tmp_path) as bundle:
         for rows in (1, 2, 3, 7, 25, 200):
             check(bundle, model, {"x": net.randn(rows, 256)})
+
+
+def test_a_kernel_that_takes_little_of_the_time_gets_no_version(tmp_path):
+    net = Net()
+    y = net.op("MatMul", net.input("x", net.randn(1, 1024)), net.weight(1024, 16))
+    y = net.op("MatMul", net.op("Relu", y), net.weight(16, 16))
+    packager.build(opened(net.model(y), {"x": ("n", 1024)}), tmp_path, dim={"n": "1..200@1"})
+
+    assert [len(node.get("versions", ())) for node in graph_of(tmp_path)["nodes"]] == [1, 0]
+
+
+@pytest.mark.parametrize("group", [1, slow_unless(False, 3), slow_unless(False, 24)])
+def test_padding_that_is_wider_than_a_tile(group, tmp_path):
+    net = Net()
+    x = net.input("x", net.randn(1, 24, 1))
+    y = net.conv(x, 24, 24, [41], pads=[20, 19], group=group)
+    model = opened(net.model(y), {"x": (1, 24, "n")})
+    packager.build(model, tmp_path, dim={"n": "2..120@90"})
+
+    assert {"direct", "grouped", "depthwise", "narrow_groups"} & {
+        node["algorithm"] for node in graph_of(tmp_path)["nodes"]
+    }
+    with packager.load(tmp_path) as bundle:
+        for length in (*range(2, 60), 90, 120):
+            check(bundle, model, {"x": net.randn(1, 24, length)})
+
+
+def test_a_run_tables_the_taps_of_a_position_table_that_it_interpolates(tmp_path):
+    net = Net()
+    x = net.input("x", net.randn(1, 24, 1, 1))
+    table = net.const(net.randn(1, 24, 7, 7))
+    y = net.op("Add", x, net.op("Resize", table, "", "", net.op("Shape", x), mode="cubic"))
+    model = opened(net.model(y), {"x": (1, 24, "h", "w")})
+    packager.build(model, tmp_path, dim={"h": "1..40", "w": "1..40"})
+
+    assert [node["ops"] for node in graph_of(tmp_path)["nodes"]][:2] == [["ResizeTaps"]] * 2
+    with packager.load(tmp_path) as bundle:
+        for h, w in ((1, 1), (7, 7), (5, 19), (40, 33)):
+            check(bundle, model, {"x": net.randn(1, 24, h, w)})
 
 
 def test_a_far_size_gives_the_same_bits_on_many_threads(tmp_path):

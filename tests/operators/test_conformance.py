@@ -43,11 +43,11 @@ def test_cases_that_need_no_input_or_no_kernel_pass_alone(name):
 def test_a_batch_hides_no_wrong_result():
     relu = named("test_relu")
     wrong = dataclasses.replace(relu, name="wrong", expected=(relu.expected[0] + 1,))
-    results = run_cases([wrong, relu, named("test_nonzero_example")], 3, jobs=1, batch=3)
+    results = run_cases([wrong, relu, named("test_training_dropout")], 3, jobs=1, batch=3)
     assert {case.name: outcome.verdict for case, outcome in results} == {
         "wrong": Verdict.WRONG,
         "test_relu": Verdict.PASS,
-        "test_nonzero_example": Verdict.REFUSED,
+        "test_training_dropout": Verdict.REFUSED,
     }
 
 

@@ -242,7 +242,7 @@ def test_old_opsets_agree_with_onnxruntime():
         ("Gelu", np.float32, {"approximate": "fast"}, "approximate 'fast'"),
         ("BitShift", np.uint8, {"direction": "UP"}, "direction 'UP'"),
         ("BitCast", np.float32, {"to": number_of(np.int64)}, "differ in width"),
-        ("Cast", np.float32, {"to": 17}, "element type 17"),
+        ("Cast", np.float32, {"to": 14}, "element type 14"),
     ],
 )
 def test_bad_attributes_are_refused(op, dtype, attrs, message):

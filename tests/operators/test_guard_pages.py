@@ -15,6 +15,8 @@ from conformance.batches import joined
 from conformance.cases import all_cases
 from conformance.runner import Verdict, judge
 from packager import PackagerError
+from packager.import_.importer import attempt_import
+from packager.import_.inputs import Bindings
 from packager.topi.selection import TEMPLATES, Choice, candidates, default_choice
 
 SLOW = pytest.mark.slow
@@ -77,12 +79,18 @@ def test_whole_networks(network):
     check(Guarded(model, "host"), feeds, reference(model, feeds))
 
 
+def _has_control(case):
+    """`Guarded` calls each kernel once, so it cannot skip, repeat or measure."""
+    return attempt_import(joined([case])[0], None, Bindings()).graph.has_control
+
+
 @SLOW
 @pytest.mark.parametrize("part", range(48))
 def test_every_operator_on_onnxs_cases(part):
     """Each part on another of this CPU's levels."""
     cases = [c for c in all_cases() if not (c.out_of_scope or c.name.startswith(KNOWN_REFUSALS))]
     cases = [case for case in cases if "_expanded" not in case.name][part::48]
+    cases = [case for case in cases if not _has_control(case)]
     model, feeds = joined(cases)
     guarded = Guarded(model, RUNNABLE_TARGETS[part % len(RUNNABLE_TARGETS)])
     for at_end in (True, False):

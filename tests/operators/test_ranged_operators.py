@@ -239,12 +239,24 @@ def test_what_an_operator_needs_narrows_the_range(row, taken, refused, tmp_path)
         "t0 = SplitToSequence(v) y0 = SequenceAt(t0, $0)",
         "t0 = SplitToSequence(past, $100) y0 = SequenceLength(t0)",
         "y0 = GatherND(x, i)",
-        # Every run computes both branches, and one of them cannot take what the other is for.
-        "t0 = Size(v) t1 = Greater(t0, $2) y0 = If<else_branch = a () => (t2) {t2 = ReduceMax(v)},"
-        " then_branch = b () => (t5) { t3, t4 = TopK(v, $[3]) t5 = ReduceMin(t3) }>(t1)",
         # In float32, 1 / 41 * 41 is less than 1.
         "t0 = Shape(v) t1 = Cast<to=1>(t0) t2 = Div($[1.0], t1) y0 = Resize(v, , t2)",
     ],
 )
 def test_an_axis_that_must_be_fixed_is_refused(row):
     assert "one size or a list of sizes" in refusal(model_of([row]), dim=RANGES)
+
+
+def test_a_branch_needs_only_the_sizes_that_take_it(tmp_path):
+    model = parse("""g (float[n] v) => (float y) <int64 two = {2}, int64[1] three = {3}> {
+        size = Size(v)
+        is_long = Greater(size, two)
+        y = If(is_long) <
+            then_branch = a () => (p) { top, at = TopK(v, three) p = ReduceMin<keepdims=0>(top) },
+            else_branch = b () => (q) { q = ReduceMax<keepdims=0>(v) }
+        >
+    }""")
+    packager.build(model, tmp_path, dim={"n": "1..9"})
+    with packager.load(tmp_path) as bundle:
+        found = [bundle.run({"v": np.arange(n, dtype=np.float32)})["y"] for n in (1, 2, 3, 9)]
+    assert found == [0, 1, 0, 6]

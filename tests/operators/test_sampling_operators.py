@@ -5,7 +5,9 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_close, run
+from guarded import Guarded
+from ranged_cases import opened
+from support import Net, assert_close, reference, run, slow_unless
 from sweep import SEEDS, Sweep
 
 PADDINGS = ("zeros", "border", "reflection")
@@ -22,6 +24,26 @@ def test_grid_sample(seed):
         attrs = {"mode": mode, "padding_mode": padding, "align_corners": g.between(0, 1)}
         g.case("GridSample", x, grid, **attrs)
     g.verify()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_grid_sample_of_many_channels(seed):
+    g = Sweep(seed)
+    for number, mode in enumerate(("nearest", "linear", "cubic")):
+        rank = 2 if mode == "cubic" else g.between(2, 3)
+        x = g.floats(2, g.pick(4, 19, 32), *g.between(2, 5, rank))
+        grid = g.floats(2, *g.between(1, 3, rank - 1), g.pick(5, 19), rank, scale=1.5)
+        attrs = {"padding_mode": PADDINGS[(number + seed) % 3], "align_corners": g.between(0, 1)}
+        g.case("GridSample", x, grid, mode=mode, **attrs)
+    assert g.verify(levels=(3,), folded=False).algorithms.count("sampling") == 3
+
+
+def test_a_nan_at_the_edge_stays_out_of_the_padding():
+    g = Sweep()
+    x, grid = g.randn(1, 8, 4, 4), g.rng.uniform(-2, 2, (1, 9, 9, 2)).astype(np.float32)
+    x[:, :, 0, 0] = np.nan
+    g.case("GridSample", g.fed(x), g.fed(grid))
+    assert "sampling" in g.verify(levels=(3,), folded=False).algorithms
 
 
 def test_grid_sample_in_other_ranks_and_types():
@@ -41,10 +63,11 @@ def test_grid_sample_in_other_ranks_and_types():
     g.verify()
 
 
-def test_wild_coordinates_stay_inside_the_image():
+@pytest.mark.parametrize("channels", [2, slow_unless(False, 5)])
+def test_wild_coordinates_stay_inside_the_image(channels):
     g = Sweep()
     grid = g.fed(np.array(list(itertools.product(WILD, WILD)))[None, None])
-    ones = g.fed(np.ones((1, 2, 3, 4), np.float32))
+    ones = g.fed(np.ones((1, channels, 3, 4), np.float32))
     modes = list(itertools.product(("nearest", "linear", "cubic"), PADDINGS))
     for mode, padding in modes:
         g.case("GridSample", ones, grid, mode=mode, padding_mode=padding)
@@ -59,18 +82,36 @@ def test_wild_coordinates_stay_inside_the_image():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_deform_conv(seed):
     g = Sweep(seed)
-    for group, offset_group in ((1, 1), (2, 3), (3, 2)):
+    for group, offset_group, channels in ((1, 1, 19), (2, 3, 30), (3, 2, 6)):
         kernel, strides, dilations = (g.between(1, n, 2) for n in (3, 2, 2))
         pads, extents = g.between(0, 2, 4), g.between(6, 9, 2)
         padded = np.add(extents, pads[:2]) + pads[2:]
         steps = (padded - np.subtract(kernel, 1) * dilations - 1) // strides + 1
         taps = offset_group * math.prod(kernel)
-        x, w = g.floats(2, 6, *extents), g.weight(6, 6 // group, *kernel)
+        x, w = g.floats(2, channels, *extents), g.weight(6, channels // group, *kernel)
         offset, mask = g.floats(2, 2 * taps, *steps, scale=2), g.floats(2, taps, *steps)
         attrs = {"strides": strides, "dilations": dilations, "pads": pads, "group": group}
         optional = (g.pick("", g.floats(6)), g.pick("", mask))
         g.case("DeformConv", x, w, offset, *optional, offset_group=offset_group, **attrs)
-    assert g.verify(levels=(0, 3)).algorithms.count("dense") == 3
+    result = g.verify(levels=(0, 3))
+    assert result.algorithms_with("Conv") == {"pointwise", "grouped"}
+    assert result.algorithms.count("sampling") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["host", "aarch64"])
+def test_a_ranged_deform_conv_takes_templates(target):
+    net, channels = Net(), {"x": 12, "offset": 36, "mask": 18}
+    x, offset, mask = (net.input(name, net.randn(1, n, 5, 5)) for name, n in channels.items())
+    operands = x, net.weight(10, 12, 3, 3), offset, net.weight(10), mask
+    model = net.model(net.op("DeformConv", *operands, pads=[1] * 4, offset_group=2), opset=22)
+    opened(model, dict.fromkeys(channels, ("batch", None, "height", "width")))
+    guarded = Guarded(model, target, dim={"batch": "1..2", "height": "1..20", "width": "1..20"})
+    assert {"sampling", "pointwise"} <= guarded.algorithms
+    for batch, *image in ((1, 1, 1), (2, 7, 20), (1, 20, 3)):
+        feeds = {name: net.randn(batch, n, *image) for name, n in channels.items()}
+        for name, expected in reference(model, feeds).items():
+            assert_close(guarded.run(feeds, at_end=True)[name], expected)
 
 
 def test_deform_conv_with_whole_offsets_is_a_shifted_conv():

@@ -36,7 +36,8 @@ def test_recurrent(kind, seed):
             attrs["input_forget" if kind == "LSTM" else "linear_before_reset"] = (number + seed) % 2
         given = [name if ways == 2 else g.pick("", name) for name in optional]
         g.case(kind, x, w, r, *given, outputs=3 if kind == "LSTM" else 2, **attrs)
-    assert g.verify(levels=(0, 3)).algorithms.count("dense") == 3
+    algorithms = g.verify(levels=(0, 3)).algorithms
+    assert (algorithms.count("dense"), algorithms.count("recurrent")) == (3, 3)
 
 
 def test_activations_take_their_coefficients_in_order():

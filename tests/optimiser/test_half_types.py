@@ -122,8 +122,8 @@ def test_intermediates_are_float32(dtype, device):
     result = net.check(dict(case(net) for case in CASES), **device)
     on_cpu, level = device["target"] == "host", device["opt_level"]
     assert ("attention" in result.algorithms) == (on_cpu and level >= 2)
-    has_template = dtype is HALF and level and not on_cpu
-    assert result.algorithms_with("Conv") == {"implicit_gemm" if has_template else "generic"}
+    template = "direct" if on_cpu else "implicit_gemm" if dtype is HALF else "generic"
+    assert result.algorithms_with("Conv") == {template if level else "generic"}
 
 
 def test_intermediates_of_a_function_body_are_float32():

@@ -101,7 +101,8 @@ def test_the_zeros_of_a_quantised_layer_do_not():
     x = net.input("x", net.rng.integers(0, 256, (1, 32, 28, 28), np.uint8))
     w = net.const(np.rint(net.randn(32, 32, 3, 3, scale=20)), np.int8)
     x, w = (net.op("DequantizeLinear", codes, net.const(0.013)) for codes in (x, w))
-    result = check(net.model(net.op("Conv", x, w, **SAME)), net.feeds)
+    model = net.model(net.op("Conv", x, w, **SAME))
+    result = check(model, net.feeds, disable_pass=["lower_quantization"])
     assert [name.partition("_")[0] for name in result.algorithms_with("Conv")] == ["winograd"]
 
 

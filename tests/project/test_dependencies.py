@@ -28,6 +28,7 @@ NOT_IMPORTED = {
     "hatchling": ("tests/bundles/test_install.py", '"-m", "hatchling"'),
     "mypy": ("Makefile", "$(BIN)/mypy"),
     "ninja": ("tests/bundles/test_install.py", "BIN / 'ninja'"),
+    "onnx-ir": ("docs/quantisation.md", "import MatMulNBitsQuantizer"),
     "pytest-xdist": ("Makefile", "$(BIN)/pytest -n"),
     "ruff": ("Makefile", "$(BIN)/ruff check"),
     "ziglang": ("packager/emit/zig.py", 'find_spec("ziglang")'),

@@ -5,22 +5,25 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from packager.commands.checking.case_reference import CaseReference
 from packager.commands.checking.comparison import Difference, compare
+from packager.commands.checking.distances import DistanceJudge
 from packager.commands.checking.divergence import inner_tensors
-from packager.commands.checking.reference import Reference, reference_outputs
 from packager.commands.checking.ties import Arrays, break_ties, inexact, noises
 from packager.commands.console.terminal import plural, report
 from packager.commands.running.cases import Case
+from packager.commands.running.history import replay
 from packager.errors import PackagerError, quote
-from packager.runtime.manifest import precision_of
+from packager.runtime.manifest import last_rows_of, precision_of
 from packager.runtime.model import Model
-from packager.support.tolerance import HALF, HALF_MODEL, SINGLE, Accuracy
+from packager.support.tolerance import BFLOAT_MODEL, BY_PRECISION, HALF_MODEL, SINGLE, Accuracy
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Mismatch:
     wrong: Mapping[str, Difference]  # by output
     accuracy: Accuracy
     is_widened: bool  # whether the reference was
+
+    @property
+    def is_by_distance(self) -> bool:
+        return any(each.distance is not None for each in self.wrong.values())
 
 
 @dataclass
@@ -56,7 +63,7 @@ class Verdict:
         self.samples += 1
         for name, new in differences.items():
             old = self.worst.setdefault(name, (new, sample.name))[0]
-            if (bool(new.fault), new.error) > (bool(old.fault), old.error):
+            if new.severity > old.severity:
                 self.worst[name] = new, sample.name
         wrong = {name: each for name, each in differences.items() if each.fault}
         if wrong and not self.failure:
@@ -109,32 +116,44 @@ class Checker:
         accuracy = self._accuracy(first.case, reference)
         outcomes: dict[str, Verdict] = {}
         widened = functools.cache(lambda: self._widened(first.case) if reference.has_half else None)
+        by_distance = functools.cache(lambda: self._distance_judge(first.case, reference))
         refusals, response, has_failed = [], _Response(), False
+        replayed: object = None
         for sample in itertools.chain([first], rest):
             if sample.is_spare and (has_failed or not response.idle(reference.varying)):
                 continue
             try:
-                expected = reference.run(sample.case.feed)
+                expected = reference.outputs(sample.case)
             except PackagerError as error:
                 if not self.are_random:
                     raise
                 refusals.append((error, sample.case))
                 continue
+            if sample.case.history is not replayed:
+                replay(self.packaged, replayed := sample.case.history)
             actual = self.packaged.run(sample.case.feed)
             response.add(dict(expected), sample.case.sizes)
             outcome = outcomes.setdefault(sample.case.label, Verdict(sample.case, accuracy))
             differences = {n: compare(actual[n], expected[n], outcome.accuracy) for n in actual}
             # On a half model, the error may be onnxruntime's, which rounds more often.
             second = widened() if any(each.fault for each in differences.values()) else None
-            for name, exact in (second.run(sample.case.feed) if second else {}).items():
+            for name, exact in (second.outputs(sample.case) if second else {}).items():
                 if differences[name].fault:
                     with np.errstate(over="ignore"):
                         expected[name] = exact.astype(expected[name].dtype)
                     differences[name] = compare(actual[name], expected[name], outcome.accuracy)
+            noisy = {
+                name: each
+                for name, each in differences.items()
+                if each.fault and math.isfinite(each.error) and name in reference.quantised
+            }
+            if noisy and not all(map(outcome.has_failed, noisy)) and (judge := by_distance()):
+                differences |= judge.judge(sample.case, actual, noisy)
             suspects = {
                 name: array
                 for name, array in expected.items()
                 if differences[name].fault
+                and differences[name].distance is None
                 and not outcome.has_failed(name)
                 and (array.dtype, array.shape) == (actual[name].dtype, actual[name].shape)
             }
@@ -167,14 +186,12 @@ class Checker:
         return list(outcomes.values())
 
     def _perturbed_runs(
-        self, case: Case, plain: Reference, accuracy: Accuracy, is_widened: bool
+        self, case: Case, plain: CaseReference, accuracy: Accuracy, is_widened: bool
     ) -> Iterator[Arrays]:
         """A run that onnxruntime refuses, as for an index pushed out of range, excuses nothing."""
-        constants, names = case.variant["constants"], plain.stepped_operands
         try:
-            operands = inexact(
-                reference_outputs(self.model, case.feed, names, constants, is_widened)
-            )
+            unperturbed = CaseReference(self.model, case, plain.stepped_operands, is_widened)
+            operands, state = inexact(unperturbed.outputs(case)), unperturbed.state(case)
             perturbed = self._reference(case, is_widened, operands)
             stored = [t for t in case.variant["tensors"] if t["name"] in plain.rankings]
             indices = inner_tensors(self.packaged, case, stored)
@@ -183,31 +200,45 @@ class Checker:
             return
         for noise in noises(operands, accuracy, choices) if operands else ():
             with contextlib.suppress(PackagerError):
-                yield perturbed.run({**case.feed, **noise})
+                yield perturbed.outputs_from({**case.feed, **state, **noise})
 
-    def _widened(self, case: Case) -> Reference | None:
+    def _widened(self, case: Case) -> CaseReference | None:
         try:
             return self._reference(case, is_widened=True)
         except PackagerError:  # as for a BitCast of half
             self._note("the model does not run in float32, so onnxruntime's own rounding counts")
             return None
 
+    def _distance_judge(self, case: Case, plain: CaseReference) -> DistanceJudge | None:
+        """A tolerance of the user's is the whole test."""
+        if self.tolerance is not None:
+            return None
+        try:
+            return DistanceJudge(self._reference(case, plain.has_half, is_unrounded=True))
+        except PackagerError:
+            self._note("the model does not run without its rounding, so each step counts")
+            return None
+
     def _reference(
-        self, case: Case, is_widened: bool = False, perturbed: Arrays | None = None
-    ) -> Reference:
+        self,
+        case: Case,
+        is_widened: bool = False,
+        perturbed: Arrays | None = None,
+        is_unrounded: bool = False,
+    ) -> CaseReference:
         names = [port["name"] for port in case.variant["outputs"]]
-        constants = case.variant["constants"]
-        is_ranged = bool(case.sizes) and not perturbed  # noise has the shapes of one run
-        reference = Reference(
-            self.model, case.feed, names, constants, is_widened, perturbed, is_ranged
+        last_rows = last_rows_of(case.variant)
+        reference = CaseReference(
+            self.model, case, names, is_widened, perturbed, is_unrounded, last_rows
         )
         for restamp in reference.restamps:
             self._note(f"{restamp}; comparing at the former, which has the model's operators too")
         return reference
 
-    def _accuracy(self, case: Case, reference: Reference) -> Accuracy:
+    def _accuracy(self, case: Case, reference: CaseReference) -> Accuracy:
         accuracy = HALF_MODEL if reference.has_half else SINGLE
-        accuracy = HALF if precision_of(case.variant) == "fp16" else accuracy
+        accuracy = BFLOAT_MODEL if reference.has_bfloat else accuracy
+        accuracy = BY_PRECISION.get(precision_of(case.variant), accuracy)
         return accuracy if self.tolerance is None else replace(accuracy, tolerance=self.tolerance)
 
     def _note(self, text: str) -> None:

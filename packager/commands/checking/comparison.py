@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from packager.commands.console.terminal import format_shape
+from packager.runtime.signature import is_integral
 from packager.support.tolerance import SINGLE, Accuracy, error_scales
 
 
@@ -15,6 +16,11 @@ from packager.support.tolerance import SINGLE, Accuracy, error_scales
 class Difference:
     error: float  # the largest, each element's as a share of its scale
     fault: str | None = None  # why the two disagree, if they do
+    distance: float | None = None  # from the float model, in onnxruntime's own, if that decided
+
+    @property
+    def severity(self) -> tuple[bool, float, float]:
+        return bool(self.fault), self.distance or 0, self.error
 
 
 def compare(actual: np.ndarray, expected: np.ndarray, accuracy: Accuracy = SINGLE) -> Difference:
@@ -31,7 +37,7 @@ def compare(actual: np.ndarray, expected: np.ndarray, accuracy: Accuracy = SINGL
     with np.errstate(all="ignore"):
         errors = np.where(same, 0, np.abs(ours - theirs) / error_scales(expected, accuracy))
     error = float(errors.max(initial=0))
-    if expected.dtype.kind in "biu" and (wrong := actual != expected).any():
+    if is_integral(expected.dtype) and (wrong := actual != expected).any():
         return Difference(error, _describe(actual, expected, int(wrong.argmax())))
     if error > accuracy.tolerance:
         return Difference(error, _describe(actual, expected, int(errors.argmax())))

@@ -12,10 +12,11 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _SUFFIX = "/packager.half"
 
 
-def has_half(model: onnx.ModelProto) -> bool:
-    types = [value.type.tensor_type.elem_type for value in model.graph.input]
-    types += [tensor.data_type for tensor in model.graph.initializer]
-    return any(each in _HALF for each in types) or any(map(_makes_half, all_nodes(model)))
+def element_types(model: onnx.ModelProto) -> set[int]:
+    """Those that it names, from which operators take their own."""
+    types = {value.type.tensor_type.elem_type for value in model.graph.input}
+    types |= {tensor.data_type for tensor in model.graph.initializer}
+    return types.union(*map(_types_made, all_nodes(model)))
 
 
 def widen(model: onnx.ModelProto) -> None:
@@ -41,17 +42,14 @@ def widen(model: onnx.ModelProto) -> None:
 
 def _widen_results(body: onnx.GraphProto | onnx.FunctionProto) -> None:
     for position, node in reversed(list(enumerate(body.node))):
-        if _makes_half(node):
+        if _types_made(node).intersection(_HALF):
             body.node.insert(position + 1, _widening(node.output[0]))
             node.output[0] += _SUFFIX
 
 
-def _makes_half(node: onnx.NodeProto) -> bool:
+def _types_made(node: onnx.NodeProto) -> set[int]:
     """Whatever its inputs are, as a Cast or a Constant may."""
-    return any(
-        (each.i if each.name in _TYPE_ATTRIBUTES else each.t.data_type) in _HALF
-        for each in node.attribute
-    )
+    return {a.i if a.name in _TYPE_ATTRIBUTES else a.t.data_type for a in node.attribute}
 
 
 def _widening(name: str) -> onnx.NodeProto:

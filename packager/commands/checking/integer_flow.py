@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from packager.commands.running.inputs import is_named_mask
 from packager.ir.dtype import DType
-from packager.ir.graph import Graph, Node, Value
+from packager.ir.graph import LOOP_START, Graph, Node, Value
 from packager.topi.registry import Trait, has_trait
 
 ORDERING = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -19,7 +19,13 @@ class IntegerFlow:
         self._origins = {v: frozenset([v.name]) for v in graph.inputs if v.dtype.is_integer}
         self._masks = {v for v in graph.inputs if v.dtype.is_integer and is_named_mask(v.name)}
         self._tests: dict[Value, frozenset[Node]] = {}  # the orderings behind each bool
+        self.last_trips: dict[Value, int] = {}  # by the counter of a loop with a constant limit
+        counters = {node.outputs[-1] for node in graph.nodes if node.op == LOOP_START}
         for node in graph.nodes:
+            if node.op == "Less" and node.operands[0] in counters:
+                counter, limit = node.operands
+                if limit.data is not None and limit.data.size:
+                    self.last_trips.setdefault(counter, int(limit.data.max()) - 1)
             if node.op in ORDERING:
                 self._tests[node.output] = frozenset([node])
             elif node.output.dtype is DType.BOOL:

@@ -3,7 +3,7 @@
 Each use of a tensor puts a demand on it, such as the rows of the table that it indexes. Demands
 pass back through casts, data movement and arithmetic, element by element, so that the columns of
 one input may index different tables. The graph is the importer's, which has inlined functions and
-control flow.
+the bodies of control flow.
 """
 
 from __future__ import annotations
@@ -209,6 +209,10 @@ def _passed_back(node: Node, demand: Demand, flow: IntegerFlow) -> _Demands:
         yield x, demand if x.shape == node.output.shape else _unbroadcast(demand, ())
     elif node.op in ("Clip", "Min", "Max"):
         yield from _clamped_back(node, demand)
+    elif node.op == "Add" and (counters := flow.last_trips.keys() & node.operands):
+        most = max(flow.last_trips[each] for each in counters)
+        room = demand.mapped(lambda n: n, lambda n: np.maximum(n - most, demand.low))
+        yield from ((value, room) for value in node.operands if value not in counters)
     elif node.op in ("Add", "Sub", "Mul", "Div", "Neg", "Mod"):
         yield from _arithmetic_back(node, demand)
     elif node.op in ("ReduceSum", "CumSum"):

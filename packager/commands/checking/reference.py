@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from packager.commands.checking.half_models import has_half, widen
-from packager.commands.checking.opsets import lower_opsets
+from packager.commands.checking.float_models import rounds, unround
+from packager.commands.checking.half_models import element_types, widen
+from packager.commands.checking.labels import as_indices, drop_zip_maps
+from packager.commands.checking.opsets import all_nodes, lower_opsets
+from packager.commands.checking.ports import pass_as_float32, small_types
 from packager.commands.checking.ties import add_noise_inputs, rankings, stepped_operands
 from packager.errors import PackagerError, quote
 from packager.import_.cuts import inferred_types, make_inputs, tensor_names
@@ -24,6 +27,8 @@ from packager.import_.survey import nested_nodes
 from packager.runtime.manifest import constant_numbers
 
 _LOG_ONLY_FATAL = 4
+# A reference should not round a matmul's input, nor evict from a cache that a bundle lets grow.
+_SHORTCUTS = {"MatMulNBits": "accuracy_level", "GroupQueryAttention": "sliding_window_cache"}
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -42,7 +47,9 @@ def import_onnxruntime() -> Any:
 class Reference:
     """The model as it is written, for inputs of the shapes of these. `output_names` may be inner
     tensors. If it `is_widened`, it computes and gives float32 in place of 16-bit floats. Each of
-    the `perturbed` operands gets an input of noise. One that `is_ranged` takes other shapes too."""
+    the `perturbed` operands gets an input of noise. One that `is_ranged` takes other shapes too.
+    One that `is_unrounded` is the float model behind a quantised one. Strings come as indices
+    into their output's `labels`."""
 
     def __init__(
         self,
@@ -53,15 +60,27 @@ class Reference:
         is_widened: bool = False,
         perturbed: Mapping[str, np.ndarray] | None = None,
         is_ranged: bool = False,
+        is_unrounded: bool = False,
+        labels: Mapping[str, Sequence[object]] | None = None,
     ) -> None:
         model = read_model(path)
         _check_names(model.graph, [*inputs, *constants], output_names, path)
         _start_at(model, inputs, constants)
+        types = small_types(model)
         _cut(model.graph, output_names)
         _drop_unused_functions(model)
-        self._path, self._output_names, self._is_widened = path, list(output_names), is_widened
-        self.has_half = has_half(model)
+        drop_zip_maps(model)
+        self._labels = labels or {}
+        self._path, self._output_names = path, list(output_names)
+        named = element_types(model)
+        self.has_bfloat = onnx.TensorProto.BFLOAT16 in named
+        self.has_half = self.has_bfloat or onnx.TensorProto.FLOAT16 in named
+        # onnxruntime has hardly any kernel for bfloat16.
+        self._is_widened = is_widened or self.has_bfloat
+        self._types = {n: t for n, t in types.items() if not is_widened or t.itemsize == 1}
         self.varying = varying_tensors(model.graph, inputs)
+        codes = self.varying & {n for node in model.graph.node if rounds(node) for n in node.output}
+        self.quantised = varying_tensors(model.graph, codes)
         self.stepped_operands = stepped_operands(model.graph, self.varying - inputs.keys())
         self.rankings = rankings(model.graph)
         self.restamps = lower_opsets(model, path, _newest_opset)
@@ -71,9 +90,14 @@ class Reference:
             self._feed = _feed(model.graph, inputs, constants)
             if is_ranged:
                 _open_extents(model.graph, inputs)
-            if is_widened:
+            if self._is_widened:
                 widen(model)
             self._noise = add_noise_inputs(model.graph, perturbed or {})
+            if is_unrounded:
+                self._noise |= unround(model.graph, self.varying)
+                self._types = {}
+            _turn_off_shortcuts(model)
+            self._renamed = pass_as_float32(model.graph, types)
             self._session = _session(model, folder)
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -81,10 +105,19 @@ class Reference:
         if self._is_widened:
             halves = (name for name, array in feed.items() if "float16" in array.dtype.name)
             feed |= {name: feed[name].astype(np.float32) for name in halves}
+        feed |= {new: feed.pop(old).astype(np.float32) for old, new in self._renamed.items()}
         feed |= {name: inputs.get(name, zeros) for name, zeros in self._noise.items()}
         with self._explaining():
-            results = self._session.run(self._output_names, feed)
-        return dict(zip(self._output_names, results, strict=True))
+            results = self._session.run(None, feed)
+        outputs = (
+            (
+                name,
+                as_indices(array, self._labels.get(name, ())) if array.dtype == object else array,
+            )
+            for name, array in zip(self._output_names, results, strict=True)
+        )
+        with np.errstate(over="ignore"):
+            return {n: a.astype(self._types[n]) if n in self._types else a for n, a in outputs}
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -120,6 +153,11 @@ def _session(model: onnx.ModelProto, data_folder: Path) -> Any:
     options.add_session_config_entry(_DATA_FOLDER, os.fsencode(data_folder))
     # The bundle runs between two of its runs, and needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # On x86 without VNNI, its products of 8-bit integers saturate by default.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    # Its sums of trees depend on the threads, and so does the winner of a tied vote.
+    if any(node.op_type.startswith("TreeEnsemble") for node in all_nodes(model)):
+        options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(
         model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
     )
@@ -150,6 +188,12 @@ def _reads(ir_version: int, opsets: Mapping[str, int]) -> bool:
     except Exception:  # noqa: BLE001
         return False
     return True
+
+
+def _turn_off_shortcuts(model: onnx.ModelProto) -> None:
+    for node in (each for each in all_nodes(model) if each.op_type in _SHORTCUTS):
+        for attribute in (each for each in node.attribute if each.name == _SHORTCUTS[node.op_type]):
+            attribute.i = 0
 
 
 def _drop_unused_functions(model: onnx.ModelProto) -> None:

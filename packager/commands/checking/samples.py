@@ -22,9 +22,11 @@ from packager.errors import PackagerError, quote
 from packager.import_.importer import attempt_import
 from packager.import_.inputs import Bindings
 from packager.import_.model_file import read_model
+from packager.ir.dtype import DType
 from packager.passes.constants import fold_constants
-from packager.runtime.manifest import GRAPH_FILE, constant_numbers
-from packager.runtime.signature import TensorInfo
+from packager.runtime.manifest import GRAPH_FILE, constant_numbers, states_of
+from packager.runtime.signature import TensorInfo, is_integral
+from packager.support.arguments import ANY_TENSOR
 from packager.support.notices import silenced
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 5, 32
@@ -63,13 +65,15 @@ def demands_by_size(
     found = (find_demands(path, variant, warn) for variant in variants)
     first = list(itertools.islice(found, 3))
     yield from first
-    uniform = [None if each is None else _uniform(each) for each in first]
+    uniform = [*map(uniform_demands, first)]
     is_same = uniform[0] is not None and uniform.count(uniform[0]) == len(uniform)
     yield from itertools.repeat(uniform[0]) if is_same else found
 
 
-def _uniform(demands: Mapping[str, Demand]) -> dict[str, Demand] | None:
+def uniform_demands(demands: Mapping[str, Demand] | None) -> dict[str, Demand] | None:
     """As they hold for any shape. None if they differ between the elements of an input."""
+    if demands is None:
+        return None
     found = {}
     for name, demand in demands.items():
         bounds = [np.unique(bound) for bound in demand.bounds]
@@ -108,13 +112,17 @@ def _constants(variant: Mapping[str, Any]) -> dict[str, Any]:
 def _demands(
     model: onnx.ModelProto, path: Path, variant: Mapping[str, Any], warn: Callable[[str], None]
 ) -> dict[str, Demand]:
-    typed = {port["name"]: f"{port['name']}:{port['dtype']}" for port in variant["inputs"]}
+    ports = [*variant["inputs"], *states_of(variant)]
+    typed = {port["name"]: f"{port['name']}:{port['dtype']}" for port in ports}
     names, declared = [*typed, *variant["constants"]], {info.name for info in model.graph.input}
+    bounds = (each["high"] for each in variant.get("measured") or () if each["max_size"])
     bindings = Bindings(
         input_names=[] if declared.issuperset(names) else [typed.get(n, n) for n in names],
-        input_shapes={port["name"]: port["shape"] for port in variant["inputs"]},
+        input_shapes={port["name"]: port["shape"] for port in ports},
         const=_constants(variant),
-        output_names=[port["name"] for port in variant["outputs"]],
+        output_names=[port["name"] for port in variant["outputs"]]
+        + [state["output"] for state in states_of(variant)],
+        max_size={ANY_TENSOR: max(bounds, default=1)},
     )
     with silenced():  # the build has given its warnings
         attempt = attempt_import(model, path, bindings)
@@ -122,11 +130,13 @@ def _demands(
         raise PackagerError("the model is one that a build would refuse")
     demands, narrowed = input_demands(fold_constants(attempt.graph))
     for name, node in narrowed.items():
+        if states_of(variant) and is_named_mask(name):  # which is all ones anyway
+            continue
         warn(
             f"input {quote(name)} is kept to a few small values, as its range through {node.op} "
             f"node {quote(node.name)} is unknown\n  to check the rest, give --inputs"
         )
-    return demands
+    return {port["name"]: demands[port["name"]] for port in variant["inputs"]}
 
 
 def usual_count(variant: Mapping[str, Any]) -> int:
@@ -163,6 +173,14 @@ def pixel_sample(
     return {s.name: np.asarray(sources[s.name].draw(0, _PIXELS), s.dtype) for s in specs}
 
 
+def earlier_sample(
+    specs: Sequence[TensorInfo], demands: Mapping[str, Demand] | None, number: int
+) -> dict[str, np.ndarray]:
+    """For that run of those that fill a state."""
+    sources = _sources(specs, demands, (SEED, number))
+    return {s.name: np.asarray(sources[s.name].draw(0, _STYLES[0]), s.dtype) for s in specs}
+
+
 class _Source(Protocol):
     samples_to_cover: int
 
@@ -172,17 +190,17 @@ class _Source(Protocol):
 
 
 def _sources(
-    specs: Sequence[TensorInfo], demands: Mapping[str, Demand] | None
+    specs: Sequence[TensorInfo], demands: Mapping[str, Demand] | None, seed: Sequence[int] = (SEED,)
 ) -> dict[str, _Source]:
     sources = {}
     for number, spec in enumerate(specs, 1):
         demand = Demand(0, 1) if demands is None else demands.get(spec.name, FREE)
-        sources[spec.name] = _source(spec, demand, np.random.default_rng([SEED, number]))
+        sources[spec.name] = _source(spec, demand, np.random.default_rng([*seed, number]))
     return sources
 
 
 def _source(spec: TensorInfo, demand: Demand, rng: np.random.Generator) -> _Source:
-    if spec.dtype.kind not in "biu":
+    if not is_integral(spec.dtype):
         return _Floats(spec, demand, rng)
     is_mask = (demand.is_mask or is_named_mask(spec.name)) and not np.any(
         demand.first <= demand.last
@@ -199,7 +217,7 @@ class _Masks:
 
     def __init__(self, spec: TensorInfo, demand: Demand, rng: np.random.Generator) -> None:
         self._shape, self._rng = spec.shape, rng
-        self._low = np.clip(demand.low, 0, 1) if spec.dtype.kind in "iu" else 0
+        self._low = np.clip(demand.low, 0, 1) if "int" in spec.dtype.name else 0
         self._length = spec.shape[-1] if spec.shape else 1
 
     def legal(self, plain: np.ndarray) -> np.ndarray:
@@ -251,7 +269,7 @@ class _Integers:
     """The elements that share a range and a table go through it without repeats."""
 
     def __init__(self, spec: TensorInfo, demand: Demand, rng: np.random.Generator) -> None:
-        limits = np.iinfo(spec.dtype)
+        limits = DType[spec.dtype.name.upper()].info
         least, most = max(limits.min, -_LARGEST_INTEGER), min(limits.max, _LARGEST_INTEGER)
         low = np.clip(demand.low, least, most)
         high = np.clip(demand.high, low, most)

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from packager.runtime.signature import is_integral
 from packager.support.tolerance import Accuracy, error_scales
 
 QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
@@ -137,7 +138,7 @@ def break_ties(
 def _matcher(
     actual: np.ndarray, expected: np.ndarray, accuracy: Accuracy
 ) -> Callable[[np.ndarray], np.ndarray]:
-    if expected.dtype.kind in "biu":
+    if is_integral(expected.dtype):
         return lambda other: np.asarray(actual == other)
     ours, allowed = actual.astype(np.float64), accuracy.tolerance * error_scales(expected, accuracy)
     return lambda other: np.isclose(ours, other.astype(np.float64), 0, allowed, equal_nan=True)

@@ -3,18 +3,39 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from packager.commands.running.history import earlier_sizes
+from packager.runtime.manifest import states_of
 from packager.runtime.ranges import Dimension, Ranges
 from packager.support.run_sizes import nearest_sizes, usual_sizes
 
 _VECTOR_WIDTHS = (4, 8, 16)  # floats, in any CPU's register
 _MOST_EDGES = 18  # sizes of a dimension
 _MOST_CORNERS = 6  # with one dimension at its top and the others at their bottom
+_EARLIER_RUNS = 3  # for a state of a fixed size
 
 
-def trial_sizes(variant: Mapping[str, Any], given: Mapping[str, int]) -> list[dict[str, int]]:
+@dataclass(frozen=True)
+class Trial:
+    sizes: Mapping[str, int]
+    earlier: Sequence[Mapping[str, int]] = ()  # of the runs before it, which fill the state
+
+
+def trials(variant: Mapping[str, Any], given: Mapping[str, int]) -> list[Trial]:
+    ranges, found = Ranges.of(variant), list[Trial]()
+    for wanted in _trial_sizes(variant, given):
+        earlier, sizes = earlier_sizes(ranges, wanted, given)
+        if states_of(variant) and not ranges.growing:
+            earlier = [sizes] * _EARLIER_RUNS
+        if ranges.allows(sizes) and all(sizes != each.sizes for each in found):
+            found.append(Trial(sizes, earlier))
+    return found
+
+
+def _trial_sizes(variant: Mapping[str, Any], given: Mapping[str, int]) -> list[dict[str, int]]:
     """The typical ones first, then the ends of the ranges, then sizes around the edges of tiles.
 
     The dimensions go through their edges side by side, since all combinations would be too many.

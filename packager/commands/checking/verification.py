@@ -10,26 +10,31 @@ from typing import Any
 
 from packager.commands.checking.checker import Checker, Mismatch, Sample, Verdict
 from packager.commands.checking.comparison import Difference
+from packager.commands.checking.distances import MAX_DISTANCE
 from packager.commands.checking.divergence import Divergence, first_divergence
 from packager.commands.checking.origin import changed_files
 from packager.commands.checking.reference import import_onnxruntime
 from packager.commands.checking.samples import (
     demands_by_size,
+    earlier_sample,
     pixel_sample,
     random_samples,
+    uniform_demands,
     usual_count,
 )
-from packager.commands.checking.trial_sizes import trial_sizes
+from packager.commands.checking.trial_sizes import Trial, trials
 from packager.commands.console.flags import Sizes
 from packager.commands.console.terminal import plural, print_json, print_table, report
 from packager.commands.running.cases import (
     Case,
-    each_case,
+    given_case,
     given_sizes,
+    input_specs,
     matching_shapes,
     running_shapes,
     specs_of,
 )
+from packager.commands.running.history import unmasked
 from packager.commands.running.inputs import announce_random_inputs
 from packager.commands.running.opening import open_bundle
 from packager.errors import PackagerError, quote
@@ -47,8 +52,8 @@ _ADVICE = {  # by whether the bundle was built from the model
 }
 _QUANTISER_STEP = "that is one step of a quantiser, in a few values, and later layers spread it"
 _QUANTISER_ADVICE = (
-    "right results may round a tie either way: verify the model as it was before quantisation, "
-    "and compare this one's accuracy on real data"
+    "right results may round a tie either way: without --tolerance, a quantised model is judged "
+    "by its distance from the float model"
 )
 
 
@@ -101,18 +106,20 @@ def verify(
     if failure:
         raise PackagerError(_explain(peer, failure, outcomes, divergence, is_same))
     if not as_json:
-        print(f"the bundle matches {peer}, to within {tolerance:g} on {plural(count, 'sample')}")
+        bound = "the noise of quantisation" if _has_distances(outcomes) else f"{tolerance:g}"
+        print(f"the bundle matches {peer}, to within {bound} on {plural(count, 'sample')}")
 
 
 def _given_samples(
     packaged: Model, bundle: Path, files: Sequence[Path], dim: Sizes
 ) -> Iterable[Iterable[Sample]]:
     """For each shape that the files have."""
-    shapes: dict[int, list[Sample]] = {}
+    shapes, case = running_shapes(packaged, bundle), None
+    samples: dict[int, list[Sample]] = {}
     for file in files:
-        (case,) = each_case(packaged, bundle, file, dim)
-        shapes.setdefault(signature_index(packaged, case.feed), []).append(Sample(case, str(file)))
-    return shapes.values()
+        case = given_case(packaged, shapes, file, dim, before=case)
+        samples.setdefault(signature_index(packaged, case.feed), []).append(Sample(case, str(file)))
+    return samples.values()
 
 
 def _random_samples(
@@ -121,40 +128,47 @@ def _random_samples(
     """For each shape that `dim` allows."""
     shapes = running_shapes(packaged, bundle)
     runs = [
-        (shape, trial_sizes(shape, given))
+        (shape, trials(shape, given))
         for shape in map(shapes.__getitem__, matching_shapes(shapes, dim))
         for given in given_sizes(shape, dim)
     ]
     if packaged.inputs:
         announce_random_inputs()
-    return (_samples_of(model, shape, trials, count) for shape, trials in runs)
+    return (_samples_of(model, shape, own, count) for shape, own in runs)
 
 
 def _samples_of(
-    model: Path, shape: Mapping[str, Any], trials: Sequence[Mapping[str, int]], count: int | None
+    model: Path, shape: Mapping[str, Any], own: Sequence[Trial], count: int | None
 ) -> Iterator[Sample]:
     """Without a `count`, only the first of the sizes gets the usual number."""
-    variants = [fixed_at(shape, sizes) for sizes in trials]
-    for sizes, variant, demands in zip(
-        trials, variants, demands_by_size(model, variants), strict=False
+    variants = [fixed_at(shape, trial.sizes) for trial in own]
+    for trial, variant, demands in zip(
+        own, variants, demands_by_size(model, variants), strict=False
     ):
-        specs, is_first = specs_of(variant, "inputs"), sizes is trials[0]
+        specs, is_first = specs_of(variant, "inputs"), trial is own[0]
+        history = [
+            unmasked(shape, earlier_sample(input_specs(shape, sizes), uniform_demands(demands), n))
+            for n, sizes in enumerate(trial.earlier)
+        ]
         feeds: Iterable[tuple[int, dict[str, Any]]]
         feeds = enumerate(random_samples(specs, demands, count, usual_count(variant)), 1)
         if not (count or is_first):
             feeds = itertools.islice(feeds, *_AT_OTHER_SIZES)
         for number, feed in feeds:
-            yield Sample(Case(variant, feed, sizes), f"random sample {number}")
+            case = Case(variant, unmasked(shape, feed), trial.sizes, history)
+            yield Sample(case, f"random sample {number}")
         if is_first:
-            pixels = Case(variant, pixel_sample(specs, demands), sizes)
+            pixels = Case(
+                variant, unmasked(shape, pixel_sample(specs, demands)), trial.sizes, history
+            )
             yield Sample(pixels, "a random sample from 0 to 255", is_spare=True)
 
 
 def _locate(model: Path, packaged: Model, failure: Mismatch) -> Divergence | None:
     try:
-        case = failure.sample.case
+        case, wrong, accuracy = failure.sample.case, failure.wrong, failure.accuracy
         return first_divergence(
-            model, packaged, case, failure.wrong, failure.accuracy, failure.is_widened
+            model, packaged, case, wrong, accuracy, failure.is_widened, failure.is_by_distance
         )
     except PackagerError as error:  # the mismatch is reported all the same
         report("warning", f"cannot find the first layer that diverges: {error}")
@@ -184,6 +198,11 @@ def _explain(
     where += f" on {failure.sample.name}" if samples > 1 else ""
     faults = "; ".join(f"output {quote(name)} {each.fault}" for name, each in failure.wrong.items())
     lines = [f"the bundle differs from {peer}{where}: {faults}"]
+    if (distance := max(each.distance or 0 for each in failure.wrong.values())) > MAX_DISTANCE:
+        lines.append(
+            f"that is more than rounding: it is {distance:.3g} times as far from the float model "
+            "as onnxruntime"
+        )
     if case.sizes and len(outcomes) > 1:
         failed = [each.case.label for each in outcomes if each.failure]
         listed = "; ".join(failed[:_MOST_SIZES_SHOWN]) + "; ..." * (len(failed) > _MOST_SIZES_SHOWN)
@@ -205,13 +224,20 @@ def _explain(
 
 
 def _print_table(outcomes: Sequence[Verdict]) -> None:
-    rows = [("output", "error", "result", "shape" if outcomes[0].case.label else "")]
-    rows += [
-        (name, f"{d.error:.1e}", "MISMATCH" if d.fault else "ok", outcome.case.label)
-        for outcome in outcomes
-        for name, d in _shown(outcome).items()
-    ]
-    print_table(rows, "<><<")
+    rows = [["output", "error", "distance", "result", "shape" if outcomes[0].case.label else ""]]
+    for outcome in outcomes:
+        for name, d in _shown(outcome).items():
+            distance = "" if d.distance is None else f"{d.distance:.2f}"
+            result = "MISMATCH" if d.fault else "ok"
+            rows.append([name, f"{d.error:.1e}", distance, result, outcome.case.label])
+    if _has_distances(outcomes):
+        print_table(rows, "<>><<")
+    else:
+        print_table([row[:2] + row[3:] for row in rows], "<><<")
+
+
+def _has_distances(outcomes: Sequence[Verdict]) -> bool:
+    return any(d.distance is not None for each in outcomes for d, _ in each.worst.values())
 
 
 def _shown(outcome: Verdict) -> dict[str, Difference]:
@@ -219,5 +245,5 @@ def _shown(outcome: Verdict) -> dict[str, Difference]:
     found = {name: difference for name, (difference, _) in outcome.worst.items()}
     if not outcome.case.sizes:
         return found
-    worst = max(found, key=lambda name: found[name].error)
+    worst = max(found, key=lambda name: found[name].severity)
     return {name: each for name, each in found.items() if each.fault} or {worst: found[worst]}

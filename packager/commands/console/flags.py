@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from packager.errors import PackagerError, escape, quote
 from packager.import_.range_text import parse_range
+from packager.support.arguments import ANY_TENSOR
 
 Sizes: TypeAlias = Mapping[str, Sequence[int]]  # of --dim, where it picks what a bundle runs
 
@@ -35,6 +36,7 @@ _DICT_ITEM = re.compile(
     rf"({_LITERAL}|.*?\S)\s*[:=]\s*(?:torch\.Size\()?({_SHAPE})(?:(?<=\])\))?{_END}", re.DOTALL
 )
 _NAMED_SIZES = re.compile(rf"{_NAME}=\s*({_SIZE}(?:\s*,\s*{_SIZE})*){_END}", re.DOTALL)
+_PAIR = re.compile(rf"({_QUOTED}|[^=]+)\s*=\s*({_QUOTED}|[^=]+)")
 _LISTED_NAME = re.compile(rf"({_QUOTED})\s*(?=,|\Z)|([^,\s][^,]*)")
 
 
@@ -152,6 +154,22 @@ def constant(text: str) -> list[tuple[str, Any]]:
         f"cannot read {quote(written)} as the value of {quote(name)}\n"
         "  write a number, true, false, or a list like [[1,2],[3,4]]"
     )
+
+
+def state(text: str) -> list[tuple[str, str]]:
+    """Parse `h_in=h_out` or `past.*=present.*`. A name that holds `=` goes in quotes."""
+    if not (pair := _PAIR.fullmatch(text.strip())):
+        raise ArgumentTypeError(
+            f"{quote(text)} is not of the form INPUT=OUTPUT\n"
+            "  write one pair, as in 'past_key_values.*=present.*', and repeat the flag for more"
+        )
+    return [(_unquoted(pair[1].strip()), _unquoted(pair[2].strip()))]
+
+
+def max_size(text: str) -> list[tuple[str, int]]:
+    """Parse `4096` or `TENSOR=4096`."""
+    name, number = _assignment(text, example="y=4096") if "=" in text else (ANY_TENSOR, text)
+    return [(name, count(number))]
 
 
 def _array_shape(value: object) -> tuple[int, ...]:

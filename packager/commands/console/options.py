@@ -124,6 +124,27 @@ SHAPES = {
         ),
         _repeatable("--const", "NAME=VALUE", "Fix an input's value.", flags.constant, _merged),
         _repeatable(
+            "--state",
+            "INPUT=OUTPUT",
+            "Keep this output in the model as the next run's input, as in "
+            "'past_key_values.*=present.*'.",
+            flags.state,
+            _merged,
+        ),
+        _repeatable(
+            "--last-row",
+            "OUTPUT",
+            "Compute only this output's last row, such as the last token's logits.",
+            flags.names,
+        ),
+        _repeatable(
+            "--max-size",
+            "N|TENSOR=N",
+            "Bound a size that is computed from data, where the model gives no bound.",
+            flags.max_size,
+            _merged,
+        ),
+        _repeatable(
             "--input-names",
             "A,B",
             "Start the model at these tensors. A:float32 gives a type that the model lacks.",
@@ -151,7 +172,7 @@ KERNELS = {
         flag(
             "--precision",
             None,
-            "fp16 stores half and accumulates in float32, on a GPU. Default: fp32.",
+            "fp16, or bf16 on a CPU, stores 16 bits and accumulates in float32. Default: fp32.",
             type=click.Choice(PRECISIONS),
             default="fp32",
         ),

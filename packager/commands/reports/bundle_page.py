@@ -84,7 +84,7 @@ def _measure(bundle: Path, timing: TimingFlags) -> list[_Profile]:
     profiles = []
     with open_bundle(bundle, timing.threads, timing.runner, timing.ssh) as model:
         for case in each_case(model, bundle, timing.inputs, timing.dim):
-            clock = clock_of(model, case.feed)
+            clock = clock_of(model, case.feed, case.history)
             ms = (np.median(clock.time_steps(_SECONDS, _MIN_RUNS), axis=0) * 1e3).tolist()
             threads = plural(thread_count(model), "thread")
             device = gpu_name(model) or f"{threads} of {clock.cpu}"

@@ -9,6 +9,7 @@ import numpy as np
 
 from packager.commands.console.terminal import format_shape, print_json, print_table
 from packager.errors import quote
+from packager.runtime.signature import is_integral
 
 
 def print_outputs(
@@ -68,8 +69,8 @@ def _print_top(name: str, array: np.ndarray, count: int) -> None:
 
 
 def _plain(value: np.generic) -> object:
-    return (value if value.dtype.kind in "biu" else value.astype(np.float64)).item()
+    return (value if is_integral(value.dtype) else value.astype(np.float64)).item()
 
 
 def _number(value: np.generic) -> str:
-    return str(value) if value.dtype.kind in "biu" else f"{value.astype(np.float64):.6g}"
+    return str(value) if is_integral(value.dtype) else f"{value.astype(np.float64):.6g}"

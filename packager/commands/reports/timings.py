@@ -80,9 +80,10 @@ def _beside_roofline(kernel: KernelTiming) -> tuple[str, ...]:
 
 def _print_roofline(roofline: Roofline, kernels: Sequence[KernelTiming]) -> None:
     mark = f" {_MARKS['winograd']}" * any(kernel.note == "winograd" for kernel in kernels)
+    dots = "".join(f" ({n:g}x for {name})" for name, n in roofline.dot_speedups.items())
     print(
         f"roofline {sum(kernel.roofline_ms or 0 for kernel in kernels):.3f} ms{mark}, at "
-        f"{roofline.peak_gflop_per_s:.1f} GFLOP/s, {roofline.weights_gb_per_s:.1f} GB/s for "
+        f"{roofline.peak_gflop_per_s:.1f} GFLOP/s{dots}, {roofline.weights_gb_per_s:.1f} GB/s for "
         f"weights and {roofline.tensors_gb_per_s:.1f} GB/s for other tensors"
     )
 

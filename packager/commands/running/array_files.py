@@ -22,12 +22,13 @@ from numpy.lib import format as npy
 
 from packager.commands.console.terminal import format_shape
 from packager.errors import PackagerError, escape, quote
+from packager.runtime.signature import plain_dtype
 from packager.support.files import replacing
 
 _ZIP_MAGIC = b"PK"
 _MAX_MEMBER_NAME_BYTES = 0xFFFF
 _HOW_TO_SAVE = "save numeric arrays with numpy.savez(path, NAME=array), or one with numpy.save"
-RAW_HALF = np.dtype("V2")  # all that an .npy file records of bfloat16
+_RAW = (np.dtype("V1"), np.dtype("V2"))  # all that an .npy file records of ml_dtypes' types
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _stored(path: Path, subject: str, opener: Callable[[], IO[bytes]], size: int
         held = size - file.tell()
     if dtype.hasobject:
         raise ValueError(f"{subject} holds pickled Python objects, which are never loaded")
-    if dtype.kind not in "biufc" and dtype != RAW_HALF:
+    if dtype.kind not in "biufc" and dtype not in _RAW:
         raise ValueError(f"{subject} holds {dtype}, not numbers")
     # Exactly, since zipfile checks a CRC only at a member's end.
     if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != held:
@@ -110,6 +111,7 @@ def _explaining(path: Path) -> Iterator[None]:
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Write an .npz file, or an .npy file if it is called so: whole, or not at all."""
+    arrays = {name: array.view(plain_dtype(array.dtype)) for name, array in arrays.items()}
     single = path.suffix == ".npy"
     if single and len(arrays) != 1:
         raise PackagerError(

@@ -75,7 +75,7 @@ def benchmark(
     results: list[Result] = []
     roofline, is_probed = None, False
     for case in cases:
-        clock = clock_of(model, case.feed)
+        clock = clock_of(model, case.feed, case.history)
         if clock.is_emulated and not results:
             report("warning", _EMULATED)
         if not case.is_typical and all(each.case.is_typical for each in results):

@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from packager.commands.running.history import replay
 from packager.commands.running.timing import cpu_name, repeat, seconds_of
 from packager.runtime.model import Model, profile
 
@@ -48,6 +49,12 @@ class _LocalClock:
         return repeat(self._profile, seconds, at_least)
 
 
-def clock_of(model: Model, feed: Mapping[str, np.ndarray]) -> Clock:
-    outputs = model.run(feed)
+def clock_of(
+    model: Model, feed: Mapping[str, np.ndarray], history: Sequence[Mapping[str, np.ndarray]] = ()
+) -> Clock:
+    replay(model, history)
+    measured = {
+        i.name for each in model.signatures for i in each.outputs if i.max_elements is not None
+    }
+    outputs = {name: array for name, array in model.run(feed).items() if name not in measured}
     return model if isinstance(model, Remote) else _LocalClock(model, feed, outputs)

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from packager.commands.console.terminal import report
-from packager.commands.running.array_files import RAW_HALF, StoredArray, list_arrays
+from packager.commands.running.array_files import StoredArray, list_arrays
 from packager.errors import PackagerError, quote
 from packager.runtime.signature import (
     Signature,
     TensorInfo,
     check_names,
     check_shape,
+    is_integral,
     pick_signature,
+    plain_dtype,
 )
 
 SEED = 0
@@ -25,10 +27,18 @@ _IMAGE_RANK = 3  # or more
 _INDEXING = ("Gather", "Scatter", "MaxUnpool", "RoiAlign", "ReverseSequence", "RNN", "GRU", "LSTM")
 
 
-def read_inputs(signatures: Sequence[Signature], path: Path) -> tuple[int, dict[str, np.ndarray]]:
+def read_inputs(
+    signatures: Sequence[Signature], path: Path, states: Sequence[Mapping[str, Any]]
+) -> tuple[int, dict[str, np.ndarray]]:
     """Which signature the file fits, and its arrays. The run itself refuses a wrong dtype."""
     specs = signatures[0].inputs
     stored = _name_arrays(list_arrays(path), [spec.name for spec in specs], path)
+    for name in (state["name"] for state in states if state["name"] in stored):
+        if stored.pop(name).read().any():  # a feed for onnxruntime's first run has them
+            raise PackagerError(
+                f"{path} holds {quote(name)}, which is a state that the bundle keeps\n"
+                "  leave it out, or give the inputs of a first run, where it is empty or zero"
+            )
     check_names("input", stored, specs, need_all=True)
     number = pick_signature(signatures, [stored[spec.name].shape for spec in specs])
     specs = signatures[number].inputs
@@ -47,7 +57,7 @@ def random_inputs(specs: Sequence[TensorInfo]) -> dict[str, np.ndarray]:
     generator = np.random.default_rng(SEED)
 
     def draw(spec: TensorInfo) -> np.ndarray:
-        if spec.dtype.kind in "biu":
+        if is_integral(spec.dtype):
             return np.asarray(generator.integers(2, size=spec.shape), spec.dtype)
         return np.asarray(generator.standard_normal(spec.shape), spec.dtype)
 
@@ -107,7 +117,7 @@ def _name_arrays(
 def _convert(spec: TensorInfo, array: np.ndarray) -> np.ndarray:
     name, dtype = spec.name, spec.dtype
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    if dtype.name == "bfloat16" and array.dtype == RAW_HALF:
+    if array.dtype == plain_dtype(dtype):
         return array.view(dtype)
     if array.dtype != np.float64 or dtype != np.float32:
         return array

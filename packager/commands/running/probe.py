@@ -18,6 +18,7 @@ from packager.kernel.llvm.cpu_module import module_text
 from packager.kernel.memory import Buffer, MemorySpace
 from packager.plan.plan import Address, Plan, Region, Step, Variant
 from packager.target import Target
+from packager.topi.cpu.dots import BLOCK_DOTS, DOTS
 
 _MEMORY = Buffer(DType.FLOAT32, MemorySpace.ARGUMENT)
 _FLOAT = DType.FLOAT32.size
@@ -53,6 +54,15 @@ def write_probe(folder: Path, target: Target, threads: int, sizes: Sequence[int]
     variant = Variant(target, (), (), tuple(steps), arena_bytes, 0)
     write_bundle(Plan("probe", 0, (variant,), (), tuple(objects)), folder)
     return [work for _, work in kernels]
+
+
+def dot_speedups(target: Target) -> dict[str, float]:
+    """By the activations' type, the peak of the best dot instruction, over the one of float32."""
+    speedups: dict[str, float] = {}
+    for dot in (*DOTS, *BLOCK_DOTS):
+        if dot.feature in (None, *target.features):
+            speedups[str(dot.a)] = max(speedups.get(str(dot.a), 1), dot.depth / dot.cost)
+    return speedups
 
 
 def _multiply_adds(target: Target, tasks: int) -> tuple[Kernel, int]:

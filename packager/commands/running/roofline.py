@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +35,12 @@ class Roofline:
     peak_gflop_per_s: float
     weights_gb_per_s: float  # over as much memory as the whole model takes
     tensors_gb_per_s: float  # over as much as its arena
+    dot_speedups: Mapping[str, float] = field(default_factory=dict)  # of the peak, by type
 
     def least_ms(self, node: Mapping[str, Any]) -> tuple[float, str]:
         """A kernel's shortest possible time, and what sets it."""
-        arithmetic = node["flops"] / self.peak_gflop_per_s
+        speedup = self.dot_speedups.get(node.get("multiplies", "float32"), 1)
+        arithmetic = node["flops"] / (self.peak_gflop_per_s * speedup)
         memory = node["weight_bytes"] / self.weights_gb_per_s
         memory += node["tensor_bytes"] / self.tensors_gb_per_s
         return max((arithmetic / 1e6, "arithmetic"), (memory / 1e6, "memory"))
@@ -63,16 +65,21 @@ def measure_roofline(
         arena = min(arena, max((node["tensor_bytes"] for node in manifest["nodes"]), default=0))
     sizes = [min(size, _MOST_PROBED_BYTES) for size in (manifest["params_bytes"] + arena, arena)]
     try:
-        from packager.commands.running.probe import write_probe  # 32-bit ARM has only the loader
+        # 32-bit ARM has only the loader.
+        from packager.commands.running.probe import dot_speedups, write_probe
         from packager.target import resolve_variants
+        from packager.target.features import narrowed
 
         target = resolve_variants(manifest["target"], manifest["libc"])[0]
         with tempfile.TemporaryDirectory() as folder:
-            work = write_probe(Path(folder), target, threads, sizes)
+            work = write_probe(Path(folder), narrowed(target, ()), threads, sizes)
             open_probe = model.load_beside if isinstance(model, Remote) else load
             with open_probe(Path(folder), threads) as probe:
                 fastest = np.min(clock_of(probe, {}).time_steps(seconds, at_least), axis=0)
     except (ImportError, PackagerError) as error:
         report("warning", f"there is no roofline, as its probe cannot be built or run: {error}")
         return None
-    return Roofline(*(np.divide(work[::2], fastest[::2]) / 1e9).tolist())
+    peak, weights, tensors = (np.divide(work[::2], fastest[::2]) / 1e9).tolist()
+    types = {node.get("multiplies") for node in manifest["nodes"]}
+    speedups = {name: each for name, each in dot_speedups(target).items() if name in types}
+    return Roofline(peak, weights, tensors, speedups)

@@ -7,13 +7,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from packager.ir.sizes.dim import Condition
+from packager.ir.sizes.dim import Condition, Measured, measured_in
 
 
 @dataclass(frozen=True)
 class Requirement:
     condition: Condition
     reason: str  # what is wrong if it does not hold
+
+    @property
+    def checked_after(self) -> Measured | None:
+        """None if it is checked before the run."""
+        return next(reversed(measured_in(self.condition)), None)
 
 
 _collected: ContextVar[list[Requirement] | None] = ContextVar("requirements", default=None)

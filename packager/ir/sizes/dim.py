@@ -17,6 +17,7 @@ import xxhash
 from packager.errors import PackagerError, quote
 from packager.ir.sizes import polynomials
 from packager.ir.sizes.patterns import Pattern, pattern_of
+from packager.ir.sizes.polynomials import Joint
 
 # An expression of one dimension is judged by its value at every size, if there are no more.
 MAX_ENUMERATED = 1 << 20
@@ -40,11 +41,20 @@ class RangeError(PackagerError):
     def __init__(self, need: str, size: object) -> None:
         self.dimensions = dimensions_in(size)
         names = " and ".join(quote(each.name) for each in self.dimensions)
-        super().__init__(f"{need}\n  give {names} one size or a list of sizes, or a narrower range")
+        fix = f"give {names} one size or a list of sizes, or a narrower range"
+        if found := measured_in(size):
+            self.dimensions = ()  # since fixing the others would not help
+            fix = (
+                f"{found[-1].text} is {found[-1].name}, which depends on the data: fix the inputs "
+                "that decide it with --const, or cut the model with --output-names"
+            )
+        super().__init__(f"{need}\n  {fix}")
 
 
 class Atom:
     """A factor of a monomial: a dimension, or an operation that is no polynomial."""
+
+    joint: Joint | None = None
 
     def __init__(self, op: str, operands: tuple[int, ...], low: int, high: int) -> None:
         self.op, self.operands, self.low, self.high = op, operands, low, high
@@ -136,6 +146,33 @@ class Dimension(Atom):
                 atom = Atom("//", (_size({(atom,): 1}), factor), low // factor, high // factor)
             self._atoms[key] = atom
         return _size({(self._atoms[key],): factor})
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Of a measured size, for messages."""
+
+    node: str  # as in "Range node 'name'"
+    tensor: str
+    part: str  # as in "axis 0"
+    is_flagged: bool = False  # whether --max-size can raise its bound
+
+    @property
+    def subject(self) -> str:
+        return f"{self.part} of {quote(self.tensor)}"
+
+
+class Measured(Dimension):
+    """One whose size a kernel writes to that list, during the run."""
+
+    def __init__(
+        self, origin: Origin, index: int, span: tuple[int, int], typical: int, joint: Joint | None
+    ) -> None:
+        self.origin, self.joint = origin, joint
+        super().__init__(origin.subject, f"measured_{index}", index, span, typical)
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 class Dim(_Integer):
@@ -403,6 +440,11 @@ def maximum(a: int, b: int) -> int:
     return _atom("max", a, b, max(lower(a), lower(b)), max(upper(a), upper(b)))
 
 
+def as_factor(size: int) -> int:
+    """The same size as one atom, for a long sum that products would multiply out."""
+    return _atom("max", size, lower(size), lower(size), upper(size))
+
+
 def split_multiple(size: int, divisor: int) -> tuple[int, int]:
     """q and r with size = q * divisor + r, where q takes all that plainly divides."""
     if not isinstance(size, Dim) and not isinstance(divisor, Dim):
@@ -443,6 +485,29 @@ def is_ranged(item: object) -> bool:
 def dimensions_in(item: object) -> tuple[Dimension, ...]:
     found = {each for size in _sizes_in(item) for each in size.dimensions}
     return tuple(sorted(found, key=lambda each: each.index))
+
+
+def measured_in(item: object) -> tuple[Measured, ...]:
+    """In the order in which a run measures them."""
+    return tuple(each for each in dimensions_in(item) if isinstance(each, Measured))
+
+
+def renamed(item: Any, old: Dimension, new: Dimension) -> Any:
+    """`item`, as `at` takes it, with a dimension that takes the same sizes in place of another."""
+
+    def factor(atom: Atom) -> int:
+        if isinstance(atom, Dimension):
+            return (new if atom is old else atom).size
+        return _ON_SIZES[atom.op](*renamed(atom.operands, old, new))
+
+    if old not in dimensions_in(item):
+        return item
+    if isinstance(item, Dim):
+        return sum(n * math.prod(map(factor, m)) for m, n in item.terms.items())
+    if isinstance(item, tuple):
+        items = [renamed(each, old, new) for each in item]
+        return item._make(items) if hasattr(item, "_make") else tuple(items)
+    return replace(item, **{f.name: renamed(getattr(item, f.name), old, new) for f in fields(item)})
 
 
 def at(item: Any, sizes: Sequence[int] | Mapping[int, int] | None = None) -> Any:
@@ -538,6 +603,7 @@ def _cancelled(size: int, divisor: int) -> tuple[int, int, int, int]:
     return whole, split_multiple(rest, common)[0], split_multiple(divisor, common)[0], common
 
 
+@lru_cache(maxsize=4096)
 def _quotient(size: int, divisor: int) -> int:
     """Here and in `_remainder`, a divisor that can be positive counts as 1 where it is not."""
     if upper(divisor) < 0:
@@ -560,6 +626,7 @@ def _quotient(size: int, divisor: int) -> int:
     return whole + _atom("//", rest, by, min(ends), max(ends))
 
 
+@lru_cache(maxsize=4096)
 def _remainder(size: int, divisor: int) -> int:
     if upper(divisor) < 0:
         return -(-size % -divisor)
@@ -567,3 +634,11 @@ def _remainder(size: int, divisor: int) -> int:
     if not rest or (is_sure(rest >= 0) and is_sure(rest < by)):
         return rest * common
     return _atom("%", rest, by, 0, max(upper(by) - 1, 0)) * common
+
+
+_ON_SIZES: Mapping[str, Callable[..., int]] = {
+    "//": _quotient,
+    "%": _remainder,
+    "min": minimum,
+    "max": maximum,
+}

@@ -5,13 +5,22 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias, TypeVar
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """Shared by factors that start at 0, if the product of any of them is at most this."""
+
+    high: int
 
 
 class Factor(Protocol):
     text: str  # orders the factors
     low: int
     high: int
+    joint: Joint | None
 
 
 F = TypeVar("F", bound=Factor)
@@ -60,12 +69,21 @@ def bounds(terms: Terms[F]) -> tuple[int, int]:
 
     Each is counted from its lower bound, which shows that `n * m - m` is never negative.
     """
-    shifted: Terms[F] = {}
+    parts: list[tuple[tuple[F, ...], int]] = []
     for monomial, coefficient in terms.items():
         term: Terms[F] = {(): coefficient}
         for factor in monomial:
             term = multiply(term, {(factor,): 1, (): factor.low})
-        shifted = add(shifted, term)
-    spans = [n * math.prod(f.high - f.low for f in m) for m, n in shifted.items() if m]
+        parts += term.items()
+    shifted = collected(parts)
+    spans = [n * _span(monomial) for monomial, n in shifted.items() if monomial]
     constant = shifted.get((), 0)
     return constant + sum(min(n, 0) for n in spans), constant + sum(max(n, 0) for n in spans)
+
+
+def _span(monomial: tuple[Factor, ...]) -> int:
+    total = math.prod(factor.high - factor.low for factor in monomial)
+    for joint in {factor.joint for factor in monomial if factor.joint}:
+        apart = math.prod(factor.high for factor in set(monomial) if factor.joint is joint)
+        total = total // apart * min(apart, joint.high)
+    return total

@@ -4,7 +4,7 @@ Equal expressions are one object, so subterms are shared and `is` compares them.
 therefore not overloaded: use `equal`. Python numbers take the type of the other operand.
 """
 
-from packager.kernel.expr.casts import bitcast, cast, truncation_type
+from packager.kernel.expr.casts import bitcast, cast, reinterpret, truncation_type
 from packager.kernel.expr.core import (
     UNIT,
     Expr,
@@ -28,10 +28,15 @@ from packager.kernel.expr.functions import (
     all_of,
     clamp,
     fma,
+    intrinsic,
     iota,
     is_nan,
+    likely,
     maximum,
     minimum,
+    pair_products,
+    pair_sums,
+    pinned,
     shuffle,
 )
 from packager.kernel.expr.positions import assumed_below, axis, ravel, unravel, variable, within
@@ -54,13 +59,19 @@ __all__ = [
     "equal",
     "fma",
     "index",
+    "intrinsic",
     "iota",
     "is_nan",
+    "likely",
     "linear_form",
     "maximum",
     "minimum",
     "node",
+    "pair_products",
+    "pair_sums",
+    "pinned",
     "ravel",
+    "reinterpret",
     "select",
     "shuffle",
     "splat",

@@ -18,14 +18,14 @@ def cast(value: Expr, dtype: DType) -> Expr:
     """
     if value.dtype is dtype:
         return value
-    if value.dtype.arithmetic is not value.dtype:
+    if (wide := value.dtype.arithmetic) is not value.dtype:
         if value.op == "const":
-            return cast(const(value.payload, DType.FLOAT32), dtype)
-        return cast(node("cast", DType.FLOAT32, (value,), lanes=value.lanes), dtype)
+            return cast(const(value.payload, wide), dtype)
+        return cast(node("cast", wide, (value,), lanes=value.lanes), dtype)
     if dtype.arithmetic is not dtype:
         if value.op == "cast" and value.args[0].dtype is dtype:
             return value.args[0]
-        value = cast(value, DType.FLOAT32)
+        value = cast(value, dtype.arithmetic)
     elif dtype is DType.BOOL:
         return ~equal(value, 0)
     elif value.op == "const" and (
@@ -38,6 +38,12 @@ def cast(value: Expr, dtype: DType) -> Expr:
 def truncation_type(dtype: DType) -> DType:
     """The signed type that a float is truncated to on its way to the integer type `dtype`."""
     return DType.INT32 if dtype.size < 4 or dtype is DType.INT32 else DType.INT64
+
+
+def reinterpret(value: Expr, dtype: DType) -> Expr:
+    """The same bytes, as however many lanes of that type they make."""
+    lanes = value.lanes * value.dtype.size // dtype.size
+    return value if value.dtype is dtype else node("bitcast", dtype, (value,), lanes=lanes)
 
 
 def bitcast(value: Expr, dtype: DType) -> Expr:

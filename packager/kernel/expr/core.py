@@ -287,7 +287,9 @@ def weighted_sum(terms: Iterable[tuple[Index, int]], constant: int = 0) -> Expr:
             whole, divisor = atom.args[0], atom.payload
             quotient = whole // divisor
             parts = linear_form(quotient)[0]
-            if parts and all(total.get(p) == w * weight * divisor for p, w in parts.items()):
+            if parts and all(
+                p in total and total[p] == w * weight * divisor for p, w in parts.items()
+            ):
                 undo = [(atom, -weight), (quotient, -weight * divisor), (whole, weight)]
                 return weighted_sum([*ordered, *undo], constant)
     if not ordered:
@@ -335,7 +337,7 @@ def _split_multiples(value: Expr, divisor: int) -> tuple[Expr, Expr]:
     return weighted_sum(whole, carry), weighted_sum(rest, constant)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=8192)
 def divide_index(value: Expr, divisor: int) -> tuple[Expr, Expr]:
     """Floor quotient and remainder. A ranged divisor that is zero counts as one."""
     if value.dtype is not DType.INDEX or sizes.upper(divisor) <= 0:

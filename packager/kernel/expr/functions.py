@@ -74,6 +74,32 @@ def _is_number(value: Expr) -> bool:
     return scalar.op == "const" and not math.isnan(scalar.payload)
 
 
+def intrinsic(name: str, dtype: DType, lanes: int, *operands: Expr) -> Expr:
+    """One of LLVM's, which the target must have. Only for values that an Emitter is done with."""
+    return node("intrinsic", dtype, operands, name, lanes)
+
+
+def pair_products(a: Expr, b: Expr) -> Expr:
+    """x86's sums of neighbouring products: of shorts as int32, or of unsigned and signed bytes as
+    int16, which saturates."""
+    dtype = DType.INT16 if a.dtype.size == 1 else DType.INT32
+    return node("pair_products", dtype, (a, b), lanes=a.lanes // 2)
+
+
+def pair_sums(shorts: Expr) -> Expr:
+    """NEON's sums of neighbouring lanes, as int32."""
+    return node("pair_sums", DType.INT32, (shorts,), lanes=shorts.lanes // 2)
+
+
+def pinned(vector: Expr) -> Expr:
+    """In a register, here. LLVM would regroup a chain of integer additions, and spill the tile."""
+    return node("pinned", vector.dtype, (vector,), lanes=vector.lanes)
+
+
+def likely(condition: Expr) -> Expr:
+    return intrinsic("expect.i1", DType.BOOL, 1, condition, const(True, DType.BOOL))
+
+
 def iota(lanes: int) -> Expr:
     """The vector of indices 0, 1, 2, ..."""
     return node("iota", DType.INDEX, lanes=lanes)

@@ -53,7 +53,9 @@ class _Worker:
             self._files = files.pop_all()
 
     def compile(self, text: str, target: Target, listings: bool) -> Compiled:
-        features = ",".join(f"+{feature}" for feature in target.features)
+        # Or LLVM splits vpdpwssd into two instructions, which need another register.
+        tuning = ("fast-dpwssd",) if target.architecture == "x86_64" else ()
+        features = ",".join(f"+{feature}" for feature in (*target.features, *tuning))
         request = text, target.llvm_triple, target.llvm_cpu, features, listings
         try:
             marshal.dump(request, self._requests)
@@ -91,19 +93,20 @@ class Compiler:
         for worker in self._workers:
             worker.close()
 
-    def submit(self, text: str) -> Future[Compiled]:
+    def submit(self, text: str, target: Target | None = None) -> Future[Compiled]:
+        """`target` is for a kernel that needs fewer features than the rest."""
         try:
-            return self._threads.submit(self._compile, text)
+            return self._threads.submit(self._compile, text, target or self._target)
         except RuntimeError as error:  # there may be no more threads
             raise _cannot_start(error) from None
 
-    def _compile(self, text: str) -> Compiled:
+    def _compile(self, text: str, target: Target) -> Compiled:
         try:
             worker = self._idle.get_nowait()
         except Empty:
             worker = self._new_worker()
         try:
-            return worker.compile(text, self._target, self._listings)
+            return worker.compile(text, target, self._listings)
         finally:
             self._idle.put(worker)
 

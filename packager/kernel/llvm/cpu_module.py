@@ -20,6 +20,7 @@ from packager.kernel.memory import Buffer, MemorySpace
 
 # LLVM takes quadratic time in a function's noalias pointers, and in values that are live together.
 _MAX_PARAMETERS = 128
+_NATIVE_HALVES = {DType.FLOAT16: "half", DType.BFLOAT16: "bfloat"}
 
 
 def module_text(kernel: b.Kernel, symbol: str) -> str:
@@ -104,12 +105,33 @@ class _FunctionWriter(ControlWriter):
             (name, fixed), kind = AVX512_INTRINSICS[expr.op], type_name(expr.dtype, expr.lanes)
             operands = [(kind, self.name(arg)) for arg in expr.args]
             return self.assign(self.call(kind, name, [*operands, *fixed]))
+        if expr.op == "intrinsic":
+            operands = list(map(self._natively_typed, expr.args))
+            return self.assign(self.call(type_name(expr.dtype, expr.lanes), expr.payload, operands))
+        if expr.op == "pinned":
+            kind, register = (
+                type_name(expr.dtype, expr.lanes),
+                "w" if "neon" in target.features else "v",
+            )
+            operand = self.typed(expr.args[0])
+            return self.assign(f'call {kind} asm sideeffect "", "={register},0"({operand})')
+        if expr.op == "cast" and expr.args[0].dtype is DType.FLOAT16 and target.widens_half:
+            source = " ".join(self._natively_typed(expr.args[0]))
+            return self.assign(f"fpext {source} to {type_name(expr.dtype, expr.lanes)}")
         # ARMv7 fuses only when told to, and its fused instruction takes no lane.
         if expr.op == "fma" and "vfp4" in target.features and not _is_lane(expr.args[0]):
             kind, suffix = type_name(expr.dtype, expr.lanes), type_suffix(expr.dtype, expr.lanes)
             operands = [(kind, self.name(arg)) for arg in expr.args]
             return self.assign(self.call(kind, f"fma.{suffix}", operands))
         return super()._write(expr)
+
+    def _natively_typed(self, value: Expr) -> tuple[str, str]:
+        """Its type and name. Elsewhere, 16-bit floats are integers to LLVM."""
+        kind = type_name(value.dtype, value.lanes)
+        if value.dtype not in _NATIVE_HALVES:
+            return kind, self.name(value)
+        native = kind.replace("i16", _NATIVE_HALVES[value.dtype])
+        return native, self.assign(f"bitcast {self.typed(value)} to {native}")
 
     def _base(self, buffer: Buffer, is_parameter: bool = False) -> str:
         if buffer in self.pointers:
@@ -165,7 +187,8 @@ class _FunctionWriter(ControlWriter):
         else:
             address = self._address(load.buffer, load.offset)
             if load.mask is None:
-                value = self.assign(f"load {kind}, ptr {address}, {alignment}")
+                verb = "load volatile" if load.is_volatile else "load"
+                value = self.assign(f"{verb} {kind}, ptr {address}, {alignment}")
             elif isinstance(load.mask, int) and load.mask == 1:
                 # LLVM aborts on widening a loaded vector of one element.
                 scalar = type_name(dtype)

@@ -29,15 +29,15 @@ def narrow(value: Expr, dtype: DType) -> Expr:
     """A float32 rounded to the nearest 16-bit float, ties to even."""
     bits = e.bitcast(value, DType.UINT32)
     if dtype is DType.BFLOAT16:
-        short = e.select(e.is_nan(value), 0x7FC0, _round_off(bits, 16))
+        short = e.select(e.is_nan(value), 0x7FC0, round_off(bits, 16))
     else:
         # Adding a half leaves a subnormal's rounded fraction in the low bits.
         subnormal = e.bitcast(abs(value) + 0.5, DType.UINT32) & 0x07FF
-        normal = e.minimum(_round_off((bits & (_SIGN - 1)) - _REBIAS, _DROPPED), 0x7C00)
+        normal = e.minimum(round_off((bits & (_SIGN - 1)) - _REBIAS, _DROPPED), 0x7C00)
         short = e.select(abs(value) < 2.0**-14, subnormal, normal)
         short = e.select(e.is_nan(value), 0x7E00, short) | ((bits & _SIGN) >> 16)
     return e.bitcast(e.cast(short, DType.UINT16), dtype)
 
 
-def _round_off(bits: Expr, count: int) -> Expr:
+def round_off(bits: Expr, count: int) -> Expr:
     return (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count

@@ -10,7 +10,7 @@ from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
-from packager.kernel.llvm import half
+from packager.kernel.llvm import narrow
 from packager.kernel.llvm.size_values import SizeWriter
 
 # For each operation, the instruction for floats, for signed and for unsigned integers.
@@ -69,7 +69,7 @@ def _literal(constant: Expr) -> str:
     if dtype is DType.BOOL:
         return "true" if value else "false"
     if dtype.arithmetic is not dtype:
-        return str(dtype.numpy.type(value).view("int16"))
+        return str(dtype.numpy.type(value).view(f"int{8 * dtype.size}"))
     if dtype.is_float:
         return "0x" + struct.pack(">d", value).hex()
     span = 1 << (8 * dtype.size)
@@ -208,9 +208,9 @@ class ValueWriter:
     def _cast(self, value: Expr, dtype: DType) -> str:
         source, kind = value.dtype, type_name(dtype, value.lanes)
         if source.arithmetic is not source:
-            return self.name(half.widen(value))
+            return self.name(narrow.widen(value))
         if dtype.arithmetic is not dtype:
-            return self.name(half.narrow(value, dtype))
+            return self.name(narrow.narrow(value, dtype))
         signed = _column(source) == 1
         if source.is_float and dtype.is_float:
             instruction = "fpext" if dtype.size > source.size else "fptrunc"

@@ -29,7 +29,8 @@ def is_deep(conv: Node) -> bool:
 
 def gemm_input_axes(conv: Node) -> dict[int, int]:
     """The `input_axes` of an implicit-GEMM template."""
-    return {} if conv.operands[0].shape[CHANNELS] <= FEW_CHANNELS else {0: CHANNELS}
+    x = conv.operands[0]
+    return {} if x.shape[CHANNELS] <= FEW_CHANNELS and "to" not in conv.attrs else {0: CHANNELS}
 
 
 def window_of(template: Template[Any], kernel_shape: Sequence[int]) -> tuple[WindowAxis, ...]:

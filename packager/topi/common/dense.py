@@ -10,13 +10,16 @@ from packager.kernel import expr as e
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import View
 from packager.topi.operators.linear import scale_and_shift
+from packager.topi.operators.weight_blocks import BLOCK_MATMUL
 from packager.topi.template import Template
 from packager.topi.tensor import Position
 
 
 def is_matmul(node: Node) -> bool:
     """A MatMul's operands may be vectors instead."""
-    return node.op in ("MatMul", "Gemm") and all(len(x.shape) > 1 for x in node.operands[:2])
+    return node.op in ("MatMul", "Gemm", BLOCK_MATMUL) and all(
+        len(x.shape) > 1 for x in node.operands[:2]
+    )
 
 
 def has_packable_b(node: Node) -> bool:
@@ -39,7 +42,7 @@ class MatmulOperands:
         is_single = len(self.b.shape) == 2
         self.batch_shape, self.row_shape = ([], outer) if is_single else (outer[:-1], outer[-1:])
         self.is_b_packed = is_single and template.is_constant(1)
-        self._c = template.optional(2)
+        self._c = template.optional(2) if template.stage.op == "Gemm" else None
         self._alpha, self._beta = attrs.get("alpha", 1), attrs.get("beta", 1)
 
     def position(self, matrix: Index, row: Index, column: Index) -> Position:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr, Index
 from packager.topi.tensor import Position, compute, placed
@@ -27,17 +26,17 @@ class FusedOutput:
         assert workload.anchor is not None
         own = workload.anchor.outputs[0]
         self.axis, self.view = axis, workload.output_views[0]
-        self._own = compute(own.shape, own.dtype, lambda *i: finish(_raw(i), i))
+        self._raw_type = own.dtype.arithmetic
+        self._own = compute(own.shape, own.dtype, lambda *i: finish(self._raw(i), i))
         self._result = workload.result(self._own)
 
     def element(self, position: Sequence[Index]) -> Element:
         at = self._own.normalized(position)
-        return Element(self._result.stored(at), _raw(at))
+        return Element(self._result.stored(at), self._raw(at))
 
     def in_lane(self, first: Sequence[Index], lane: Expr) -> Element:
         """Of the vector that starts at `first`."""
         return self.element(placed(first, [self.axis], [first[self.axis] + lane]))
 
-
-def _raw(position: Position) -> Expr:
-    return e.node("raw", DType.FLOAT32, position)
+    def _raw(self, position: Position) -> Expr:
+        return e.node("raw", self._raw_type, position)

@@ -8,15 +8,18 @@
         output[query, channel] = scoresᵀ · V    # micro-kernel, then the epilogue
 
 Vectors run along the queries. A softmax is then the same arithmetic in every lane, with no
-horizontal sums, and the keys need no transposing.
+horizontal sums, and the keys need no transposing. With a causal mask and ranged keys, a task stops
+at the last key that one of its queries sees.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
+from typing import Any
 
 from packager.ir import sizes
 from packager.ir.dtype import DType
@@ -28,6 +31,7 @@ from packager.kernel.expr import Expr, Index
 from packager.kernel.lanes import any_lane, transpose
 from packager.kernel.maths.floats import bits_of
 from packager.kernel.maths.mathlib import decay
+from packager.kernel.memory import View
 from packager.kernel.sums import BlockedSums, block_rounding
 from packager.kernel.vectorize import Emitter
 from packager.topi.cpu import cost
@@ -35,17 +39,22 @@ from packager.topi.cpu.epilogue import Epilogue, interleave
 from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators, register_tile_shapes
 from packager.topi.cpu.tile_output import prefetch_tile, store_tile
 from packager.topi.cpu.tiles import each_group, each_tile, tile_runs
-from packager.topi.operators.attention import ATTENTION, apply_ops
+from packager.topi.operators.attention import ATTENTION, apply_ops, repeated_heads
 from packager.topi.template import Needs, Template
 from packager.topi.tensor import Position, Tensor
 from packager.topi.window import WindowAxis
 
+FEW_QUERIES = 8  # fewer do not fill the vectors
 _MAX_ROWS = 12
 _MAX_VECTORS = 4
 _TILE_CYCLES = 30
 _UNROLLED_FMAS = 96  # it has few loops, so they can be unrolled further than a convolution's
 _SOFTMAX_CYCLES = 12  # for a vector of scores, with two pipes
 _PREFETCH_ROWS = 8  # rows: each is a stream of its own, too short for the hardware's prefetcher
+_MASKED = -1e30  # a score below this is masked
+_MODERATE = 2.0**30  # queries and keys up to here give scores that cannot outweigh a mask
+# Each is monotonic in any one operand, so scores within two bounds give results within theirs.
+_MONOTONIC = ("Add", "Sub", "Mul", "Where", "Tanh", "Max", "Min")
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,40 @@ class Attention(Template[AttentionSchedule]):
         """The queries, the keys, the head size of both, and the head size of a value."""
         q, k, v = self.inputs[:3]
         return q.shape[-2], k.shape[-1], q.shape[-1], v.shape[-1]
+
+    @property
+    def group(self) -> int:
+        """The heads of queries that share keys and values."""
+        return int(self.attrs.get("group", 1))
+
+    @property
+    def rows(self) -> int:
+        return self.extents[0]
+
+    @property
+    def cache_bytes(self) -> int:
+        """Of one head's keys and values."""
+        _, keys, depth, channels = self.extents
+        return keys * (depth + channels) * FLOAT_BYTES
+
+    @cached_property
+    def skips_keys(self) -> bool:
+        """Whether a task looks for the keys that a causal mask hides from all its queries."""
+        on_scores, on_weights = self.attrs["on_scores"], self.attrs["on_weights"]
+        masks = (x.shape[-2:] for x in self.inputs[3:] if x.rank > 1)
+        if not sizes.is_ranged(self.extents[1]) or self.extents[:2] not in masks:
+            return False
+        if not all(
+            op in _MONOTONIC and [n for n in operands if n is not None and n < 0] == [-1]
+            for op, _, operands in on_scores
+        ):
+            return False
+        if [(op, operands[::2]) for op, _, operands in on_weights] == [
+            ("IsNaN", (-1,)),
+            ("Where", (-1, -2)),
+        ]:  # as PyTorch clears a row that is masked throughout
+            return self.workload.inputs[self.argument(on_weights[1][2][1])].scalar == bytes(4)
+        return not on_weights
 
     @property
     def flops(self) -> int:
@@ -130,16 +173,18 @@ class Attention(Template[AttentionSchedule]):
             each = gemm(keys, count, depth) + softmax / target.vector_pipes + output + reading
             total += tasks.count(count) * (each + cost.TASK_CYCLES)
         heads = math.prod(self.heads)
+        if queries < FEW_QUERIES:  # only then does packing count, against `attention_rows`
+            total += self.cache_bytes / self.group / target.stream_bytes_per_cycle
         return heads * total * cost.imbalance(heads * len(tasks), self.threads)
 
     def rounding(self, schedule: AttentionSchedule) -> Hashable:
         return block_rounding(schedule, *self.ranged.extents[1:3])
 
     def write(self, k: Kernel, schedule: AttentionSchedule) -> None:
-        _AttentionNest(k, self, schedule).write()
+        _BlockNest(k, self, schedule).write()
 
 
-def _larger(a: Expr, b: Expr) -> Expr:
+def larger(a: Expr, b: Expr) -> Expr:
     """One instruction. It may drop a NaN, which reaches the whole row through the sum anyway."""
     return e.select(b < a, a, b)
 
@@ -149,10 +194,41 @@ def _held(position: Position) -> Expr:
     return e.node("held", DType.FLOAT32, position)
 
 
-class _AttentionNest:
-    def __init__(self, k: Kernel, template: Attention, schedule: AttentionSchedule) -> None:
+class AttentionNest:
+    """How a loop nest reads the operands. A head is a position along the queries' batch axes."""
+
+    def __init__(self, k: Kernel, template: Attention) -> None:
         self.k, self.template = k, template
         self.queries, self.keys, self.depth, self.channels = template.extents
+        keys, self.value_tensor = (repeated_heads(x, template.group) for x in template.inputs[1:3])
+        self.key_tensor = self.with_ops("on_keys", keys)
+
+    def with_ops(self, attribute: str, start: Tensor) -> Tensor:
+        return apply_ops(start, self.template.attrs[attribute], self.template.inputs)
+
+    def held_with_ops(self, attribute: str, position: Position, lane: Expr, value: Expr) -> Expr:
+        """For a vector of scores or of probabilities. The position is in terms of `lane`."""
+        shape = (*self.template.heads, self.queries, self.keys)
+        held = Tensor(TensorType(DType.FLOAT32, shape), _held)
+        at, result = held.normalized(position), self.with_ops(attribute, held)
+        return Emitter.at(self.k, {_held(at): value}).across(lane).vector(result.stored(at))
+
+    def run(self, x: Tensor, first: Position, axis: int, count: int) -> Expr:
+        """So many neighbours along an axis."""
+        lane, position = e.variable(count), list(first)
+        position[axis] += lane
+        return Emitter.at(self.k).across(lane).vector(x.broadcast(position))
+
+    def prefetch(self, slot: int, head: Position, *position: Index) -> None:
+        view = self.template.view(slot)
+        if slot and self.template.group > 1:
+            head = (*head[:-1], head[-1] // self.template.group)
+        self.k.prefetch(view.buffer, view.offset((*head, *position)[-len(view.shape) :]), 1)
+
+
+class _BlockNest(AttentionNest):
+    def __init__(self, k: Kernel, template: Attention, schedule: AttentionSchedule) -> None:
+        super().__init__(k, template)
         self.width = schedule.query_vectors * k.lanes
         self.value_width = schedule.value_vectors * k.lanes
         self.blocks = math.ceil(self.queries / self.width)
@@ -166,56 +242,82 @@ class _AttentionNest:
         self.scores = k.scratch((self.keys, self.width))
         self.value_scale = k.scratch((1,)).buffer  # what `packed_values` was divided by
         self.factors = k.stack((self.width,)).buffer  # each query's deferred softmax scale
+        self.needed: Index = self.keys  # by this task's queries: the rest are masked
+        self.largest_packed = k.scratch((k.lanes,), DType.INT32) if template.skips_keys else None
 
     def write(self) -> None:
-        k = self.k
+        k, group = self.k, self.template.group
         # A thread keeps the keys and values of a head from one of its tasks to the next.
-        with k.when(~e.within(k.previous_task - self.head_number * self.blocks, self.blocks)):
+        first_task = self.head_number // group * group * self.blocks
+        with k.when(~e.within(k.previous_task - first_task, group * self.blocks)):
             self._pack_keys_and_values()
         for first, counts in each_group(k, self.queries, self.width, self.block):
             self._pack_queries(first, counts)
+            if self.largest_packed:
+                self.needed = self._needed_keys(first, counts, self.largest_packed)
             self._score(len(counts))
             self._softmax(first, counts)
             self._weigh_values(first, sum(counts))
 
-    def _apply_ops(self, attribute: str, start: Tensor) -> Tensor:
-        return apply_ops(start, self.template.attrs[attribute], self.template.inputs)
-
-    def _vector(self, element: Callable[[Expr], Expr], count: int) -> Expr:
-        lane = e.variable(count)
-        return Emitter.at(self.k).across(lane).vector(element(lane))
-
-    def _prefetch(self, slot: int, *position: Index) -> None:
-        view = self.template.view(slot)
-        self.k.prefetch(view.buffer, view.offset((*self.head, *position)[-len(view.shape) :]), 1)
-
     def _pack_keys_and_values(self) -> None:
-        k, (_, keys, values, *_) = self.k, self.template.inputs
-        keys = self._apply_ops("on_keys", keys)
+        k = self.k
 
         def key_vector(key: Expr, start: Expr, count: int) -> Expr:
-            self._prefetch(1, start, key + _PREFETCH_ROWS)
-            return self._vector(lambda n: keys.broadcast((*self.head, start + n, key)), count)
+            self.prefetch(1, self.head, start, key + _PREFETCH_ROWS)
+            return self.run(self.key_tensor, (*self.head, start, key), -2, count)
 
         def value_vector(key: Expr, start: Expr, count: int) -> Expr:
-            self._prefetch(2, key + _PREFETCH_ROWS, start)
-            return self._vector(lambda n: values.broadcast((*self.head, key, start + n)), count)
+            self.prefetch(2, self.head, key + _PREFETCH_ROWS, start)
+            return self.run(self.value_tensor, (*self.head, key, start), -1, count)
 
-        largest = k.local(e.splat(e.const(0, DType.INT32), k.lanes))  # as bits, which are quicker
+        zero = e.splat(e.const(0, DType.INT32), k.lanes)  # as bits, which are quicker
+        largest, largest_key = k.local(zero), self.largest_packed and k.local(zero)
         with k.loop(self.keys) as key:
             for start, counts in each_group(k, self.depth, _MAX_VECTORS * k.lanes):
                 for n, count in enumerate(counts):
                     at = self.packed_keys.offset((key, start + n * k.lanes))
-                    k.store(
-                        self.packed_keys.buffer, at, key_vector(key, start + n * k.lanes, count)
-                    )
+                    value = key_vector(key, start + n * k.lanes, count)
+                    k.store(self.packed_keys.buffer, at, value)
+                    if largest_key:
+                        k.set(largest_key, e.maximum(k.get(largest_key), bits_of(abs(value))))
             for start, counts in each_group(k, self.channels, self.value_width):
                 for n, count in enumerate(counts):
                     at = self.packed_values.offset((start // self.value_width, key, n * k.lanes))
                     value = value_vector(key, start + n * k.lanes, count)
                     k.store(self.packed_values.buffer, at, value)
                     k.set(largest, e.maximum(k.get(largest), bits_of(abs(value))))
+        if self.largest_packed and largest_key:
+            k.store(self.largest_packed.buffer, 0, e.maximum(k.get(largest), k.get(largest_key)))
         self._scale_huge_values(k.get(largest))
+
+    def _needed_keys(self, first: Expr, counts: Sequence[int], largest_packed: View) -> Expr:
+        """Up to the last that the mask lets one of these queries see. Later ones would weigh
+        exactly zero, provided that every query sees some key, and all numbers are moderate."""
+        k, queries = self.k, self.packed_queries
+        largest = k.local(k.load(largest_packed.buffer, 0, k.lanes))
+        with k.loop(self.depth) as step:
+            for n in range(len(counts)):
+                value = k.load(queries.buffer, queries.offset((step, n * k.lanes)), k.lanes)
+                k.set(largest, e.maximum(k.get(largest), bits_of(abs(value))))
+        needed, floors = k.local(e.index(1)), [k.local(k.vector(-math.inf)) for _ in counts]
+        bound = 2 * _MODERATE**2 * self.depth
+        lives = [e.iota(k.lanes) < count for count in counts]
+        with k.loop(self.keys) as key:
+            is_seen = []
+            for n, floor in enumerate(floors):
+                lane = e.variable(counts[n])
+                at = (*self.head, first + n * k.lanes + lane, key)
+                a, b = (
+                    self.held_with_ops("on_scores", at, lane, k.vector(end))
+                    for end in (-bound, bound)
+                )
+                is_seen.append(lives[n] & ~((a < _MASKED) & (b < _MASKED)))
+                k.set(floor, larger(e.select(a < b, a, b), k.get(floor)))
+            k.set(needed, e.select(any_lane(reduce(or_, is_seen)), key + 1, k.get(needed)))
+        is_blind = (live & ~(k.get(f) > _MASKED / 2) for live, f in zip(lives, floors, strict=True))
+        is_wild = k.get(largest) > bits_of(k.vector(_MODERATE))
+        count = e.select(any_lane(reduce(or_, is_blind, is_wild)), self.keys, k.get(needed))
+        return e.assumed_below(e.maximum(k.get(k.local(count)), 1), self.keys + 1)
 
     def _scale_huge_values(self, largest_bits: Expr) -> None:
         """Values are summed with weights of up to 1 each, so the sum can overflow where their
@@ -235,11 +337,11 @@ class _AttentionNest:
 
     def _pack_queries(self, first: Expr, counts: Sequence[int]) -> None:
         """Transposed. Lanes past the last query repeat it."""
-        k, queries = self.k, self._apply_ops("on_queries", self.template.inputs[0])
+        k, queries = self.k, self.with_ops("on_queries", self.template.inputs[0])
 
         def run(query: Expr, start: Expr, count: int) -> Expr:
-            self._prefetch(0, query + self.width, start)
-            return self._vector(lambda n: queries.broadcast((*self.head, query, start + n)), count)
+            self.prefetch(0, self.head, query + self.width, start)
+            return self.run(queries, (*self.head, query, start), -1, count)
 
         with k.loop(len(counts)) as vector:
             rows = [first + vector * k.lanes + lane for lane in range(k.lanes)]
@@ -249,7 +351,7 @@ class _AttentionNest:
                     at = self.packed_queries.offset((start + step, vector * k.lanes))
                     k.store(self.packed_queries.buffer, at, column)
 
-    def _tiles(self, rows: int, vectors: int, depth: int) -> Iterator[tuple[Expr, Accumulators]]:
+    def _tiles(self, rows: Any, vectors: int, depth: int) -> Iterator[tuple[Expr, Accumulators]]:
         runs = tile_runs(WindowAxis(rows, steps=rows), self.template.most_rows(vectors))
         for start, run in each_tile(self.k, runs):
             yield start, Accumulators(self.k, run.size, vectors, depth)
@@ -268,7 +370,7 @@ class _AttentionNest:
                 unrolled_fmas=_UNROLLED_FMAS,
             )
 
-        for key, acc in self._tiles(self.keys, vectors, self.depth):
+        for key, acc in self._tiles(self.needed, vectors, self.depth):
             multiply(key, acc)
             for row in range(acc.rows):
                 for n in range(vectors):
@@ -284,35 +386,33 @@ class _AttentionNest:
     def _each_score(self, vectors: int) -> Iterator[list[tuple[Expr, int]]]:
         """Loop over the scores, as many vectors at a time as the registers can interleave."""
         each = max(1, (self.k.target.registers // 4 + 2) // vectors)
-        with self.k.loop(self.keys // each) as trip:
+        with self.k.loop(self.needed // each) as trip:
             yield [(trip * each + key, n) for key in range(each) for n in range(vectors)]
         if sizes.is_ranged(self.keys):
-            with self.k.loop(self.keys, self.keys - self.keys % each) as key:
+            with self.k.loop(self.needed, self.needed - self.needed % each) as key:
                 yield [(key, n) for n in range(vectors)]
         elif rest := range(self.keys - self.keys % each, self.keys):
             yield [(e.index(key), n) for key in rest for n in range(vectors)]
 
     def _softmax(self, first: Expr, counts: Sequence[int]) -> None:
         k, vectors = self.k, len(counts)
-        shape = (*self.template.heads, self.queries, self.keys)
-        held = Tensor(TensorType(DType.FLOAT32, shape), _held)
-        scores, weights = self._apply_ops("on_scores", held), self._apply_ops("on_weights", held)
+        on_scores, on_weights = (self.template.attrs[name] for name in ("on_scores", "on_weights"))
 
-        def with_ops(result: Tensor, key: Expr, vector: int, value: Expr) -> Expr:
+        def with_ops(attribute: str, key: Expr, vector: int, value: Expr) -> Expr:
             lane = e.variable(counts[vector])
-            at = held.normalized((*self.head, first + vector * k.lanes + lane, key))
-            return Emitter.at(k, {_held(at): value}).across(lane).vector(result.stored(at))
+            position = (*self.head, first + vector * k.lanes + lane, key)
+            return self.held_with_ops(attribute, position, lane, value)
 
         maxima = [k.local(k.vector(-math.inf)) for _ in counts]
         for batch in self._each_score(vectors):
             highest: dict[int, Expr] = {}
             for key, n in batch:
-                score = with_ops(scores, key, n, self._get_score(key, n))
-                if scores is not held:
+                score = with_ops("on_scores", key, n, self._get_score(key, n))
+                if on_scores:
                     self._set_score(key, n, score)
-                highest[n] = _larger(score, highest[n]) if n in highest else score
+                highest[n] = larger(score, highest[n]) if n in highest else score
             for n, score in highest.items():
-                k.set(maxima[n], _larger(score, k.get(maxima[n])))
+                k.set(maxima[n], larger(score, k.get(maxima[n])))
         totals = [k.local(k.vector(0)) for _ in counts]
         blocks = BlockedSums(k, totals, self.keys)
         for batch in self._each_score(vectors):
@@ -324,18 +424,18 @@ class _AttentionNest:
             blocks.count(len(batch) // vectors)
         factors = [k.local(1 / blocks.total(total)) for total in totals]
         for n, factor in enumerate(factors):
-            deferred = k.get(factor) if weights is held else k.vector(1)
+            deferred = k.vector(1) if on_weights else k.get(factor)
             k.store(
                 self.factors,
                 first % self.width + n * k.lanes,
                 deferred * k.load(self.value_scale, 0),
             )
-        if weights is held:
+        if not on_weights:
             return
         for batch in self._each_score(vectors):
             for key, n in batch:
                 weight = self._get_score(key, n) * k.get(factors[n])
-                self._set_score(key, n, with_ops(weights, key, n, weight))
+                self._set_score(key, n, with_ops("on_weights", key, n, weight))
 
     def _weigh_values(self, first: Expr, queries: int) -> None:
         k, values, perm = self.k, self.packed_values, self.template.attrs["perm"]
@@ -356,7 +456,7 @@ class _AttentionNest:
 
             prefetch_tile(k, epilogue, acc.rows, counts, position)
             acc.accumulate(
-                self.keys,
+                self.needed,
                 lambda row, key: (self.scores.buffer, self.scores.offset((key, query + row))),
                 value,
                 None,

@@ -3,7 +3,7 @@
     parallel for block of M, chunk of N:    # MC = `block` tiles, NC = `groups` column groups
         for k_block in K:                   # KC = `depth`
             pack A[block, k_block]          # if `copies`; it stays in L2
-            for group in chunk:             # its panels of B stay in L1
+            for group in chunk:             # its panels of B stay in L1, widened if they are narrow
                 for tile in block:
                     micro-kernel, then the epilogue after the last k_block
 
@@ -12,6 +12,7 @@ Packing A lets the micro-kernel read it as one stream, whatever its strides.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,22 +20,32 @@ from functools import partial
 from typing import TypeAlias
 
 from packager.ir import sizes
+from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
-from packager.kernel.memory import Buffer
+from packager.kernel.memory import Buffer, View
 from packager.kernel.sums import serial_terms
 from packager.target import Target
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators, PackedPanels, register_tile_shapes
+from packager.topi.cpu.gemm import (
+    FLOAT_BYTES,
+    Accumulators,
+    LoadOfB,
+    held_rows,
+    register_tile_shapes,
+)
+from packager.topi.cpu.gemm_loops import GemmShape
+from packager.topi.cpu.panels import PackedPanels, PanelReader
 from packager.topi.cpu.tile_output import OutputPosition, prefetch_tile, store_tile
 from packager.topi.cpu.tiles import Blocks, each_group, each_tile_from, tile_runs, tile_sizes
 from packager.topi.window import WindowAxis
 
-KR = 8  # floats of one row that are contiguous in packed A; K is a multiple of it
+KR = 8  # 32-bit words of one row that are contiguous in packed A; K is a multiple of it
 _RELATIVE_STEP = 0.93  # of a step's time in `dense`, whose loop is unrolled less
 _TILE_CYCLES = 30
+_FEWEST_WIDENED_TILES = 3  # in a block, to repay storing the widened panels
 
 
 @dataclass(frozen=True)
@@ -62,22 +73,21 @@ def _even_cuts(total: int, counts: Sequence[int]) -> list[int]:
     return sorted({math.ceil(total / count) for count in counts})
 
 
-@dataclass(frozen=True)
 class BlockedGemm:
-    target: Target
-    rows: int
-    depth: int
-    columns: int
-    row_stride: int | None  # of A; None if its rows are unevenly spaced
+    def __init__(self, target: Target, shape: GemmShape, output: DType) -> None:
+        self.target, self.shape, self.dot, self.output = target, shape, shape.dot, output
+        self.rows, self.depth, self.columns = shape.along.steps, shape.depth, shape.columns
+        self.size = shape.dot.a.size  # of an element of A
+        self.run = KR * FLOAT_BYTES // self.size  # of K, in one trip of the inner loop
 
     def space(self) -> Iterator[BlockedSchedule]:
         for cut in self._cuts():
-            for copies in (1,) if self.row_stride is None else (0, 1):
+            for copies in (1,) if self.shape.row_stride is None else (0, 1):
                 yield BlockedSchedule(*cut, copies)
 
     def _cuts(self) -> Iterator[tuple[int, int, int, int, int]]:
         target = self.target
-        for vectors, most in register_tile_shapes(target, self.columns):
+        for vectors, most in register_tile_shapes(target, self.columns, self.dot):
             width = vectors * target.lanes
             if width % target.panel and target.panel % width:
                 continue  # groups would share cache lines
@@ -85,7 +95,7 @@ class BlockedGemm:
             for rows in tile_sizes(self.rows, min(most, 14))[-2:]:
                 tiles = math.ceil(self.rows / rows)
                 for depth in self._depths(width):
-                    fitting = max(1, int(0.6 * target.l2_bytes / (rows * depth * FLOAT_BYTES)))
+                    fitting = max(1, int(0.6 * target.l2_bytes / (rows * depth * self.size)))
                     fewest = math.ceil(tiles / fitting)
                     counts = {fewest, *(fewest + -fewest % n for n in (2, 4, 8)), 2 * fewest}
                     for block in _even_cuts(tiles, sorted(counts)):
@@ -96,13 +106,14 @@ class BlockedGemm:
 
     def _depths(self, width: int) -> list[int]:
         """The K blocks at which a group's panels take up to half of L1, all of it, or twice it."""
-        trips, filling = self.depth // KR, self.target.l1_bytes / (KR * width * FLOAT_BYTES)
+        trips, filling = self.depth // self.run, self.target.l1_bytes / (KR * width * FLOAT_BYTES)
         k_blocks = [math.ceil(trips / (share * filling)) for share in (0.5, 0.8, 2)]
         # Each K block is one serial float32 sum, and so is their total.
         most = serial_terms(self.depth)
         fewest = math.ceil(self.depth / most)
         return [
-            cut * KR for cut in _even_cuts(trips, [min(max(n, fewest), most) for n in k_blocks])
+            cut * self.run
+            for cut in _even_cuts(trips, [min(max(n, fewest), most) for n in k_blocks])
         ]
 
     def cycles(self, s: BlockedSchedule, threads: Mapping[int, float]) -> float:
@@ -111,25 +122,26 @@ class BlockedGemm:
         whole, rest = divmod(math.ceil(self.columns / target.lanes), s.vectors)
         blocks, chunks = math.ceil(tiles / s.block), math.ceil((whole + bool(rest)) / s.groups)
         rows = self.rows / tiles
-        in_l1 = s.depth * width * FLOAT_BYTES <= 0.8 * target.l1_bytes
+        in_l1 = s.depth * width * self.size <= 0.8 * target.l1_bytes
+        widening = self.shape.widening / (s.block / 2 if s.block >= _FEWEST_WIDENED_TILES else 1)
 
         def tile_cycles(vectors: int) -> float:
             # Weights that come from L2 do so in step with the loop, which hides most of the wait.
             from_l1, from_l2 = (
-                cost.step_cycles(target, rows, vectors, hit) for hit in (True, in_l1)
+                cost.step_cycles(target, rows, vectors, hit, self.dot, widening)
+                for hit in (True, in_l1)
             )
-            steps = self.depth * (0.7 * from_l1 + 0.3 * from_l2) * _RELATIVE_STEP
+            steps = self.shape.steps * (0.7 * from_l1 + 0.3 * from_l2) * _RELATIVE_STEP
             return steps + k_blocks * (1.5 * rows * vectors + _TILE_CYCLES)
 
         arithmetic = tiles * cost.across_columns(target, self.columns, s.vectors, tile_cycles)
         # Each group's first tile waits for its weights to come from L2.
-        arithmetic += (
-            blocks * self.depth * self.columns * FLOAT_BYTES / target.l2_bytes_per_cycle / 2
-        )
-        footprint = s.block * s.rows * (s.depth + (k_blocks > 1) * s.groups * width) * FLOAT_BYTES
+        arithmetic += blocks * self.depth * self.columns * self.size / target.l2_bytes_per_cycle / 2
+        partial_sums = (k_blocks > 1) * s.groups * width * FLOAT_BYTES
+        footprint = s.block * s.rows * (s.depth * self.size + partial_sums)
         arithmetic *= 1 + 0.05 * max(0.0, footprint / target.l2_bytes - 0.5)
-        a_bytes, b_bytes = (self.depth * n * FLOAT_BYTES for n in (self.rows, self.columns))
-        moved = a_bytes + b_bytes * (1 + blocks) / 2 + self.rows * self.columns * FLOAT_BYTES
+        a_bytes, b_bytes = self.rows * self.shape.row_bytes, self.columns * self.shape.column_bytes
+        moved = a_bytes + b_bytes * (1 + blocks) / 2 + self.rows * self.columns * self.output.size
         if a_bytes / blocks > 0.7 * target.l2_bytes:
             moved += (chunks - 1) * a_bytes / 2
         # A thread keeps its packed A from one task to the next if that holds all of K.
@@ -145,9 +157,8 @@ class BlockedGemm:
 
     def _unpacked_slowdown(self, s: BlockedSchedule) -> float:
         """The slowdown from reading A's rows in place. Narrow tiles use up lines sooner."""
-        assert self.row_stride is not None
         rows = s.rows - 2  # with two of the cache's ways to spare
-        thrashes = cost.rows_collide(self.target, rows, self.row_stride)
+        thrashes = self.shape.rows_collide(self.target, rows)
         return 1.3 if thrashes else 1 + 0.1 / s.vectors**2
 
     def write(self, k: Kernel, schedule: BlockedSchedule, operands: GemmOperands) -> None:
@@ -170,8 +181,13 @@ class _BlockedNest:
         self.block, chunk = k.parallel(self.blocks, self.chunks)
         self.first_group = chunk * s.groups
         self.stop_group = e.minimum(self.first_group + s.groups, self.groups)
-        self.packed_a = k.scratch((slots * s.copies, s.depth // KR, s.rows, KR))
-        self.partial_sums = k.scratch((s.groups * (self.k_blocks > 1), slots, s.rows, self.width))
+        self.packed_a = k.scratch(
+            (slots * s.copies, s.depth // gemm.run, s.rows, gemm.run), gemm.dot.a
+        )
+        held = (s.groups * (self.k_blocks > 1), slots, held_rows(s.rows, gemm.dot), self.width)
+        self.partial_sums = k.scratch(held, gemm.dot.sums)
+        widens = operands.b.widens and s.block >= _FEWEST_WIDENED_TILES
+        self.widened_b = k.scratch((s.depth, self.width)) if widens else None
 
     def write(self) -> None:
         k = self.k
@@ -183,6 +199,8 @@ class _BlockedNest:
                         self._pack_tile(tile, k_block)
             with k.loop(self.stop_group, self.first_group) as group:
                 for column, counts in each_group(k, self.gemm.columns, self.width, group):
+                    if self.widened_b:
+                        self._widen_panels(self.widened_b, k_block, column, len(counts))
                     for tile in self._tiles():
                         self._prefetch_rows(tile, k_block, group)
                         self._write_tile(tile, k_block, group, column, counts)
@@ -193,25 +211,36 @@ class _BlockedNest:
             yield tile - first, start, tile_run.size
 
     def _trips_in(self, k_block: Expr) -> Index:
-        """Of KR steps each, in a K block. The last block may be shorter."""
-        depth, each = self.gemm.depth // KR, self.s.depth // KR
+        """Of the inner loop, in a K block. The last block may be shorter."""
+        depth, each = self.gemm.depth // self.gemm.run, self.s.depth // self.gemm.run
         return e.minimum(each, depth - k_block * each) if depth % each else each
+
+    def _widen_panels(self, widened: View, k_block: Expr, column: Expr, vectors: int) -> None:
+        k = self.k
+        with k.loop(self._trips_in(k_block)) as trip:
+            for step, n in itertools.product(range(self.gemm.run), range(vectors)):
+                depth = trip * self.gemm.run + step
+                value = self.operands.b.vector(
+                    0, column + n * k.lanes, k_block * self.s.depth + depth
+                )
+                k.store(widened.buffer, widened.offset((depth, n * k.lanes)), value)
 
     def _pack_tile(self, tile: _Tile, k_block: Expr) -> None:
         k, packed, (slot, start, rows) = self.k, self.packed_a, tile
-        lanes = min(k.lanes, KR)
+        run = self.gemm.run
+        lanes = min(k.lanes, KR) * run // KR
         with k.loop(self._trips_in(k_block)) as trip:
             for row in range(rows):
-                depth = k_block * self.s.depth + trip * KR
+                depth = k_block * self.s.depth + trip * run
                 k.prefetch(*self.operands.a(start + row + rows, depth), level=1)
-                for step in range(0, KR, lanes):
+                for step in range(0, run, lanes):
                     value = k.load(*self.operands.a(start + row, depth + step), lanes)
                     k.store(packed.buffer, packed.offset((slot, trip, row, step)), value)
 
     def _prefetch_rows(self, tile: _Tile, k_block: Expr, group: Expr) -> None:
         """The next K block of A, spread over the groups of this one."""
         k, s, (_, start, rows) = self.k, self.s, tile
-        line = k.target.cache_line // FLOAT_BYTES
+        line = k.target.cache_line // self.gemm.size
         lines = math.ceil(s.depth / line / s.groups)
         if self.k_blocks == 1 or lines > 4:
             return
@@ -231,7 +260,7 @@ class _BlockedNest:
 
         with k.when(is_last):
             prefetch_tile(k, epilogue, rows, counts, position)
-        acc = Accumulators(k, rows, len(counts), self.s.depth)
+        acc = Accumulators(k, rows, len(counts), self.s.depth, self.gemm.dot)
         self._multiply(acc, tile, k_block, group, column)
         if self.k_blocks > 1:
             first = self.partial_sums.offset((group - self.first_group, slot, 0, 0))
@@ -244,30 +273,39 @@ class _BlockedNest:
         self, acc: Accumulators, tile: _Tile, k_block: Expr, group: Expr, column: Expr
     ) -> None:
         k, s, b, (slot, start, _) = self.k, self.s, self.operands.b, tile
-        line, panel = k.target.cache_line // FLOAT_BYTES, k.target.panel
+        line, panel, run = k.target.cache_line // b.buffer.dtype.size, k.target.panel, self.gemm.run
         # Each of the block's tiles prefetches a share of the weights that come next.
-        pace = math.ceil(KR * panel / max(1, s.block - (sizes.typical(self.blocks) > 1)))
+        pace = math.ceil(b.length(run * panel) / max(1, s.block - (sizes.typical(self.blocks) > 1)))
+        aheads = range(0, pace, line)
+        if sizes.is_ranged(self.block_tiles):  # with fewer tiles, as far as the same lines reach
+            needed = math.ceil(b.length(run * panel) / sizes.maximum(self.block_tiles, 1))
+            pace = sizes.minimum(sizes.maximum(needed, pace), len(aheads) * line)
         next_column, next_depth = self._next_panels(k_block, group)
         cursors = [
-            b.offset(0, next_column + within, next_depth) + slot * (s.depth // KR * pace)
+            b.offset(0, next_column + within, next_depth) + slot * (s.depth // run * pace)
             for within in range(0, self.width, panel)
         ]
 
         def a(trip: Expr, first: int, row: int, step: Expr) -> tuple[Buffer, Expr]:
             if not s.copies:
-                return self.operands.a(start + row, k_block * s.depth + trip * KR + first + step)
+                return self.operands.a(start + row, k_block * s.depth + trip * run + first + step)
             return self.packed_a.buffer, self.packed_a.offset((slot, trip, row, first + step))
 
-        def weights(depth: Expr, vector: int, step: Expr) -> Expr:
-            return b.vector(0, column + vector * k.lanes, depth + step)
+        def weights(first: Expr) -> LoadOfB:
+            if (copy := self.widened_b) is None:
+                return PanelReader(b, 0, column, k_block * s.depth + first)
+            return lambda n, at: k.load(
+                copy.buffer, copy.offset((first + at, n * k.lanes)), k.lanes
+            )
 
-        steps = k.lanes if k.target.multiplies_by_lane else 1
+        dot = self.gemm.dot
+        steps = dot.depth * (k.lanes if k.target.multiplies_by_lane and dot.rows == 1 else 1)
+        steps = run if dot.cost > 1 else steps  # long steps need no unrolling
         with k.loop(self._trips_in(k_block)) as trip:
-            for first in range(0, KR, steps):
-                depth = k_block * s.depth + trip * KR + first
-                acc.accumulate(steps, partial(a, trip, first), partial(weights, depth), None)
+            for first in range(0, run, steps):
+                acc.accumulate(steps, partial(a, trip, first), weights(trip * run + first), None)
             for cursor in cursors:
-                for ahead in range(0, pace, line):
+                for ahead in aheads:
                     k.prefetch(b.buffer, cursor + trip * pace + ahead)
 
     def _next_panels(self, k_block: Expr, group: Expr) -> tuple[Expr, Expr]:

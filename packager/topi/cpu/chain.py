@@ -23,7 +23,7 @@ from functools import cached_property
 import numpy as np
 
 from packager.ir import sizes
-from packager.ir.graph import Node
+from packager.ir.graph import Node, TensorType
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
@@ -34,8 +34,9 @@ from packager.topi.common.convolution import CHANNELS
 from packager.topi.cpu import cost
 from packager.topi.cpu.depthwise import Depthwise
 from packager.topi.cpu.direct import Direct
-from packager.topi.cpu.gemm import FLOAT_BYTES, PanelPrefetcher, padded_stride
+from packager.topi.cpu.gemm import padded_stride
 from packager.topi.cpu.gemm_loops import Tile
+from packager.topi.cpu.panels import PanelPrefetcher
 from packager.topi.cpu.pooling import Pooling
 from packager.topi.cpu.sliding import SlidingTemplate, Strip
 from packager.topi.cpu.tiles import each_group, each_tile, halvings, tile_runs
@@ -104,8 +105,8 @@ class Chain(Template[ChainSchedule]):
         """Of the chain's first operator."""
         return Depthwise.needs(node) or Direct.needs(node)
 
-    def _shape(self, stages: range) -> tuple[int, ...]:
-        return self.workload.stages[stages[-1]].outputs[0].shape
+    def _type(self, stages: range) -> TensorType:
+        return self.workload.stages[stages[-1]].outputs[0]
 
     def _linked(self, before: View | None, after: View | None, *, by_rows: bool) -> _Links:
         """`before` and `after` are the window's input and output, where those are in scratch."""
@@ -122,8 +123,8 @@ class Chain(Template[ChainSchedule]):
     @cached_property
     def _unplaced_links(self) -> dict[bool, _Links]:
         """The links without memory, for sizes and estimates. The key is `by_rows`."""
-        before = unplaced(self._shape(self._first), CHANNELS) if self._first else None
-        after = unplaced(self._shape(self._window), CHANNELS) if self._last else None
+        before = unplaced(self._type(self._first), CHANNELS) if self._first else None
+        after = unplaced(self._type(self._window), CHANNELS) if self._last else None
         return {rows: self._linked(before, after, by_rows=rows) for rows in (False, True)}
 
     @property
@@ -143,7 +144,7 @@ class Chain(Template[ChainSchedule]):
         image = links.window.image
         lasts = list(dict(links.last.register_tiles())) if links.last else [0]
         bands = halvings(image.down.steps)
-        plane = image.down.extent * image.along.extent * FLOAT_BYTES
+        plane = image.down.extent * image.along.extent * image.source.buffer.dtype.size
         by_groups = links.first and not links.last and self._largest_plane <= _MAX_PLANE
         for band in (0, *bands) if by_groups else bands:
             first = self._unplaced_links[band > 0].first
@@ -155,7 +156,7 @@ class Chain(Template[ChainSchedule]):
     def _largest_plane(self) -> int:
         """In pixels, of the first convolution's output."""
         assert self._first is not None
-        return sizes.upper(math.prod(self.ranged._shape(self._first)[2:]))
+        return sizes.upper(math.prod(self.ranged._type(self._first).shape[2:]))
 
     def _last_rows(self, vectors: int) -> int:
         last = self.typical._unplaced_links[True].last
@@ -169,15 +170,15 @@ class Chain(Template[ChainSchedule]):
         total = links.window.arithmetic(links.window.best_columns)
         groups = math.ceil(image.channels / width)
         tasks = image.batch * (math.ceil(down.steps / schedule.band) if schedule.band else groups)
-        written = math.prod(self.workload.output_views[0].shape) * FLOAT_BYTES
-        read = math.prod(self.view(0).shape) * FLOAT_BYTES
-        weights = sum(a.type.size for a in self.workload.inputs if a.is_constant) * FLOAT_BYTES
+        written, size = self.workload.outputs[0].type.nbytes, image.source.buffer.dtype.size
+        read = self.workload.inputs[self.argument(0)].type.nbytes
+        weights = sum(a.type.nbytes for a in self.workload.inputs if a.is_constant)
 
         if schedule.band:  # no time to prefetch the weights, and each thread reads them all
-            ring = down.span * image.along.extent * image.channels * FLOAT_BYTES
+            ring = down.span * image.along.extent * image.channels * size
             reloaded = weights * (1.5 + down.steps * cost.l2_misses(target, weights + ring))
         else:
-            held = down.extent * image.along.extent * width * FLOAT_BYTES
+            held = down.extent * image.along.extent * width * size
             reloaded = 0.5 * read + groups * (read + held) * cost.l2_misses(target, read + held)
             reloaded += 0.5 * written * cost.l2_misses(target, 2 * written)
         if links.first:
@@ -203,17 +204,18 @@ class Chain(Template[ChainSchedule]):
         groups = math.ceil(image.channels / width)
         before = after = None
         if self._first:
-            shape = self._shape(self._first)
+            shape, dtype = self._type(self._first).shape, self._type(self._first).dtype
             depth = image.down.span if schedule.band else shape[2]
             plane = depth * shape[3] * width
-            buffer = k.scratch((groups if schedule.band else 1, plane)).buffer
+            buffer = k.scratch((groups if schedule.band else 1, plane), dtype).buffer
             strides = (0, 1, shape[3] * width, width)
             before = _LineBuffer(
                 buffer, shape, strides, width, depth, plane if schedule.band else 0
             )
         if self._last:
-            shape, pixel = self._shape(self._window), padded_stride(k.target, image.channels)
-            after = View(k.scratch((shape[3], pixel)).buffer, shape, (0, 1, 0, pixel))
+            shape, dtype = self._type(self._window).shape, self._type(self._window).dtype
+            pixel = padded_stride(k.target, image.channels, dtype)
+            after = View(k.scratch((shape[3], pixel), dtype).buffer, shape, (0, 1, 0, pixel))
         links = self._linked(before, after, by_rows=schedule.band > 0)
         if schedule.band:
             self._write_band(k, links, schedule)
@@ -232,7 +234,7 @@ class Chain(Template[ChainSchedule]):
         for channel, counts in each_group(k, image.channels, width, group):
             following = (channel + width + k.target.panel - 1) // k.target.panel * k.target.panel
             upcoming = panels.offset(0, following)
-            prefetcher = PanelPrefetcher(k, panels.buffer, upcoming, width * gemm.depth, steps)
+            prefetcher = PanelPrefetcher(panels, upcoming, width * gemm.depth, steps)
             links.window.prefetch_weights(k, channel, sum(counts))
             with k.loop(lines) as line:
                 for at, run in each_tile(k, runs):
@@ -280,7 +282,7 @@ class Chain(Template[ChainSchedule]):
             channel, total = first + offset, k.local(k.vector(0))
             for start, run in each_tile(k, runs):
                 strip = Strip(k, image, n, row, start, run, channel, count)
-                with k.when(e.equal(channel % (k.target.cache_line // FLOAT_BYTES), 0)):
+                with k.when(e.equal(channel % window.line, 0)):
                     strip.prefetch(epilogue, *onward)
                 values = window.write_strip(strip, epilogue)
                 for value in values if means else ():

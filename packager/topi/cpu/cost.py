@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from packager.target import Target
+from packager.topi.cpu.dots import FMA, Dot
 from packager.topi.cpu.gemm import FLOAT_BYTES
 
 _FMA_LATENCY = 4
@@ -14,9 +15,18 @@ TASK_CYCLES = 60  # to claim and enter a task
 _STRAGGLING = 0.5  # of a task: threads never start together or run equally fast
 
 
-def step_cycles(target: Target, rows: float, vectors: int, weights_in_l1: bool) -> float:
-    """The time of one K step of the micro-kernel."""
-    arithmetic = rows * vectors * target.lanes / target.multiply_adds_per_cycle
+def step_cycles(
+    target: Target,
+    rows: float,
+    vectors: int,
+    weights_in_l1: bool,
+    dot: Dot = FMA,
+    widening: float = 0,
+) -> float:
+    """The time of one K step of the micro-kernel. `widening` is the cost of a vector of B."""
+    arithmetic = (
+        (rows * dot.cost + widening) * vectors * target.lanes / target.multiply_adds_per_cycle
+    )
     if target.multiplies_by_lane:
         loads = (rows / target.lanes + vectors) / min(target.vector_pipes, 2)
     else:
@@ -49,9 +59,9 @@ def l2_misses(target: Target, working_set: float, steepness: float = 1) -> float
 
 
 def rows_collide(target: Target, rows: int, stride: int) -> bool:
-    """Whether rows `stride` floats apart map to too few sets of L1."""
+    """Whether rows `stride` bytes apart map to too few sets of L1."""
     page = 4096
-    sets = page // math.gcd(page, stride * FLOAT_BYTES or 1)
+    sets = page // math.gcd(page, stride or 1)
     return rows / sets > target.l1_bytes // page - 4
 
 

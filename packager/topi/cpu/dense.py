@@ -20,9 +20,18 @@ from packager.kernel.memory import Buffer
 from packager.kernel.sums import serial_terms
 from packager.topi.common.dense import MatmulOperands, has_packable_b, is_matmul
 from packager.topi.cpu.blocked import KR, BlockedGemm, GemmOperands
+from packager.topi.cpu.dots import Dot, dot_for, has_dot
 from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import Accumulators, PackedPanels, PanelPrefetcher, pack_panels
+from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators, LoadOfB
 from packager.topi.cpu.gemm_loops import GemmShape, GemmTemplate, Tile
+from packager.topi.cpu.panels import (
+    PackedPanels,
+    PanelPrefetcher,
+    PanelReader,
+    QuantizedPanels,
+    pack_panels,
+)
+from packager.topi.operators.weight_blocks import BLOCK_MATMUL
 from packager.topi.template import Needs
 from packager.topi.window import WindowAxis
 
@@ -38,57 +47,74 @@ class Dense(GemmTemplate):
         if not is_matmul(node):
             return None
         a, b = node.operands[:2]
-        if not all(t.dtype is DType.FLOAT32 and t.type.size for t in (a, b)):
+        if not (has_dot(node) and a.type.size and b.type.size):
             return None
         columns = len(node.output.shape) - 1
         depth = len(a.shape) - (2 if node.attrs.get("transa") else 1)
-        inputs = {0: depth} if sizes.typical(node.output.shape[-1]) >= _MANY_COLUMNS else {}
+        is_wide = sizes.typical(node.output.shape[-1]) >= _MANY_COLUMNS
+        inputs = {0: depth} if is_wide or "to" in node.attrs else {}
         if has_packable_b(node):
             return Needs(columns, inputs, packed_input=1)
         return Needs(columns, {**inputs, 1: 0 if node.attrs.get("transb") else len(b.shape) - 1})
 
     @cached_property
-    def _matrices(self) -> MatmulOperands:
+    def matrices(self) -> MatmulOperands:
         return MatmulOperands(self)
 
     @cached_property
+    def dot(self) -> Dot:
+        m, pairs_fit = self.matrices, bool(self.attrs.get("pairs_fit"))
+        return dot_for(m.a.buffer.dtype, self.target, m.depth, pairs_fit=pairs_fit)
+
+    @property
+    def weight_size(self) -> float:
+        return self.matrices.b.buffer.dtype.size * int(self.attrs.get("bits", 8)) / 8
+
+    @property
+    def rows(self) -> int:
+        return self.gemm.along.steps
+
+    @cached_property
     def gemm(self) -> GemmShape:
-        m = self._matrices
+        m = self.matrices
         count, rows = math.prod(m.batch_shape), math.prod(m.row_shape)
         row = e.variable(rows)
         stride = access.stride_along(m.a_offset(0, row, 0), row)
-        return GemmShape(
-            1, WindowAxis(rows, steps=rows), m.columns, m.depth, stride, m.depth, count
-        )
+        line, dot, size = WindowAxis(rows, steps=rows), self.dot, self.weight_size
+        return GemmShape(1, line, m.columns, m.depth, stride, m.depth, count, dot, size)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        return pack_panels(weights if self.attrs.get("transb") else weights.T, self.target)
+        by_column = weights if self.attrs.get("transb") else weights.T
+        return pack_panels(by_column, self.target, self.gemm.dot)
 
     def panels(self, k: Kernel) -> PackedPanels | None:
-        m = self._matrices
-        return PackedPanels(k, m.b.buffer, m.columns, m.depth) if m.is_b_packed else None
+        m, attrs = self.matrices, self.attrs
+        if self.stage.op == BLOCK_MATMUL:
+            zeros = self.view(3) if self.optional(3) else attrs["zero"]
+            return QuantizedPanels(k, m.b, self.view(2), zeros, attrs["bits"], attrs["block_size"])
+        if not m.is_b_packed:
+            return None
+        return PackedPanels(k, m.b.buffer, m.columns, m.depth, self.gemm.dot)
 
     def epilogue(self, k: Kernel) -> Epilogue:
-        return Epilogue(k, self.workload, self._matrices.column_axis, self._matrices.finish)
+        return Epilogue(k, self.workload, self.matrices.column_axis, self.matrices.finish)
 
     def position(self, tile: Tile, row: Index, column: Index) -> Sequence[Index]:
-        return self._matrices.position(tile.matrix, tile.start + row, tile.column + column)
+        return self.matrices.position(tile.matrix, tile.start + row, tile.column + column)
 
     def multiply(
         self, k: Kernel, tile: Tile, acc: Accumulators, prefetcher: PanelPrefetcher | None
     ) -> None:
-        m, panels = self._matrices, self.panels(k)
+        m, panels = self.matrices, self.panels(k)
 
         def a(row: int, depth: Expr) -> tuple[Buffer, Expr]:
             return m.a.buffer, m.a_offset(tile.matrix, tile.start + row, depth)
 
-        def b(vector: int, depth: Expr) -> Expr:
-            column = tile.column + vector * k.lanes
-            if panels:
-                return panels.vector(0, column, depth)
-            offset = m.b_offset(tile.matrix, depth, column)
-            return k.load(m.b.buffer, offset, k.lanes, tile.counts[vector])
+        def in_place(vector: int, depth: Expr) -> Expr:
+            offset = m.b_offset(tile.matrix, depth, tile.column + vector * k.lanes)
+            return e.cast(k.load(m.b.buffer, offset, k.lanes, tile.counts[vector]), DType.FLOAT32)
 
+        b: LoadOfB = PanelReader(panels, 0, tile.column) if panels else in_place
         acc.accumulate(self.gemm.depth, a, b, prefetcher)
 
 
@@ -105,13 +131,15 @@ class BlockedDense(Dense):
             return None
         depth = node.operands[0].shape[needs.input_axes[0]]
         rows = math.prod(node.output.shape[:-1])
-        fits = depth % KR == 0 and depth <= serial_terms(depth) ** 2
+        fits = (
+            depth % (KR * FLOAT_BYTES // node.operands[0].dtype.size) == 0
+            and depth <= serial_terms(depth) ** 2
+        )
         return needs if sizes.upper(rows) >= _MANY_ROWS and fits else None
 
     @cached_property
     def _blocked(self) -> BlockedGemm:
-        g = self.gemm
-        return BlockedGemm(self.target, g.along.steps, g.depth, g.columns, g.row_stride)
+        return BlockedGemm(self.target, self.gemm, self.workload.outputs[0].type.dtype)
 
     def space(self) -> Iterator[Any]:
         return self._blocked.space()
@@ -123,7 +151,7 @@ class BlockedDense(Dense):
         return int(schedule.depth)
 
     def write(self, k: Kernel, schedule: Any) -> None:
-        m, panels = self._matrices, self.panels(k)
+        m, panels = self.matrices, self.panels(k)
         assert panels is not None
 
         def a(row: Index, depth: Index) -> tuple[Buffer, Expr]:

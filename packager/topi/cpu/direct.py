@@ -3,11 +3,12 @@
 M is the output pixels, N the filters of a group, and K the taps × input channels. There is one GEMM
 for each group. Inside the loops of `gemm_loops.py`, a register tile of pixels runs:
 
-    for tap_row in the window's rows that are inside the image:
+    for tap_row in the window's rows, through all its planes, that are inside the image:
         for tap in the row:                 # merged with the next loop where taps are contiguous
             micro-kernel over the input channels, for the pixels whose tap is inside the image
 
-So padding is never materialised: the taps that would read it are skipped.
+So padding is never materialised: the taps that would read it are skipped. Where it stands for a
+zero point, they are added in a loop of their own.
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -27,10 +29,18 @@ from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import Buffer
 from packager.topi.common.convolution import CHANNELS, FEW_CHANNELS, gemm_input_axes
+from packager.topi.cpu.dots import dot_for
 from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import Accumulators, PackedPanels, PanelPrefetcher, pack_panels
+from packager.topi.cpu.gemm import Accumulators
 from packager.topi.cpu.gemm_loops import GemmShape, GemmTemplate, Tile
-from packager.topi.cpu.image import Image, conv_epilogue, is_packable_conv, writes_planes
+from packager.topi.cpu.image import (
+    Image,
+    conv_epilogue,
+    is_packable_conv,
+    padding_value,
+    writes_planes,
+)
+from packager.topi.cpu.panels import PackedPanels, PanelPrefetcher, PanelReader, pack_panels
 from packager.topi.template import Needs
 from packager.topi.window import WindowAxis
 
@@ -54,26 +64,34 @@ class Direct(GemmTemplate):
     @cached_property
     def is_one_line(self) -> bool:
         """With one tap and no padding, tiles can run on from one row of the image to the next."""
-        return all(
-            s.taps == 1 and not s.before + s.after for s in (self.image.down, self.image.along)
-        )
+        return all(s.taps == 1 and not s.before + s.after for s in self.image.window)
 
     @cached_property
     def gemm(self) -> GemmShape:
         image, groups = self.image, self.attrs.get("group", 1)
         filters, inputs, *taps = self.view(1).shape
-        sizes = (filters // groups, inputs * math.prod(taps))
+        pairs_fit = bool(self.attrs.get("pairs_fit"))
+        shape = partial(
+            GemmShape,
+            columns=filters // groups,
+            depth=inputs * math.prod(taps),
+            matrices=groups,
+            dot=dot_for(image.source.buffer.dtype, self.target, inputs, pairs_fit=pairs_fit),
+            weight_size=self.view(1).buffer.dtype.size,
+        )
         if self.is_one_line:
             pixel = e.variable(image.outputs)
             n, y, x = self.pixel(e.index(0), pixel)
-            offset = image.source.offset((n, 0, image.down.source(y, 0), image.along.source(x, 0)))
+            offset = image.offset(n, 0, y, 0, image.along.source(x, 0))
             line = WindowAxis(image.outputs, steps=image.outputs)
-            return GemmShape(1, line, *sizes, access.stride_along(offset, pixel), inputs, groups)
+            return shape(
+                1, line, row_stride=access.stride_along(offset, pixel), row_elements=inputs
+            )
         stride = image.source.strides[3] * image.along.stride
-        floats = inputs * math.prod(min(s.stride, s.taps) for s in (image.down, image.along))
-        return GemmShape(
-            image.batch * image.down.steps, image.along, *sizes, stride, floats, groups
-        )
+        fresh = inputs * math.prod(min(s.stride, s.taps) for s in (image.down, image.along))
+        fresh *= image.deep.taps  # a plane has left the cache when the next one reads it again
+        lines = image.batch * image.down.steps
+        return shape(lines, image.along, row_stride=stride, row_elements=fresh)
 
     @property
     def along_image(self) -> WindowAxis:
@@ -84,21 +102,22 @@ class Direct(GemmTemplate):
     @cached_property
     def slices(self) -> int:
         """One for each row of the window. With a single tap, its channels are sliced."""
-        depth = self.gemm.depth
+        depth = self.gemm.steps
         if depth < 2 * _SLICE_DEPTH:
             return 1
         if not self.is_one_line:
-            return self.image.down.taps
+            return self.image.window_rows
         counts = range(math.ceil(depth / _SLICE_DEPTH), 4 * depth // _SLICE_DEPTH)
         return next((count for count in counts if depth % count == 0), 1)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         g = self.gemm
         by_tap = np.moveaxis(weights, 1, -1).reshape(g.matrices, g.columns, g.depth)
-        return pack_panels(by_tap, self.target)
+        return pack_panels(by_tap, self.target, g.dot)
 
     def panels(self, k: Kernel) -> PackedPanels:
-        return PackedPanels(k, self.view(1).buffer, self.gemm.columns, self.gemm.depth)
+        g = self.gemm
+        return PackedPanels(k, self.view(1).buffer, g.columns, g.depth, g.dot)
 
     def epilogue(self, k: Kernel) -> Epilogue:
         return conv_epilogue(k, self)
@@ -117,47 +136,81 @@ class Direct(GemmTemplate):
     def multiply(
         self, k: Kernel, tile: Tile, acc: Accumulators, prefetcher: PanelPrefetcher | None
     ) -> None:
-        source, down, along = self.image.source, self.image.down, self.image.along
+        image, source, along = self.image, self.image.source, self.image.along
         inputs, panels = self.view(1).shape[1], self.panels(k)
         pixels = [self.pixel(tile.line, tile.start + row) for row in range(acc.rows)]
-        first, stop = down.taps_between(pixels[0][1], 0, down.extent)
         skipped, taken = e.index(0), inputs
         if tile.slice and self.is_one_line:
             taken = inputs // tile.slice[1]
             skipped = tile.slice[0] * taken
-        elif tile.slice:
-            first, stop = e.maximum(first, tile.slice[0]), e.minimum(stop, tile.slice[0] + 1)
+
+        if self.optional(3):
+            with k.when(e.equal(tile.slice[0], 0)) if tile.slice else nullcontext():
+                self._add_padding(k, tile, acc)
 
         def add_taps(tap_row: Expr, tap: Index, count: int, rows: Sequence[int]) -> None:
             def a(row: int, depth: Expr) -> tuple[Buffer, Expr]:
                 n, y, x = pixels[row]
-                at = (
-                    n,
-                    tile.matrix * inputs + skipped + depth,
-                    down.source(y, tap_row),
-                    along.source(x, tap),
-                )
-                return source.buffer, source.offset(at)
+                channel = tile.matrix * inputs + skipped + depth
+                return source.buffer, image.offset(n, channel, y, tap_row, along.source(x, tap))
 
-            def b(vector: int, depth: Expr) -> Expr:
-                first = (tap_row * along.taps + tap) * inputs + skipped
-                return panels.vector(tile.matrix, tile.column + vector * k.lanes, first + depth)
-
+            b = PanelReader(
+                panels, tile.matrix, tile.column, (tap_row * along.taps + tap) * inputs + skipped
+            )
             acc.accumulate(count * taken, a, b, prefetcher, rows)
+
+        def add_tested_taps(tap_row: Expr) -> None:
+            """A tap that only some of the tile's pixels have inside is added pixel by pixel."""
+            rows = range(acc.rows)
+            spans = [along.taps_between(tile.start + row, 0, along.extent) for row in rows]
+            shared_first, shared_stop = spans[0][0], spans[-1][1]
+            with k.loop(spans[0][1], spans[-1][0]) as tap:
+                is_shared = (tap >= shared_first) & (tap < shared_stop)
+                with k.when(is_shared) if acc.rows > 1 else nullcontext():
+                    add_taps(tap_row, tap, 1, rows)
+                for row, (low, high) in enumerate(spans if acc.rows > 1 else ()):
+                    with k.when(~is_shared & (tap >= low) & (tap < high)):
+                        add_taps(tap_row, tap, 1, [row])
 
         # Where one tap's channels are contiguous with the next one's, they are one K loop.
         are_contiguous = source.strides[3] * along.dilation == source.strides[1] * inputs > 0
-        with k.loop(*((1,) if self.is_one_line else (stop, first))) as tap_row:
+        (n, y, _), only = pixels[0], tile.slice[0] if tile.slice else None
+        for tap_row in [e.index(0)] if self.is_one_line else image.tap_rows(k, n, y, only):
             for rows, group in itertools.groupby(range(along.taps), tile.run.inside.__getitem__):
                 taps = list(group)
                 if tile.run.meets_padding:
-                    with k.loop(*along.taps_between(tile.start, 0, along.extent)[::-1]) as tap:
-                        add_taps(tap_row, tap, 1, rows)
+                    add_tested_taps(tap_row)
                 elif rows and are_contiguous:
                     add_taps(tap_row, taps[0], len(taps), rows)
                 elif rows:
                     with k.loop(taps[-1] + 1, taps[0]) as tap:
                         add_taps(tap_row, tap, 1, rows)
+
+    def _add_padding(self, k: Kernel, tile: Tile, acc: Accumulators) -> None:
+        """The products of the zero point with the taps that `multiply` skips."""
+        image, along, panels = self.image, self.image.along, self.panels(k)
+        inputs, dot = self.view(1).shape[1], self.gemm.dot
+        fill = k.stack((dot.depth,), dot.a).buffer
+
+        def add(tap_row: Expr, tap: Index, count: int, rows: Sequence[int]) -> None:
+            b = PanelReader(panels, tile.matrix, tile.column, (tap_row * along.taps + tap) * inputs)
+            acc.accumulate(count * inputs, lambda *_: (fill, e.index(0)), b, None, rows, 1)
+
+        k.store(fill, 0, e.splat(padding_value(k, self), dot.depth))
+        n, y, _ = self.pixel(tile.line, tile.start)
+        at_edge = [
+            row
+            for row in range(acc.rows)
+            if tile.run.meets_padding or not all(row in rows for rows in tile.run.inside)
+        ]
+        with k.loop(image.window_rows) as tap_row:
+            is_inside = image.has_row(n, y, tap_row)
+            with k.when(~is_inside):
+                add(tap_row, 0, along.taps, range(acc.rows))
+            for row in at_edge:
+                with k.when(is_inside), k.loop(along.taps) as tap:
+                    with k.when(~e.within(along.source(tile.start + row, tap), along.extent)):
+                        add(tap_row, tap, 1, [row])
 
 
 class Pointwise(Direct):
@@ -182,4 +235,8 @@ class Grouped(Direct):
 def has_narrow_groups(conv: Node) -> bool:
     """Whether each group keeps its number of channels, and several fit the widest vector."""
     filters, width = conv.operands[1].shape[:2]
-    return width in (2, 4, 8) and filters == conv.operands[0].shape[CHANNELS] > FEW_CHANNELS
+    return (
+        "to" not in conv.attrs
+        and width in (2, 4, 8)
+        and filters == conv.operands[0].shape[CHANNELS] > FEW_CHANNELS
+    )

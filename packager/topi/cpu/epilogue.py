@@ -72,6 +72,11 @@ class Epilogue:
         self.store_all([Result(position, raw, count)])
 
     @property
+    def line(self) -> int:
+        """The outputs in a cache line."""
+        return self._k.target.cache_line // self._view.buffer.dtype.size
+
+    @property
     def at_once(self) -> int:
         """How many vectors of a long epilogue fit the registers when interleaved."""
         return min(8, self._k.target.registers // 3 + 1)

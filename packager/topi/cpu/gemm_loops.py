@@ -27,15 +27,12 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr, Index
 from packager.kernel.sums import block_rounding, serial_terms
+from packager.target import Target
 from packager.topi.cpu import cost
+from packager.topi.cpu.dots import Dot
 from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import (
-    FLOAT_BYTES,
-    Accumulators,
-    PackedPanels,
-    PanelPrefetcher,
-    register_tile_shapes,
-)
+from packager.topi.cpu.gemm import Accumulators, held_rows, register_tile_shapes
+from packager.topi.cpu.panels import PackedPanels, PanelPrefetcher
 from packager.topi.cpu.tile_output import prefetch_tile, store_tile
 from packager.topi.cpu.tiles import Blocks, TileRun, each_group, tile_runs, tile_sizes
 from packager.topi.template import Template
@@ -46,6 +43,7 @@ _SLICE_STEPS = 24  # K steps that cost as much as storing and reloading a tile's
 _EXPOSED_WAIT = 0.5  # the share of a wait for cold weights that the other thread cannot fill
 _MAX_SLICED_ROWS = 512  # in a block whose partial sums are kept in scratch memory
 _UNSKIPPED_STEPS = 0.85  # the share of K steps that run even where taps on padding are skipped
+_WIDENING = {2: 0.5, 1: 1.5, 0.5: 3, 0.25: 3}  # by a weight's bytes
 
 # The values of `order`. Tuning logs hold the numbers.
 BY_BLOCK = 0  # consecutive tasks reuse a block of A
@@ -75,8 +73,33 @@ class GemmShape:
     columns: int  # N
     depth: int  # K
     row_stride: int | None  # of A; None if its rows are unevenly spaced
-    row_floats: int  # what each row adds to A's footprint: less than K where windows overlap
-    matrices: int = 1
+    row_elements: int  # what each row adds to A's footprint: less than K where windows overlap
+    matrices: int
+    dot: Dot
+    weight_size: float  # in bytes
+
+    @property
+    def steps(self) -> int:
+        """Of the micro-kernel."""
+        return self.depth // self.dot.depth
+
+    @property
+    def widening(self) -> float:
+        """About what it takes to convert a vector of weights, in multiply-adds."""
+        if self.weight_size >= self.dot.a.size:
+            return 0
+        return _WIDENING[self.weight_size] if self.dot.depth == 1 else 1  # a shift and a mask
+
+    @property
+    def column_bytes(self) -> float:
+        return self.depth * self.weight_size
+
+    @property
+    def row_bytes(self) -> int:
+        return self.row_elements * self.dot.a.size
+
+    def rows_collide(self, target: Target, rows: int) -> bool:
+        return cost.rows_collide(target, rows, (self.row_stride or 0) * self.dot.a.size)
 
 
 @dataclass(frozen=True)
@@ -127,7 +150,7 @@ class GemmTemplate(Template[GemmSchedule]):
     def register_tiles(self) -> Iterator[tuple[int, int]]:
         """The (vectors, rows) worth trying. For each count of vectors, the most rows come last."""
         g = self.gemm
-        for vectors, most in register_tile_shapes(self.target, g.columns):
+        for vectors, most in register_tile_shapes(self.target, g.columns, g.dot):
             # Without a constant stride, each row of A needs an address register.
             choices = tile_sizes(g.along.steps, most if g.row_stride is not None else min(most, 8))
             yield from ((vectors, rows) for rows in choices[len(choices) // 2 :])
@@ -149,17 +172,19 @@ class GemmTemplate(Template[GemmSchedule]):
                 ):
                     yield GemmSchedule(rows, vectors, block, SLICED)
 
-    def arithmetic(self, most_rows: int, vectors: int, reused_weights: int | None = None) -> float:
+    def arithmetic(
+        self, most_rows: int, vectors: int, reused_weights: float | None = None
+    ) -> float:
         """One GEMM's cycles if it is compute-bound. By default one group's panels are reused."""
         g, target = self.gemm, self.target
         tiles = math.ceil(g.along.steps / most_rows)
         rows = g.along.steps / tiles
-        reused_weights = reused_weights or vectors * target.lanes * g.depth * FLOAT_BYTES
-        in_l1 = reused_weights + rows * g.row_floats * FLOAT_BYTES < 0.75 * target.l1_bytes
+        reused_weights = reused_weights or vectors * target.lanes * g.column_bytes
+        in_l1 = reused_weights + rows * g.row_bytes < 0.75 * target.l1_bytes
 
         def tile_cycles(count: int) -> float:
-            step = cost.step_cycles(target, rows, count, in_l1)
-            return g.depth * step + 1.5 * rows * count + _TILE_CYCLES
+            step = cost.step_cycles(target, rows, count, in_l1, g.dot, g.widening)
+            return g.steps * step + 1.5 * rows * count + _TILE_CYCLES
 
         return g.lines * tiles * cost.across_columns(target, g.columns, vectors, tile_cycles)
 
@@ -168,14 +193,14 @@ class GemmTemplate(Template[GemmSchedule]):
         blocks = Blocks(g.lines, math.ceil(g.along.steps / schedule.rows), schedule.block)
         rows, tiles = g.along.steps / blocks.tiles, blocks.lines * blocks.tiles
         groups = math.ceil(g.columns / (schedule.vectors * target.lanes))
-        all_weights = g.columns * g.depth * FLOAT_BYTES
+        all_weights = g.columns * g.column_bytes
         slices = self.slices if schedule.order == SLICED else 1
-        group_weights = schedule.vectors * target.lanes * g.depth * FLOAT_BYTES // slices
+        group_weights = schedule.vectors * target.lanes * g.column_bytes // slices
         reused_weights = all_weights if schedule.order == ALL_COLUMNS else group_weights
-        tile_input = rows * g.row_floats * FLOAT_BYTES
+        tile_input = rows * g.row_bytes
         arithmetic = self.arithmetic(schedule.rows, schedule.vectors, reused_weights)
-        arithmetic *= 1 + (slices - 1) * _SLICE_STEPS / g.depth
-        if cost.rows_collide(target, schedule.rows, g.row_stride or 0):
+        arithmetic *= 1 + (slices - 1) * _SLICE_STEPS / g.steps
+        if g.rows_collide(target, schedule.rows):
             arithmetic *= 1.3
 
         # Bytes from beyond L2: whatever is evicted between two uses is loaded again.
@@ -194,7 +219,7 @@ class GemmTemplate(Template[GemmSchedule]):
         # Two threads split one operand, and each reads all of the other.
         by_columns = schedule.order == BY_GROUP or blocks.count == 1
         reloaded += 0.5 * (all_input if by_columns else all_weights)
-        output = tiles * rows * g.columns * FLOAT_BYTES
+        output = tiles * rows * g.columns * self.workload.outputs[0].type.dtype.size
         if schedule.order != ALL_COLUMNS and groups > 1:
             # Written in pieces, which prefetchers miss.
             reloaded += 0.5 * output * misses(2 * output)
@@ -236,12 +261,14 @@ class GemmTemplate(Template[GemmSchedule]):
         panels = self.panels(k)
         for column, counts in each_group(k, g.columns, width, group):
             prefetcher = None
-            if panels and g.matrices * groups > 1 and sizes.typical(steps) > g.depth:
+            # One tile asks for its weights soon enough, unless it spends its time widening them.
+            has_time = sizes.typical(steps) > sizes.typical(g.depth) or g.widening
+            if panels and g.matrices * groups > 1 and has_time:
                 length = width * g.depth
                 following = column + (len(counts) * k.lanes + k.target.panel - 1)
                 first = panels.offset(matrix, following - following % k.target.panel)
-                first += share * (length // blocks.count)
-                prefetcher = PanelPrefetcher(k, panels.buffer, first, length, steps)
+                first += share * (panels.length(length) // blocks.count)
+                prefetcher = PanelPrefetcher(panels, first, length, steps)
             for line, start, run in blocks.each_tile(k, block, runs):
                 tile = Tile(matrix, line, start, run, column, counts)
                 self.write_tile(k, tile, epilogue, prefetcher)
@@ -260,7 +287,13 @@ class GemmTemplate(Template[GemmSchedule]):
         depth = g.depth // slices
         matrix, block, group = k.parallel(g.matrices, blocks.count, math.ceil(g.columns / width))
         partial_sums = k.scratch(
-            (blocks.size + blocks.spare, schedule.rows, schedule.vectors, k.lanes)
+            (
+                blocks.size + blocks.spare,
+                held_rows(schedule.rows, g.dot),
+                schedule.vectors,
+                k.lanes,
+            ),
+            g.dot.sums,
         )
         panel_count = math.ceil((width + panel - math.gcd(width, panel)) / panel)
         streams = [n * panel * g.depth for n in range(panel_count)]
@@ -274,13 +307,11 @@ class GemmTemplate(Template[GemmSchedule]):
                 first = (column + wraps * sum(counts)) // panel * panel
                 next_panels = panels.offset(matrix, first, following * depth)
                 steps = math.ceil(_UNSKIPPED_STEPS * blocks.size * depth)
-                prefetcher = PanelPrefetcher(
-                    k, panels.buffer, next_panels, panel * depth, steps, streams
-                )
+                prefetcher = PanelPrefetcher(panels, next_panels, panel * depth, steps, streams)
                 slot = k.local(e.index(0))
                 for line, start, run in blocks.each_tile(k, block, runs):
                     tile = Tile(matrix, line, start, run, column, counts, (part, slices))
-                    acc, number = Accumulators(k, run.size, len(counts), depth), k.get(slot)
+                    acc, number = Accumulators(k, run.size, len(counts), depth, g.dot), k.get(slot)
                     position = partial(self.position, tile)
                     with k.when(e.equal(part, slices - 1)):
                         prefetch_tile(k, epilogue, run.size, counts, position)
@@ -297,6 +328,6 @@ class GemmTemplate(Template[GemmSchedule]):
     ) -> None:
         position = partial(self.position, tile)
         prefetch_tile(k, epilogue, tile.run.size, tile.counts, position)
-        acc = Accumulators(k, tile.run.size, len(tile.counts), self.gemm.depth)
+        acc = Accumulators(k, tile.run.size, len(tile.counts), self.gemm.depth, self.gemm.dot)
         self.multiply(k, tile, acc, prefetcher)
         store_tile(k, epilogue, acc, tile.counts, position)

@@ -14,7 +14,7 @@ from packager.kernel.expr import Expr
 from packager.topi.common.convolution import is_deep
 from packager.topi.cpu.depthwise import Depthwise
 from packager.topi.cpu.direct import Grouped, has_narrow_groups
-from packager.topi.cpu.gemm import PackedPanels
+from packager.topi.cpu.panels import PackedPanels
 from packager.topi.cpu.sliding import Strip
 from packager.topi.template import Needs
 
@@ -37,9 +37,9 @@ class NarrowGroups(Depthwise):
         return self._width * super().arithmetic(most_columns)
 
     def compute(self, k: Kernel, strip: Strip) -> list[Expr]:
-        down, along, width = self.image.down, self.image.along, self._width
+        rows, along, width = self.image.window_rows, self.image.along, self._width
         panels = PackedPanels(
-            k, self.view(1).buffer, self.image.channels, width * down.taps * along.taps
+            k, self.view(1).buffer, self.image.channels, width * rows * along.taps
         )
         sums = [k.local(k.vector(0)) for _ in range(strip.run.size)]
         for tap_row in strip.tap_rows():
@@ -48,7 +48,7 @@ class NarrowGroups(Depthwise):
                 if width > k.lanes:
                     first = strip.channel // width * width + member // k.lanes * k.lanes
                     source, picks = replace(strip, channel=first), [member % k.lanes] * k.lanes
-                taps = (member * down.taps + tap_row) * along.taps
+                taps = (member * rows + tap_row) * along.taps
                 weights = [panels.vector(0, strip.channel, taps + n) for n in range(along.taps)]
                 for column, readers in strip.readers.items():
                     loaded = source.load(tap_row, column)

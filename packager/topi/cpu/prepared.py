@@ -16,8 +16,9 @@ from packager.kernel.memory import View
 from packager.kernel.vectorize import Emitter
 from packager.topi.common.convolution import CHANNELS
 from packager.topi.cpu.direct import Pointwise
-from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators, PanelPrefetcher, padded_stride
+from packager.topi.cpu.gemm import Accumulators, padded_stride
 from packager.topi.cpu.gemm_loops import ALL_COLUMNS, BY_BLOCK, GemmSchedule, Tile
+from packager.topi.cpu.panels import PanelPrefetcher, PanelReader
 from packager.topi.cpu.tiles import Blocks, each_group, tile_runs
 from packager.topi.parts import Part, spans, unplaced
 from packager.topi.tensor import Tensor
@@ -29,8 +30,7 @@ class Prepared(Pointwise):
     def view(self, slot: int) -> View:
         if slot:
             return super().view(slot)
-        shape = self.workload.stages[spans(self.workload)[0][-1]].outputs[0].shape
-        return unplaced(shape, CHANNELS)
+        return unplaced(self.workload.stages[spans(self.workload)[0][-1]].outputs[0], CHANNELS)
 
     @cached_property
     def _input(self) -> Tensor:
@@ -38,17 +38,17 @@ class Prepared(Pointwise):
 
     def space(self) -> Iterator[GemmSchedule]:
         """A block's input is made once, so its column groups must be consecutive."""
-        room = self.target.l2_bytes // (self.gemm.depth * FLOAT_BYTES)
+        room = self.target.l2_bytes // self.gemm.row_bytes
         for schedule in super().space():
             held = schedule.rows * _held_tiles(schedule)
             if schedule.order in (BY_BLOCK, ALL_COLUMNS) and (held <= room or schedule.block == 1):
                 yield schedule
 
     def write(self, k: Kernel, schedule: GemmSchedule) -> None:
-        row = padded_stride(k.target, self.gemm.depth)
+        row = padded_stride(k.target, self.gemm.depth, self.gemm.dot.a)
         blocks = Blocks.of(1, tile_runs(self.gemm.along, schedule.rows), schedule.block)
         held = _held_tiles(schedule) + blocks.spare * (schedule.order == BY_BLOCK)
-        self._tiles = k.scratch((held, schedule.rows, row))
+        self._tiles = k.scratch((held, schedule.rows, row), self.gemm.dot.a)
         self._schedule = schedule
         super().write(k, schedule)
 
@@ -73,7 +73,7 @@ class Prepared(Pointwise):
         acc.accumulate(
             depth,
             lambda row, at: (tiles.buffer, tiles.offset((slot, row, at))),
-            lambda vector, at: panels.vector(0, tile.column + vector * k.lanes, at),
+            PanelReader(panels, 0, tile.column),
             prefetcher,
         )
 

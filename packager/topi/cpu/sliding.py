@@ -20,7 +20,6 @@ from packager.kernel.expr import Expr, Index
 from packager.kernel.memory import MemorySpace
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue, Result
-from packager.topi.cpu.gemm import FLOAT_BYTES
 from packager.topi.cpu.image import Image
 from packager.topi.cpu.tiles import Blocks, TileRun, each_group, tile_runs, tile_sizes
 from packager.topi.template import Template
@@ -60,19 +59,21 @@ class Strip:
 
     def tap_rows(self) -> Iterator[Expr]:
         """Loop over the rows of the window that are not padding."""
-        first, stop = self.image.down.taps_between(self.row, 0, self.image.down.extent)
-        with self.k.loop(stop, first) as tap_row:
-            yield tap_row
+        return self.image.tap_rows(self.k, self.n, self.row)
 
     def prefetch(self, epilogue: Epilogue, channels: int, rows: int, columns: int = 0) -> None:
         """What the tile at that offset will touch, less what the tile above it has loaded."""
-        source, down, along = self.image.source, self.image.down, self.image.along
+        image, (deep, down, along) = self.image, self.image.window
         channel, row, start = self.channel + channels, self.row + rows, self.start + columns
-        new_rows = range(max(0, down.taps - down.stride), down.taps)
-        for tap_row in new_rows if source.buffer.space is MemorySpace.ARGUMENT else ():
+        new_rows = [
+            plane * down.taps + tap
+            for plane in range(max(0, deep.taps - deep.stride), deep.taps)
+            for tap in range(max(0, down.taps - down.stride), down.taps)
+        ]
+        for tap_row in new_rows if image.source.buffer.space is MemorySpace.ARGUMENT else ():
             for column in range(self.run.size * along.stride):
-                at = (self.n, channel, down.source(row, tap_row), start * along.stride + column)
-                self.k.prefetch(source.buffer, source.offset(at))
+                at = image.offset(self.n, channel, row, tap_row, start * along.stride + column)
+                self.k.prefetch(image.source.buffer, at)
         for column in range(self.run.size):
             epilogue.prefetch(self.image.position(self.n, channel, row, start + column))
 
@@ -80,13 +81,16 @@ class Strip:
         """Of one of the tile's outputs."""
         return self.image.position(self.n, self.channel, self.row, self.start + column)
 
-    def load(self, tap_row: Expr, column: int, padding: float = 0) -> Expr:
-        k, source, down, along = self.k, self.image.source, self.image.down, self.image.along
+    def load(self, tap_row: Expr, column: int, padding: Expr | None = None) -> Expr:
+        """In the input's own type. The padding is zero by default."""
+        k, source, along = self.k, self.image.source, self.image.along
         x = self.start * along.stride + column
-        offset = source.offset((self.n, self.channel, down.source(self.row, tap_row), x))
+        offset = self.image.offset(self.n, self.channel, self.row, tap_row, x)
         if not self.run.meets_padding:
             return k.load(source.buffer, offset, k.lanes, self.count)
-        pixel = k.local(k.vector(padding))
+        pixel = k.local(
+            e.splat(e.const(0, source.buffer.dtype) if padding is None else padding, k.lanes)
+        )
         with k.when(e.within(x, along.extent)):
             k.set(pixel, k.load(source.buffer, offset, k.lanes, self.count))
         return k.get(pixel)
@@ -112,6 +116,11 @@ class SlidingTemplate(Template[SlidingSchedule]):
     def _lines(self) -> int:
         return self.image.batch * self.image.down.steps
 
+    @property
+    def line(self) -> int:
+        """The input's elements in a cache line."""
+        return self.target.cache_line // self.image.source.buffer.dtype.size
+
     def prefetch_weights(self, k: Kernel, first: Expr, channels: int) -> None:
         """Prefetch those of some channels, if the window has any."""
 
@@ -131,19 +140,19 @@ class SlidingTemplate(Template[SlidingSchedule]):
 
     def arithmetic(self, most_columns: int) -> float:
         """The cycles, if it is compute-bound."""
-        down, along = self.image.down, self.image.along
+        rows, along = self.image.window_rows, self.image.along
         tiles = math.ceil(along.steps / most_columns)
         columns = along.steps / tiles
         loads = (columns - 1) * min(along.stride, along.taps) + 2 * along.taps
         row = max(columns * along.taps / 2, loads / 2, 4 * along.taps) + loads / 4
         vectors = math.ceil(self.image.channels / self.target.lanes)
-        return self._lines * tiles * vectors * (down.taps * row + columns + _TILE_CYCLES)
+        return self._lines * tiles * vectors * (rows * row + columns + _TILE_CYCLES)
 
     def cycles(self, schedule: SlidingSchedule) -> float:
         tiles = math.ceil(self.image.along.steps / schedule.columns)
         tasks = Blocks(self._lines, tiles, schedule.block).count
         # A wider tile has more cache misses at once than can be outstanding.
-        lines = math.prod(self.image.source.shape) * FLOAT_BYTES / self.target.cache_line
+        lines = math.prod(self.image.source.shape) / self.line
         crowding = _CROWDED_LINE_CYCLES * lines * max(0, schedule.columns - _WIDEST_EASY_TILE)
         work = self.arithmetic(schedule.columns) + crowding
         return cost.in_tasks(work, tasks, self.threads)
@@ -158,7 +167,7 @@ class SlidingTemplate(Template[SlidingSchedule]):
             for channel, (count,) in each_group(k, image.channels, k.lanes):
                 strip = Strip(k, image, n, row, start, run, channel, count)
                 if image.outgrows(k.target, image.channels):
-                    with k.when(e.equal(channel % (k.target.cache_line // FLOAT_BYTES), 0)):
+                    with k.when(e.equal(channel % self.line, 0)):
                         strip.prefetch(epilogue, 0, 0, run.size)
                 self.write_strip(strip, epilogue)
 

@@ -9,7 +9,7 @@ from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Index
 from packager.topi.cpu.epilogue import Epilogue, Result
-from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators
+from packager.topi.cpu.gemm import Accumulators
 
 OutputPosition: TypeAlias = Callable[[Index, Index], Sequence[Index]]
 
@@ -18,7 +18,7 @@ def prefetch_tile(
     k: Kernel, epilogue: Epilogue, rows: int, counts: Sequence[int], position: OutputPosition
 ) -> None:
     for row in range(rows):
-        for column in range(0, e.index(sum(counts)).high, k.target.cache_line // FLOAT_BYTES):
+        for column in range(0, e.index(sum(counts)).high, epilogue.line):
             epilogue.prefetch(position(row, column))
 
 
@@ -40,7 +40,7 @@ def store_tile(
                 epilogue.store(position(row, n * k.lanes), acc.get(row, n), count)
         return
     # A long epilogue needs the registers, so the tile is spilled and finished in a loop.
-    saved = k.stack((len(rows), len(vectors), k.lanes))
+    saved = k.stack((len(rows), len(vectors), k.lanes), acc.dot.sums)
     for row in rows:
         for n in vectors:
             k.store(saved.buffer, saved.offset((row, n, 0)), acc.get(row, n))

@@ -37,7 +37,7 @@ class TileRun:
     start: int  # output position
     size: int
     inside: tuple[tuple[int, ...], ...]  # for each tap, the tile's outputs that read no padding
-    meets_padding: bool = False  # despite `inside`: each tile is one output, and tests its taps
+    meets_padding: bool = False  # despite `inside`: its outputs test their taps
 
 
 def tile_sizes(width: int, most: int) -> list[int]:
@@ -119,6 +119,13 @@ def _ranged_runs(axis: WindowAxis, most: int) -> list[TileRun]:
                 length %= size
         return length
 
+    def add_padded(length: Any) -> Any:
+        """Returns where they end. Few outputs are not worth the code of a larger tile."""
+        if most > 1 and max(sizes.at((axis.before, axis.after))) > most * axis.stride:
+            add(length // most, most, meets_padding=True)
+            length %= most
+        return add(length, 1, meets_padding=True)
+
     def pattern(size: int, is_inside: Callable[[int, int], object]) -> tuple[tuple[int, ...], ...]:
         return tuple(tuple(n for n in range(size) if is_inside(n, tap)) for tap in range(axis.taps))
 
@@ -138,7 +145,7 @@ def _ranged_runs(axis: WindowAxis, most: int) -> list[TileRun]:
     if is_known and 0 < clear <= edge:
         inside = pattern(edge, lambda n, tap: axis.source(n, tap) >= 0)
         start = add(sizes.indicator(stop >= edge), edge, inside)
-    start = add(sizes.maximum(sizes.minimum(clear, steps) - start, 0), 1, meets_padding=True)
+    start = add_padded(sizes.maximum(sizes.minimum(clear, steps) - start, 0))
     overhang = axis.source(steps - edge, 0) - axis.extent
     has_right = 0
     holds_padding = stop != steps and sizes.is_sure(stop >= steps - edge)
@@ -146,7 +153,7 @@ def _ranged_runs(axis: WindowAxis, most: int) -> list[TileRun]:
         has_right = sizes.indicator(steps - edge >= sizes.maximum(start, clear))
     end = steps - edge * has_right
     interior = sizes.maximum(sizes.minimum(stop, end) - start, 0)
-    add(end - start - interior + add_interior(interior, 2), 1, meets_padding=True)
+    add_padded(end - start - interior + add_interior(interior, 2))
     if has_right:
         inside = pattern(edge, lambda n, tap: overhang + axis.source(n, tap) + axis.before < 0)
         add(has_right, edge, inside)

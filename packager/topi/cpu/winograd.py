@@ -1,7 +1,7 @@
 """Winograd convolution: transform the input's tiles, a GEMM for each point, and transform back.
 
-Each GEMM has M = tiles, N = filters and K = input channels. A task keeps the transformed tiles in
-its thread's scratch memory, so that they stay in cache:
+Each GEMM has M = tiles, N = filters and K = input channels, of each plane under a 3-D window. A
+task keeps the transformed tiles in its thread's scratch memory, so that they stay in cache:
 
     parallel for block of tiles, block of filters:
         for tile in block:      input transform, unless the thread's last task did it
@@ -36,13 +36,11 @@ from packager.topi.cpu.epilogue import Epilogue
 from packager.topi.cpu.gemm import (
     FLOAT_BYTES,
     Accumulators,
-    PackedPanels,
-    PanelPrefetcher,
-    pack_panels,
     padded_stride,
     register_tile_shapes,
 )
-from packager.topi.cpu.image import Image, conv_epilogue, is_packable_conv
+from packager.topi.cpu.image import Image, conv_epilogue, image_axes, is_packable_conv
+from packager.topi.cpu.panels import PackedPanels, PanelPrefetcher, PanelReader, pack_panels
 from packager.topi.cpu.tiles import each_group, tile_sizes
 from packager.topi.cpu.winograd_guard import Guard
 from packager.topi.cpu.winograd_tiles import WinogradTiles
@@ -65,14 +63,21 @@ class Winograd(Template[WinogradSchedule]):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        dilations = node.attrs.get("dilations", ())
-        if not is_packable_conv(node) or {node.attrs.get("group", 1), *dilations} != {1}:
+        if not is_packable_conv(node) or node.attrs.get("group", 1) != 1:
             return None
-        weights, strides = node.operands[1], set(node.attrs.get("strides") or (1,))
+        weights = node.operands[1]
+        if weights.dtype is not DType.FLOAT32:  # transformed, they would lose what they save
+            return None
+        axes = image_axes(weights.shape[2:])[-2:]
+        taps = [weights.shape[2 + axis] for axis in axes]
+        strides, dilations = (
+            {given[axis] if (given := node.attrs.get(name)) else 1 for axis in axes}
+            for name in ("strides", "dilations")
+        )
         # With a stride, larger tiles enlarge the weights by more than they save.
-        if strides != {1} and (cls.outputs, strides, set(weights.shape[2:])) != (2, {2}, {3}):
+        if strides != {1} and (cls.outputs, strides, set(taps)) != (2, {2}, {3}):
             return None
-        if not is_accurate(cls.outputs, weights.shape[2:]):
+        if dilations != {1} or not is_accurate(cls.outputs, taps):
             return None
         return Needs(CHANNELS, {0: CHANNELS}, 1)
 
@@ -94,9 +99,13 @@ class Winograd(Template[WinogradSchedule]):
 
     @property
     def added_bytes(self) -> int:
-        return added_bytes(self.view(1), self._tiles.points)
+        return added_bytes(self.view(1), self.image.deep.taps * self._tiles.points)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
+        if weights.ndim == 5:
+            deep, down, along = (axis.taps for axis in self.image.window)
+            planes = weights.reshape(*weights.shape[:2], deep, down, along).swapaxes(1, 2)
+            weights = planes.reshape(self._filters, -1, down, along)
         return pack_with_scales(
             weights, [t for _, t in self._tiles.axes], self._transformed, axis=1
         )
@@ -107,7 +116,7 @@ class Winograd(Template[WinogradSchedule]):
         taps = taps.astype(np.float64, order="C")
         mixed = (weighted_planes(row, taps) for row in vertical.weight)
         points = (weighted_planes(row, planes) for planes in mixed for row in horizontal.weight)
-        return np.stack([pack_panels(point, self.target) for point in points])
+        return np.stack([pack_panels(point.astype(np.float32), self.target) for point in points])
 
     def space(self) -> Iterator[WinogradSchedule]:
         total = math.prod(self._tiles.grid)
@@ -120,7 +129,7 @@ class Winograd(Template[WinogradSchedule]):
                         yield WinogradSchedule(rows, vectors, rows * count, groups)
 
     def cycles(self, schedule: WinogradSchedule) -> float:
-        target, points, depth = self.target, self._tiles.points, self.image.channels
+        target, points, depth = self.target, self._tiles.points, self._tiles.depth
         rows, total = schedule.rows, math.prod(self._tiles.grid)
         width = schedule.groups * schedule.vectors * target.lanes
         blocks, parts = math.ceil(total / schedule.tiles), math.ceil(self._filters / width)
@@ -159,7 +168,7 @@ class Winograd(Template[WinogradSchedule]):
         return cost.in_tasks(work, blocks * parts, self.threads)
 
     def rounding(self, schedule: WinogradSchedule) -> Hashable:
-        return block_rounding((schedule.rows, schedule.vectors), self.image.channels)
+        return block_rounding((schedule.rows, schedule.vectors), self._tiles.depth)
 
     def write(self, k: Kernel, schedule: WinogradSchedule) -> None:
         total = math.prod(self._tiles.grid)
@@ -168,7 +177,9 @@ class Winograd(Template[WinogradSchedule]):
         block, part = k.parallel(math.ceil(total / schedule.tiles), parts)
         first = block * schedule.tiles
         count = e.minimum(total - first, schedule.tiles)
-        inputs = self._scratch(k, schedule.tiles, self.image.channels)
+        # The last plane's last vector is stored whole.
+        spare = -self.image.channels % k.lanes
+        inputs = self._scratch(k, schedule.tiles, self._tiles.depth + spare)
         results = self._scratch(k, schedule.tiles, width)
         verdicts = k.scratch((schedule.tiles,), DType.BOOL).buffer
         phase_taps = self.attrs.get("phase_taps", ())
@@ -204,7 +215,7 @@ class Winograd(Template[WinogradSchedule]):
                 guard.write_directly(k, epilogue, first + tile, inputs, tile, vector)
 
     def _panels(self, k: Kernel) -> PackedPanels:
-        return PackedPanels(k, self.view(1).buffer, self._filters, self.image.channels)
+        return PackedPanels(k, self.view(1).buffer, self._filters, self._tiles.depth)
 
     def _scratch(self, k: Kernel, tiles: int, channels: int) -> View:
         """[point, tile, channel], with strides that avoid conflict misses."""
@@ -218,7 +229,7 @@ class Winograd(Template[WinogradSchedule]):
         if spare:
             stop = e.minimum(count + spare, inputs.shape[1])
             with k.loop(self._tiles.points) as point, k.loop(stop, count) as tile:
-                for channel, _ in each_group(k, self.image.channels, k.lanes):
+                for channel, _ in each_group(k, self._tiles.depth, k.lanes):
                     k.store(inputs.buffer, inputs.offset((point, tile, channel)), k.vector(0))
 
     def _multiply(
@@ -232,7 +243,7 @@ class Winograd(Template[WinogradSchedule]):
         channels: int,
     ) -> Iterator[tuple[Expr, Expr, Expr, int]]:
         """Before each register tile, yields its point, first tile, first channel and width."""
-        depth, rows = self.image.channels, schedule.rows
+        depth, rows = self._tiles.depth, schedule.rows
         panels = self._panels(k)
         width = schedule.vectors * k.lanes
         steps = depth * (schedule.tiles // rows) * math.ceil(channels / width)
@@ -244,7 +255,7 @@ class Winograd(Template[WinogradSchedule]):
             acc.accumulate(
                 depth,
                 lambda row, at: (inputs.buffer, inputs.offset((point, tile + row, at))),
-                lambda n, at: panels.vector(point, channel + start + n * k.lanes, at),
+                PanelReader(panels, point, channel + start),
                 prefetcher,
             )
             for row, n in itertools.product(range(rows), range(vectors)):
@@ -255,7 +266,7 @@ class Winograd(Template[WinogradSchedule]):
             wraps, following = (point + 1) // self._tiles.points, (point + 1) % self._tiles.points
             next_channel = (channel + wraps * channels) % self._filters
             first = panels.offset(following, next_channel)
-            prefetcher = PanelPrefetcher(k, panels.buffer, first, channels * depth, steps)
+            prefetcher = PanelPrefetcher(panels, first, channels * depth, steps)
             for start, counts in each_group(k, channels, width):
                 with k.loop((count + rows - 1) // rows) as tile:
                     yield point, tile * rows, start, sum(counts)

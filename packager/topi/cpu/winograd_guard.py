@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from packager.kernel import expr as e
@@ -20,7 +20,7 @@ from packager.topi.common.winograd_guard import (
     convolve_directly,
 )
 from packager.topi.cpu.epilogue import Epilogue
-from packager.topi.cpu.gemm import PackedPanels
+from packager.topi.cpu.panels import PackedPanels
 from packager.topi.cpu.tiles import each_group
 from packager.topi.cpu.winograd_tiles import WinogradTiles
 from packager.topi.window import sources
@@ -36,19 +36,20 @@ class Guard:
     phase_taps: Sequence[int]
 
     def is_safe(self, k: Kernel, number: Expr) -> Expr:
-        def read(channel: Expr, lanes: int, buffer: Buffer, offset: Expr) -> Expr:
-            return k.load(buffer, offset + channel, k.lanes, lanes)
+        source, (n, corner) = self.tiles.image.source, self.tiles.corner(number)
+
+        def read(depth: Expr, channel: Expr, lanes: int, buffer: Buffer, offset: Expr) -> Expr:
+            first = channel if buffer is source.buffer else depth
+            return k.load(buffer, offset + first, k.lanes, lanes)
 
         def each_vector() -> Iterator[ChannelReader]:
-            for channel, (lanes,) in each_group(k, self.tiles.image.channels, k.lanes):
-                yield partial(read, channel, lanes)
+            return (partial(read, *vector) for vector in self.tiles.each_vector(k, n))
 
         panels, total = self.panels, partial(fold_lanes, "sum")
         scales = panels.buffer, self.tiles.points * panels.matrix_size
-        screen = TileScreen(
-            k, self.tiles.axes, self.tiles.image.source, *scales, k.lanes, each_vector, total
-        )
-        return screen.is_safe(*self.tiles.corner(number))
+        stacked = replace(source, shape=(source.shape[0], self.tiles.depth, *source.shape[2:]))
+        screen = TileScreen(k, self.tiles.axes, stacked, *scales, k.lanes, each_vector, total)
+        return screen.is_safe(n, corner)
 
     def copy_input(self, k: Kernel, number: Expr, inputs: View, tile: Expr) -> None:
         """Untransformed: a tile has as many cells as points. The GEMMs' results are not used."""
@@ -56,12 +57,17 @@ class Guard:
         with k.loop(self.tiles.points) as cell:
             place = e.unravel(cell, [t.size for _, t in self.tiles.axes])
             at = sources([axis for axis, _ in self.tiles.axes], corner, place)
-            for channel, (lanes,) in each_group(k, self.tiles.image.channels, k.lanes):
-                offset = inputs.offset((cell, tile, channel))
-                k.store(inputs.buffer, offset, k.vector(0))
+
+            def clear(depth: Expr) -> None:
+                k.store(inputs.buffer, inputs.offset((cell, tile, depth)), k.vector(0))
+
+            for depth, channel, lanes in self.tiles.each_vector(k, n, clear):
+                clear(depth)
                 with k.when(e.all_of(map(e.within, at, source.shape[2:]))):
-                    pixel = k.load(source.buffer, source.offset((n, channel, *at)), k.lanes, lanes)
-                    k.store(inputs.buffer, offset, pixel)
+                    pixel = k.load(
+                        source.buffer, source.offset((n, 0, *at)) + channel, k.lanes, lanes
+                    )
+                    k.store(inputs.buffer, inputs.offset((cell, tile, depth)), pixel)
 
     def write_directly(
         self, k: Kernel, epilogue: Epilogue, number: Expr, inputs: View, tile: Expr, vector: Expr
@@ -73,7 +79,7 @@ class Guard:
             k,
             self.tiles.axes,
             TileOutputs(sums.buffer, lambda output: sums.offset((output, 0)), k.lanes),
-            self.tiles.image.channels,
+            self.tiles.depth,
             lambda point, c: panels.vector(point, vector * k.lanes, c),
             lambda c, at: k.load(inputs.buffer, inputs.offset((e.ravel(at, sizes), tile, c))),
             self.phase_taps,

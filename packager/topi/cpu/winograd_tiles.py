@@ -6,6 +6,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -52,6 +53,27 @@ class WinogradTiles:
         """Of a transformed tile. Each has a GEMM of its own."""
         return math.prod(t.size for _, t in self.axes)
 
+    @property
+    def depth(self) -> int:
+        """Each GEMM's K: the channels of the window's first plane, then those of the next."""
+        return self.image.deep.taps * self.image.channels
+
+    def each_vector(
+        self, k: Kernel, n: Expr, on_padding: Callable[[Expr], None] | None = None
+    ) -> Iterator[tuple[Expr, Expr, int]]:
+        """Loop over K, skipping planes of padding. Yields offsets in K and in x, and the lanes."""
+        image = self.image
+        with k.loop(image.deep.taps) as plane:
+            first, is_inside = plane * image.channels, image.has_plane(n, plane)
+            is_padded = bool(image.deep.before or image.deep.after)
+            with k.when(is_inside) if is_padded else nullcontext():
+                for channel, (lanes,) in each_group(k, image.channels, k.lanes):
+                    yield first + channel, channel + image.plane_offset(plane), lanes
+            if on_padding and is_padded:
+                with k.when(~is_inside):
+                    for channel, _ in each_group(k, image.channels, k.lanes):
+                        on_padding(first + channel)
+
     def corner(self, number: Expr) -> tuple[Expr, list[Expr]]:
         """A tile's image in the batch, and its first output."""
         n, *place = e.unravel(number, self.grid)
@@ -65,15 +87,20 @@ class WinogradTiles:
             _input_positions(s, t, i) for (s, t), i in zip(self.axes, place, strict=True)
         )
         (_, vertical), (_, horizontal) = self.axes
-        for channel, (lanes,) in each_group(k, self.image.channels, k.lanes):
+
+        def clear(depth: Expr) -> None:
+            with k.loop(self.points) as point:
+                k.store(inputs.buffer, inputs.offset((point, tile, depth)), k.vector(0))
+
+        for depth, channel, lanes in self.each_vector(k, n, clear):
             mixed = []
             for x, mask_column in columns:
-                offsets = [(source.offset((n, channel, y, x)), mask) for y, mask in rows]
+                offsets = [(source.offset((n, 0, y, x)) + channel, mask) for y, mask in rows]
                 values = [mask(k.load(source.buffer, at, k.lanes, lanes)) for at, mask in offsets]
                 mixed.append(list(map(mask_column, transform_input(vertical.input, values))))
             points = (transform_input(horizontal.input, row) for row in zip(*mixed, strict=True))
             for point, value in enumerate(itertools.chain.from_iterable(points)):
-                k.store(inputs.buffer, inputs.offset((point, tile, channel)), value)
+                k.store(inputs.buffer, inputs.offset((point, tile, depth)), value)
 
     def transform_output(
         self, k: Kernel, number: Expr, results: View, tile: Expr, channel: Expr

@@ -11,7 +11,8 @@ from packager.ir import sizes
 from packager.kernel import expr as e
 from packager.kernel.access import guard, reduce
 from packager.kernel.expr import Expr
-from packager.topi.arguments import fixed
+from packager.topi.arguments import fixed, numbered_type
+from packager.topi.operators.linear import product
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Tensor, compute, require, require_equal
 from packager.topi.window import Geometry, WindowAxis, sources, window_axes
@@ -72,12 +73,18 @@ def conv(
     x: Tensor,
     w: Tensor,
     b: Tensor | None = None,
+    fill: Tensor | None = None,
     *,
     group: int = 1,
     kernel_shape: Sequence[int] | None = None,
     phase_taps: Sequence[int] = (),
+    to: int = 0,
+    pairs_fit: int = 0,
     **geometry: Unpack[Geometry],
 ) -> Tensor:
+    """Only passes give `fill`, the value of the padding; `to`, the type of the sums of a narrower
+    input; and `pairs_fit`, the promise that neighbouring weights add up to no more than 128."""
+    dtype = numbered_type(to) if to else x.dtype
     window = convolution_window(x, w, b, group, kernel_shape, geometry)
     filters, depth, *taps = w.shape
 
@@ -88,12 +95,13 @@ def conv(
             *tap, c = position
             at = sources(window, steps, tap)
             inside = e.all_of(map(e.within, at, x.shape[2:])) & is_phase_tap(phase_taps, c, tap)
-            return guard(inside, x[n, first + c, *at], 0) * w[f, c, *tap]
+            pixel = guard(inside, x[n, first + c, *at], fill[()] if fill else 0)
+            return product(pixel, w[f, c, *tap], dtype)
 
         total = reduce("sum", (*taps, depth), term)
         return total if b is None else total + b[f]
 
-    return compute((x.shape[0], filters, *(axis.steps for axis in window)), x.dtype, element)
+    return compute((x.shape[0], filters, *(axis.steps for axis in window)), dtype, element)
 
 
 def transposed_window(
@@ -193,17 +201,20 @@ def conv_transpose(
 
 
 @operator(OVERLAP_ADD, kind=Kind.STENCIL)
-def overlap_add(x: Tensor, b: Tensor | None = None, *, window: Sequence[WindowAxis]) -> Tensor:
+def overlap_add(
+    x: Tensor, b: Tensor | None = None, *, window: Sequence[WindowAxis], group: int
+) -> Tensor:
     """Not ONNX's: the part of a ConvTranspose that is not a matmul.
 
-    The channels of `x` hold all filters for the first tap, then all for the next.
+    The channels of `x` hold a group's filters for the first tap, then for the next, group by group.
     """
     kernel = [axis.taps for axis in window]
     filters = x.shape[1] // math.prod(kernel)
+    width = filters // group
 
     def element(n: Expr, f: Expr, *position: Expr) -> Expr:
         def entry(steps: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
-            return x[n, e.ravel(taps, kernel) * filters + f, *steps]
+            return x[n, e.ravel((f // width, *taps, f % width), (group, *kernel, width)), *steps]
 
         total = _overlap_sum(window, position, entry)
         return total if b is None else total + b[f]

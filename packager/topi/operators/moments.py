@@ -20,7 +20,18 @@ class Moments:
         self._count = term_count(x, axes)
         self._offset_sums: dict[DType, Tensor] = {}  # of x and its float64 copy: each added once
 
-    def of_variance(self, finish: Callable[[Expr], Expr], floor: float = 0) -> Tensor:
+    def mean(self) -> Tensor:
+        """In float64, which holds what a large mean's rounding would lose."""
+
+        def finish(total: Expr, i: Position) -> Expr:
+            first, offset = (e.cast(v, DType.FLOAT64) for v in (self._first(self._x, i), total))
+            return first + offset / self._count
+
+        return from_sum(self._x, self._count, self._offset_sum, finish, dtype=DType.FLOAT64)
+
+    def of_variance(
+        self, finish: Callable[[Expr], Expr], floor: float = 0, dtype: DType | None = None
+    ) -> Tensor:
         """A function of the mean square, to which a variance far below `floor` is as zero."""
         return from_sum(
             self._x,
@@ -28,6 +39,7 @@ class Moments:
             self._square_sum,
             lambda total, _: finish(total / self._count),
             may_underflow=floor < SMALLEST_SAFE_SUM,
+            dtype=dtype,
         )
 
     def inverse_deviation(self, epsilon: float) -> Tensor:

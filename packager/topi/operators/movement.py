@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from packager.ir import sizes
-from packager.ir.graph import LAYOUT_TRANSFORM
+from packager.ir.graph import CHECKED, LAST_ROW, LAYOUT_TRANSFORM
 from packager.kernel import expr as e
 from packager.kernel.access import guard
 from packager.kernel.expr import Expr
@@ -28,9 +28,10 @@ from packager.topi.tensor import (
     require_one_of,
 )
 
+TILED = "Tiled"  # Tile, given the shape of its output
 _RESHAPE = Trait.RESHAPE | Trait.VIEW | Trait.NO_OP_IF_SAME_TYPE
 # An exporter's end for "as far as it goes", whichever way a Slice steps.
-_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 @operator("Identity", kind=Kind.MOVEMENT, traits=Trait.VIEW | Trait.NO_OP_IF_SAME_TYPE)
@@ -48,6 +49,14 @@ def dropout(x: Tensor, training: Tensor, ratio: Tensor, *, check: Check) -> Tens
     drops = training[[0] * training.rank] & ~e.equal(ratio[[0] * ratio.rank], 0)
     reason = "training mode is not supported"
     return compute(x.shape, x.dtype, lambda *i: guard(check(~drops, reason), x.stored(i), 0))
+
+
+@operator(CHECKED, kind=Kind.MOVEMENT)
+def checked(x: Tensor, condition: Tensor, *, reason: str, check: Check) -> Tensor:
+    """For an expansion that holds only for some data."""
+    return compute(
+        x.shape, x.dtype, lambda *i: guard(check(condition.broadcast(i), reason), x.stored(i), 0)
+    )
 
 
 def _reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -70,14 +79,16 @@ def reshape(x: Tensor, *, shape: Sequence[int], allowzero: int = 0) -> Tensor:
     misfit = f"{x.type} cannot take the shape {list(shape)}"
     require(allowzero or 0 not in shape[x.rank :], misfit)
     for d, n in enumerate(shape):
-        if sizes.is_ranged(n) and not allowzero:  # where it is zero, it means the input's extent
+        # Where it is zero, it means the input's extent. An empty result stays empty instead.
+        if sizes.is_ranged(n) and not allowzero and not sizes.measured_in(n):
             require_elements([n], x.shape[d : d + 1], misfit)
     extents = [x.shape[d] if n == 0 and not allowzero else n for d, n in enumerate(shape)]
     if -1 in extents:
         given = [n for n in extents if n != -1]
         require(len(given) == len(extents) - 1, misfit)
-        require_all((n > 0 for n in given), misfit)
+        require_all((n > 0 for n in given if not sizes.measured_in(n)), misfit)
         size, others = _cancelled(x.shape, given)
+        require(others > 0, misfit)
         require(sizes.equal(size % others, 0), misfit)
         extents[extents.index(-1)] = size // others
     return _reshaped(x, extents)
@@ -134,7 +145,7 @@ def _sliced(extent: int, start: int, end: int, step: int) -> tuple[int, int, int
     first = sizes.maximum(first, 0)
     if is_backward:
         first = sizes.minimum(first, extent - 1)
-        length = first - (-1 if end in _OPEN_ENDS else sizes.maximum(stop, -1))
+        length = first - (-1 if end in OPEN_ENDS else sizes.maximum(stop, -1))
     else:
         length = sizes.minimum(stop, extent) - first
     return first, -stride if is_backward else stride, -(-sizes.maximum(length, 0) // stride)
@@ -161,6 +172,14 @@ def slice_(
     )
 
 
+@operator(LAST_ROW, kind=Kind.MOVEMENT, traits=Trait.VIEW)
+def last_row(x: Tensor, *, axis: int, period: int) -> Tensor:
+    """The last of every `period` positions along the axis."""
+    along, shape = x.axis(axis), list(x.shape)
+    shape[along] //= period
+    return compute(shape, x.dtype, lambda *i: x[placed(i, [along], [(i[along] + 1) * period - 1])])
+
+
 @operator("Concat", kind=Kind.MOVEMENT, traits=Trait.VIEW | Trait.NO_OP_IF_SAME_TYPE)
 def concat(*parts: Tensor, axis: int) -> Tensor:
     along = parts[0].axis(axis)
@@ -182,13 +201,16 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
     return compute(shape, parts[0].dtype, lambda *i: pick([p for p in parts if p.size], i))
 
 
-@operator("Tile", kind=Kind.MOVEMENT, traits=Trait.REPEATS)
+@operator("Tile", kind=Kind.MOVEMENT, traits=Trait.REPEATS | Trait.SELECTS)
 def tile(x: Tensor, *, repeats: Sequence[int]) -> Tensor:
     require(len(repeats) == x.rank, f"repeats {list(repeats)} do not fit {x.type}")
+    return tiled(x, shape=[extent * times for extent, times in zip(x.shape, repeats, strict=True)])
+
+
+@operator(TILED, kind=Kind.MOVEMENT, traits=Trait.REPEATS | Trait.SELECTS)
+def tiled(x: Tensor, *, shape: Sequence[int]) -> Tensor:
     return compute(
-        [extent * times for extent, times in zip(x.shape, repeats, strict=True)],
-        x.dtype,
-        lambda *i: x[[n % extent for n, extent in zip(i, x.shape, strict=True)]],
+        shape, x.dtype, lambda *i: x[[n % extent for n, extent in zip(i, x.shape, strict=True)]]
     )
 
 
@@ -198,7 +220,7 @@ def _require_blocks(x: Tensor, blocksize: int, mode: str) -> None:
     require_one_of("mode", mode, ("DCR", "CRD"))
 
 
-@operator("DepthToSpace", kind=Kind.MOVEMENT)
+@operator("DepthToSpace", kind=Kind.MOVEMENT, traits=Trait.SELECTS)
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     _require_blocks(x, blocksize, mode)
     batch, channels, height, width = x.shape
@@ -213,7 +235,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return compute((batch, depth, height * blocksize, width * blocksize), x.dtype, element)
 
 
-@operator("SpaceToDepth", kind=Kind.MOVEMENT)
+@operator("SpaceToDepth", kind=Kind.MOVEMENT, traits=Trait.SELECTS)
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     _require_blocks(x, blocksize, mode)
     batch, depth, height, width = x.shape

@@ -63,13 +63,17 @@ def layer_normalization(
 @operator("RMSNormalization", kind=Kind.REDUCTION)
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """Only onnxruntime's forms of it have the second output."""
     _require_fit(x, scale)
     factor = Moments(x, range(x.axis(axis), x.rank), centres=False).inverse_deviation(epsilon)
-    return compute(
-        x.shape,
-        scale.dtype,
-        lambda *i: e.cast(x[i] * factor[i], scale.dtype.arithmetic) * scale.broadcast(i),
+
+    def element(*i: Expr) -> Expr:
+        return e.cast(x[i] * factor[i], scale.dtype.arithmetic) * scale.broadcast(i)
+
+    return (
+        compute(x.shape, scale.dtype, element),
+        compute(factor.shape, numbered_type(stash_type), lambda *i: factor[i]),
     )
 
 

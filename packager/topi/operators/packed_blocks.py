@@ -21,7 +21,7 @@ _ELEMENTS = 32
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _HALVED_POWERS = tuple(2.0 ** (exponent - 128) for exponent in range(256))
-_FLOATS = {dtype.value: dtype for dtype in DType if dtype.is_float}
+_FLOATS = {dtype.value: dtype for dtype in DType if dtype.is_float and not dtype.is_narrow}
 
 
 def _real(value: Expr) -> Expr:

@@ -76,7 +76,7 @@ def averaged_count(
     return count
 
 
-@operator("MaxPool", kind=Kind.STENCIL, traits=Trait.IMAGE)
+@operator("MaxPool", kind=Kind.STENCIL, traits=Trait.IMAGE | Trait.SELECTS)
 def max_pool(
     x: Tensor,
     *,
@@ -112,7 +112,10 @@ def average_pool(
     count_include_pad: int = 0,
     **geometry: Unpack[Geometry],
 ) -> Tensor:
+    """The average of 8-bit codes is float32."""
     window = _window(x, kernel_shape, ceil_mode, geometry)
+    if x.dtype.is_integer:
+        x = compute(x.shape, DType.FLOAT32, lambda *i, codes=x: codes[i])
     if count_include_pad and x.size and any(axis.dilation > 1 for axis in window):
         require_all(
             (s.source(s.steps - 1, s.taps - 1) < s.extent + s.after for s in window),

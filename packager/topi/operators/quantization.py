@@ -11,6 +11,7 @@ from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.maths.floats import FORMATS, bits_of
 from packager.topi.arguments import numbered_type, require_broadcast
+from packager.topi.operators.casts import narrow_float
 from packager.topi.operators.convolution import ConvAttributes, conv
 from packager.topi.operators.linear import matmul
 from packager.topi.operators.reductions import reduced
@@ -32,20 +33,30 @@ def _along(parameter: Tensor | None, x: Tensor, axis: int, block_size: int = 0) 
     """One for the whole tensor, one for each index along `axis`, or one for each block."""
     if parameter is None:
         return lambda _: e.const(0, DType.INT32)
-    if parameter.size == 1:
+    require(block_size >= 0, f"its block_size {block_size} is negative")
+    if parameter.size == 1 and not (block_size and parameter.rank > 1):
         return lambda _: parameter[[0] * parameter.rank]
     axis = x.axis(axis)
     shape = [x.shape[axis]]
     if block_size > 0:
         shape = [*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :]]
-    require_equal(
-        parameter.shape,
-        shape,
-        f"a scale or zero point of {x.type} is {parameter.type}, not a scalar or {shape}",
-    )
+    misfit = f"a scale or zero point of {x.type} is {parameter.type}, not a scalar or {shape}"
+    if block_size or parameter.rank > 1:
+        misfit += f"\n  check its axis, {axis}, and its block_size, {block_size}"
+    require_equal(parameter.shape, shape, misfit)
     if block_size > 0:
         return lambda i: parameter[placed(i, [axis], [i[axis] // block_size])]
     return lambda i: parameter[i[axis]]
+
+
+def _grid(
+    scale: Tensor, zero_point: Tensor | None, x: Tensor, axis: int, block_size: int
+) -> tuple[_Parameter, _Parameter]:
+    grid = _along(scale, x, axis, block_size), _along(zero_point, x, axis, block_size)
+    if zero_point is not None and zero_point.size != 1:
+        misfit = f"its zero point {zero_point.type} does not fit its scale {scale.type}"
+        require_equal(zero_point.shape, scale.shape, misfit)
+    return grid
 
 
 def _of_matrix(parameter: Tensor | None, x: Tensor, axis: int) -> _Parameter:
@@ -59,25 +70,45 @@ def _of_matrix(parameter: Tensor | None, x: Tensor, axis: int) -> _Parameter:
 
 
 def _centred(x: Tensor, zero_point: _Parameter) -> Tensor:
-    return compute(
-        x.shape,
-        DType.INT32,
-        lambda *i: e.cast(x[i], DType.INT32) - e.cast(zero_point(i), DType.INT32),
-    )
+    exact = DType.FLOAT32 if x.dtype.is_float else DType.INT32
+    return compute(x.shape, exact, lambda *i: e.cast(x[i], exact) - e.cast(zero_point(i), exact))
 
 
-def _quantized(steps: Expr, zero_point: Expr, dtype: DType) -> Expr:
+def quantized(
+    steps: Expr, zero_point: Expr, dtype: DType, limits: tuple[Expr, Expr] | None = None
+) -> Expr:
     """`steps` rounded to even, moved by the zero point and saturated. NaN gives the lowest."""
-    steps = e.unary("round", steps) + e.cast(zero_point, steps.dtype)
-    steps = e.minimum(e.select(steps > dtype.lowest, steps, dtype.lowest), dtype.highest)
-    return e.cast(bits_of(steps + FORMATS[steps.dtype].rounder), dtype)
+    zero, rounder = e.cast(zero_point, steps.dtype), FORMATS[steps.dtype].rounder
+    ends = [e.cast(each, steps.dtype) for each in limits or ()] or (dtype.lowest, dtype.highest)
+    low, high = (end - zero for end in ends)
+    steps = e.select(steps > low, steps, low)
+    steps = e.select(steps < high, steps, high)
+    if zero.op == "const" and zero.payload % 2 == 0:  # which leaves ties as they are
+        return e.cast(bits_of(steps + (rounder + zero.payload)), dtype)
+    code = bits_of(steps + rounder)
+    return e.cast(code + e.cast(zero_point, code.dtype), dtype)
+
+
+def dynamic_grid(low: Expr, high: Expr) -> tuple[Expr, Expr]:
+    """The scale and the uint8 zero point for a tensor with these extremes."""
+    least, most, dtype = e.minimum(low, 0), e.maximum(high, 0), DType.UINT8
+    scale = e.select(e.equal(least, most), 1, (most - least) / dtype.highest)
+    return scale, quantized(-least / scale, e.const(0, dtype), dtype)
 
 
 def _require_narrow(dtype: DType) -> None:
-    require(dtype.is_integer and dtype.size <= 2, f"it cannot quantise to {dtype}")
+    is_code = dtype.size <= 2 if dtype.is_integer else dtype.is_narrow
+    require(is_code and dtype is not DType.FLOAT8_E8M0FNU, f"it cannot quantise to {dtype}")
 
 
-@operator("QuantizeLinear", kind=Kind.ELEMENTWISE, traits=Trait.TYPE_DEPENDENT)
+def _code(steps: Expr, zero_point: Expr, dtype: DType, saturate: int = 1) -> Expr:
+    if dtype.is_integer:
+        return quantized(steps, zero_point, dtype)
+    zero = e.cast(zero_point, steps.dtype)
+    return narrow_float(e.select(e.equal(zero, 0), steps, steps + zero), dtype, saturate)
+
+
+@operator("QuantizeLinear", kind=Kind.ELEMENTWISE, traits=Trait.TYPE_DEPENDENT | Trait.QUANTIZED)
 def quantize_linear(
     x: Tensor,
     y_scale: Tensor,
@@ -96,18 +127,19 @@ def quantize_linear(
     require(not y_zero_point or given is dtype, f"its zero point is {given}, its output {dtype}")
     working = numbered_type(precision) if precision else y_scale.dtype
     working = working if working.is_float else DType.FLOAT64
-    scale, zero_point = (_along(p, x, axis, block_size) for p in (y_scale, y_zero_point))
+    working = working.arithmetic if working.is_narrow else working
+    scale, zero_point = _grid(y_scale, y_zero_point, x, axis, block_size)
 
     def rounded(value: Expr) -> Expr:
         return e.cast(e.cast(value, working), working.arithmetic)
 
     def element(*i: Expr) -> Expr:
-        return _quantized(rounded(rounded(x[i]) / rounded(scale(i))), zero_point(i), dtype)
+        return _code(rounded(rounded(x[i]) / rounded(scale(i))), zero_point(i), dtype, saturate)
 
     return compute(x.shape, dtype, element)
 
 
-@operator("DequantizeLinear", kind=Kind.ELEMENTWISE, traits=Trait.TYPE_DEPENDENT)
+@operator("DequantizeLinear", kind=Kind.ELEMENTWISE, traits=Trait.TYPE_DEPENDENT | Trait.QUANTIZED)
 def dequantize_linear(
     x: Tensor,
     x_scale: Tensor,
@@ -118,21 +150,19 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = numbered_type(output_dtype) if output_dtype else x_scale.dtype
-    require(dtype.is_float, f"it cannot dequantise to {dtype}")
-    scale, zero_point = (_along(p, x, axis, block_size) for p in (x_scale, x_zero_point))
+    require(dtype.is_float and not dtype.is_narrow, f"it cannot dequantise to {dtype}")
+    scale, zero_point = _grid(x_scale, x_zero_point, x, axis, block_size)
     steps, real = _centred(x, zero_point), dtype.arithmetic
     return compute(x.shape, dtype, lambda *i: e.cast(steps[i], real) * e.cast(scale(i), real))
 
 
-@operator("DynamicQuantizeLinear", kind=Kind.REDUCTION)
+@operator("DynamicQuantizeLinear", kind=Kind.REDUCTION, traits=Trait.QUANTIZED)
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = (reduced(kind, x, range(x.rank), x.__getitem__) for kind in ("min", "max"))
     origin, dtype = [0] * x.rank, DType.UINT8
-    least, most = e.minimum(low[origin], 0), e.maximum(high[origin], 0)
-    scale = e.select(e.equal(least, most), 1, (most - least) / dtype.highest)
-    zero_point = _quantized(-least / scale, e.const(0, dtype), dtype)
+    scale, zero_point = dynamic_grid(low[origin], high[origin])
     return (
-        compute(x.shape, dtype, lambda *i: _quantized(x[i] / scale, zero_point, dtype)),
+        compute(x.shape, dtype, lambda *i: quantized(x[i] / scale, zero_point, dtype)),
         compute((), x.dtype, lambda: scale),
         compute((), dtype, lambda: zero_point),
     )
@@ -141,17 +171,17 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _requantized(
     total: Tensor, scale: _Parameter, y_scale: _Parameter, y_zero: _Parameter, dtype: DType
 ) -> Tensor:
-    """An int32 `total`, whose unit is `scale`, in the output's quantisation."""
+    """A `total`, whose unit is `scale`, in the output's quantisation."""
     _require_narrow(dtype)
 
     def element(*i: Expr) -> Expr:
         factor = scale(i) / y_scale(i)
-        return _quantized(e.cast(total[i], factor.dtype) * factor, y_zero(i), dtype)
+        return _code(e.cast(total[i], factor.dtype) * factor, y_zero(i), dtype)
 
     return compute(total.shape, dtype, element)
 
 
-@operator("MatMulInteger", kind=Kind.STENCIL)
+@operator("MatMulInteger", kind=Kind.STENCIL, traits=Trait.QUANTIZED)
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
@@ -160,7 +190,7 @@ def matmul_integer(
     )
 
 
-@operator("QLinearMatMul", kind=Kind.STENCIL)
+@operator("QLinearMatMul", kind=Kind.STENCIL, traits=Trait.QUANTIZED)
 def qlinear_matmul(
     a: Tensor,
     a_scale: Tensor,
@@ -180,7 +210,7 @@ def qlinear_matmul(
     )
 
 
-@operator("ConvInteger", kind=Kind.STENCIL)
+@operator("ConvInteger", kind=Kind.STENCIL, traits=Trait.QUANTIZED)
 def conv_integer(
     x: Tensor,
     w: Tensor,
@@ -193,7 +223,7 @@ def conv_integer(
     )
 
 
-@operator("QLinearConv", kind=Kind.STENCIL)
+@operator("QLinearConv", kind=Kind.STENCIL, traits=Trait.QUANTIZED)
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,

@@ -1,9 +1,11 @@
-"""LSTM, GRU and RNN. Each sequence of the batch, in each direction, is a task."""
+"""LSTM, GRU and RNN. A block of the batch's sequences, in one direction, is a task."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Required, TypeAlias, TypedDict, Unpack
 
 from packager.ir.graph import TensorType
@@ -14,7 +16,7 @@ from packager.kernel.expr import Expr
 from packager.kernel.memory import View
 from packager.topi.arguments import checked_length
 from packager.topi.registry import Kind, Trait, define_tensor, operator
-from packager.topi.routine import Write, assign, fill, read
+from packager.topi.routine import Write, assign, read
 from packager.topi.tensor import (
     Check,
     Position,
@@ -28,6 +30,9 @@ from packager.topi.tensor import (
 )
 
 _Activation: TypeAlias = Callable[[Expr], Expr]
+_Cell: TypeAlias = Callable[["SequenceBlock"], None]  # advances the states by one step
+# Fills a block's `products` for some gates, from a state of each of its sequences.
+_Multiply: TypeAlias = Callable[["SequenceBlock", View, range], None]
 
 # The coefficients that each activation takes, with their defaults.
 _COEFFICIENTS: Mapping[str, Mapping[str, float]] = {
@@ -94,6 +99,14 @@ class _RecurrentLayer:
     layout: int = 0
     clip: float | None = None
 
+    @property
+    def steps(self) -> int:
+        return self.x.shape[self.layout]
+
+    @property
+    def batch(self) -> int:
+        return self.x.shape[1 - self.layout]
+
     def ordered(self, leading: Sequence[Any], batch: Any, last: Any) -> tuple[Any, ...]:
         """A shape or a position, with the batch where the layout has it."""
         return (batch, *leading, last) if self.layout else (*leading, batch, last)
@@ -105,7 +118,7 @@ class _RecurrentLayer:
         require(x.rank == r.rank == 3, f"its X and R are {x.type} and {r.type}, not of rank 3")
         require(self.clip is None or self.clip >= 0, "its clip must not be negative")
         directions, size = len(_BACKWARDS[self.direction]), self.hidden_size or r.shape[2]
-        steps, batch, rows = x.shape[self.layout], x.shape[1 - self.layout], self.gates * size
+        steps, batch, rows = self.steps, self.batch, self.gates * size
         state = self.ordered([directions], batch, size)
         for name, tensor, shape in (
             ("X", None if self.w else x, (*x.shape[:2], directions * rows)),
@@ -122,26 +135,37 @@ class _RecurrentLayer:
         shapes = [self.ordered([steps, directions], batch, size), *[state] * len(self.initial)]
         return tuple(TensorType(x.dtype, shape) for shape in shapes)
 
-    def routine(
-        self, cell: Callable[[_TimeStep], None], activations: Sequence[_Activation], each: int
-    ) -> Routine:
-        """`cell` advances the states by one step, with `each` activations of its own."""
+    def routine(self, cell: _Cell, activations: Sequence[_Activation], each: int) -> Recurrence:
+        """`cell` has `each` activations of its own."""
         types = self.types()
         directions = len(_BACKWARDS[self.direction])
         require(len(activations) >= directions * each, f"it needs {directions * each} activations")
 
-        def write(k: Kernel, outputs: Sequence[View]) -> None:
-            task, sequence = k.parallel(directions, self.x.shape[1 - self.layout])
-            size, dtype = self.r.shape[2], self.x.dtype.arithmetic
-            states = [k.scratch([size], dtype) for _ in self.initial]
-            for direction_index in range(directions):
-                with k.when(e.equal(task, direction_index)):
-                    own = activations[direction_index * each : (direction_index + 1) * each]
-                    _SequencePass(k, self, direction_index, sequence, states, own).write(
-                        cell, outputs
-                    )
+        def write_blocks(
+            k: Kernel, outputs: Sequence[View], block: int, row: int, multiply: _Multiply
+        ) -> None:
+            def scratch(*outer: int) -> View:
+                view = k.scratch([block, *outer, row], self.x.dtype.arithmetic)
+                return replace(view, shape=(*view.shape[:-1], self.r.shape[2]))
 
-        return Routine(types, write)
+            task, number = k.parallel(directions, math.ceil(self.batch / block))
+            count = e.minimum(self.batch - number * block, block) if self.batch % block else block
+            memory = [scratch() for _ in self.initial], scratch(), scratch(self.gates)
+            for direction in range(directions):
+                with k.when(e.equal(task, direction)):
+                    own = activations[direction * each : (direction + 1) * each]
+                    place = direction, number * block, count
+                    SequenceBlock(k, self, own, multiply, *place, *memory).write(cell, outputs)
+
+        write = partial(write_blocks, block=1, row=self.r.shape[2], multiply=_by_dot_products)
+        return Recurrence(types, write, self, write_blocks)
+
+
+@dataclass(frozen=True)
+class Recurrence(Routine):
+    layer: _RecurrentLayer
+    # As `write`, given the sequences in a task, the stride of their states, and the matmul.
+    write_blocks: Callable[[Kernel, Sequence[View], int, int, _Multiply], None]
 
 
 def _require_type(name: str, tensor: Tensor | None, wanted: TensorType) -> None:
@@ -151,107 +175,171 @@ def _require_type(name: str, tensor: Tensor | None, wanted: TensorType) -> None:
         require_equal(tensor.shape, wanted.shape, misfit)
 
 
-@dataclass(frozen=True)
-class _SequencePass:
-    """One sequence in one direction."""
+def _by_dot_products(block: SequenceBlock, source: View, gates: range) -> None:
+    r, state = block.layer.r, from_view(source)
+    size = r.shape[2]
+
+    def entry(member: Expr, number: Expr, unit: Expr) -> Write:
+        gate = gates.start + number
+        total = reduce(
+            "sum", [size], lambda i: state[member, i] * r[block.direction, gate * size + unit, i]
+        )
+        return Write((member, gate, unit), total)
+
+    assign(block.k, block.products, (block.count, len(gates), size), entry)
+
+
+@dataclass
+class SequenceBlock:
+    """Neighbouring sequences, which take their time steps in one direction together."""
 
     k: Kernel
     layer: _RecurrentLayer
-    direction_index: int
-    sequence: Expr
-    states: Sequence[View]
     activations: Sequence[_Activation]
+    multiply: _Multiply
+    direction: int
+    first: Expr
+    count: Any  # an expression where the last block may be smaller
+    states: Sequence[View]  # [member, unit] each
+    spare: View  # likewise
+    products: View  # of a state and R: [member, gate, unit]
+    step: Expr = field(default=e.index(0))
 
-    def write(self, cell: Callable[[_TimeStep], None], outputs: Sequence[View]) -> None:
-        k, layer, states = self.k, self.layer, self.states
-        steps, length = layer.x.shape[layer.layout], self._length()
-        hidden = from_view(states[0])
-        for state, initial in zip(states, layer.initial, strict=True):
-            self._start(state, initial)
-        with k.loop(length) as step:
-            time = length - 1 - step if _BACKWARDS[layer.direction][self.direction_index] else step
-            cell(_TimeStep(self, time))
-            self._store(outputs[0], [time], hidden.__getitem__)
-        with k.loop(steps, length) as time:
-            self._store(outputs[0], [time], lambda _: e.index(0))
-        for output, state in zip(outputs[1:], states, strict=False):
-            self._finish(output, from_view(state), length)
+    def write(self, cell: _Cell, outputs: Sequence[View]) -> None:
+        k, layer = self.k, self.layer
+        longest = k.local(e.index(0))
+        for member in self._members():
+            member.start()
+            k.set(longest, e.maximum(k.get(longest), member.length))
+        with k.loop(layer.steps if layer.sequence_lens is None else k.get(longest)) as self.step:
+            cell(self)
+            for member in self.running():
+                member.store(outputs[0], [member.time], member.states[0].__getitem__)
+        for member in self._members():
+            member.finish(outputs)
 
-    def _length(self) -> Expr:
+    def _members(self) -> Iterator[_Member]:
         layer = self.layer
-        steps = layer.x.shape[layer.layout]
-        if layer.sequence_lens is None:
-            return e.index(steps)
-        is_valid, length = checked_length(layer.sequence_lens[self.sequence], steps, layer.check)
-        return read(self.k, e.clamp(guard(is_valid, length, 0), 0, steps))
+        with self.k.loop(self.count) as number:
+            length = e.index(layer.steps)
+            if layer.sequence_lens is not None:
+                given = layer.sequence_lens[self.first + number]
+                is_valid, length = checked_length(given, layer.steps, layer.check)
+                length = read(self.k, e.clamp(guard(is_valid, length, 0), 0, layer.steps))
+            yield _Member(self, number, length)
 
-    def _at(self, time: Sequence[Expr], unit: Expr) -> Position:
-        return self.layer.ordered([*time, self.direction_index], self.sequence, unit)
+    def running(self) -> Iterator[_Member]:
+        """Loop over the sequences that have this time step."""
+        for member in self._members():
+            with self.k.when(self.step < member.length):
+                yield member
 
-    def _start(self, state: View, initial: Tensor | None) -> None:
-        fill(self.k, state, lambda unit: initial[self._at((), unit)] if initial else e.index(0))
+    def recall(self, source: View, gates: range) -> None:
+        """Multiply a state by those gates of R."""
+        self.multiply(self, source, gates)
 
-    def _finish(self, output: View, state: Tensor, length: Expr) -> None:
-        """An empty sequence ends in zeros, as in onnxruntime."""
-        self._store(output, (), lambda unit: e.select(length > 0, state[unit], 0))
-
-    def _store(self, output: View, time: Sequence[Expr], element: Callable[[Expr], Expr]) -> None:
-        assign(self.k, output, output.shape[-1:], lambda i: Write(self._at(time, i), element(i)))
+    def projected_at(self, number: Expr, gate: Expr, unit: Expr) -> Position:
+        """Where X times W has a gate's share for this step, in a sequence of full length."""
+        layer, (_, rows, size) = self.layer, self.layer.r.shape
+        time = _Member(self, number, e.index(layer.steps)).time
+        return layer.ordered(
+            [time], self.first + number, self.direction * rows + gate * size + unit
+        )
 
 
 @dataclass(frozen=True)
-class _TimeStep:
-    run: _SequencePass
-    time: Expr
+class _Member:
+    """One sequence of a block, at the block's time step."""
+
+    block: SequenceBlock
+    number: Expr
+    length: Expr
+
+    @property
+    def time(self) -> Expr:
+        block = self.block
+        is_backwards = _BACKWARDS[block.layer.direction][block.direction]
+        return self.length - 1 - block.step if is_backwards else block.step
 
     @property
     def states(self) -> list[Tensor]:
-        return list(map(from_view, self.run.states))
+        return list(map(self.own, self.block.states))
 
-    def vector(self, element: Callable[..., Expr], *gates: int) -> Tensor:
-        """Compute and keep a value for each hidden unit, of so many gates if that is given."""
-        k, state = self.run.k, self.run.states[0]
-        view = k.scratch([*gates, *state.shape], state.buffer.dtype)
-        fill(k, view, element)
-        return from_view(view)
+    def own(self, view: View) -> Tensor:
+        whole = from_view(view)
+        return compute(view.shape[1:], whole.dtype, lambda *i: whole[self.number, *i])
 
-    def update(self, state: int, element: Callable[[Expr], Expr]) -> None:
-        fill(self.run.k, self.run.states[state], element)
+    def update(self, view: View, element: Callable[[Expr], Expr], *gate: int) -> None:
+        def entry(unit: Expr) -> Write:
+            return Write((self.number, *gate, unit), element(unit))
+
+        assign(self.block.k, view, view.shape[-1:], entry)
+
+    def _at(self, time: Sequence[Expr], unit: Expr) -> Position:
+        block = self.block
+        return block.layer.ordered([*time, block.direction], block.first + self.number, unit)
+
+    def store(self, output: View, time: Sequence[Expr], element: Callable[[Expr], Expr]) -> None:
+        k = self.block.k
+        assign(k, output, output.shape[-1:], lambda i: Write(self._at(time, i), element(i)))
+
+    def start(self) -> None:
+        def element(initial: Tensor | None, unit: Expr) -> Expr:
+            return initial[self._at((), unit)] if initial else e.index(0)
+
+        for state, initial in zip(self.block.states, self.block.layer.initial, strict=True):
+            self.update(state, partial(element, initial))
+
+    def finish(self, outputs: Sequence[View]) -> None:
+        """An empty sequence ends in zeros, as in onnxruntime."""
+
+        def last(state: Tensor, unit: Expr) -> Expr:
+            return e.select(self.length > 0, state[unit], 0)
+
+        with self.block.k.loop(self.block.layer.steps, self.length) as time:
+            self.store(outputs[0], [time], lambda _: e.index(0))
+        for output, state in zip(outputs[1:], self.states, strict=False):
+            self.store(output, (), partial(last, state))
 
     def activate(self, number: int, x: Expr) -> Expr:
-        clip = self.run.layer.clip
-        return self.run.activations[number](x if clip is None else e.clamp(x, -clip, clip))
+        clip = self.block.layer.clip
+        return self.block.activations[number](x if clip is None else e.clamp(x, -clip, clip))
 
-    def from_input(self, gate: e.Index, unit: Expr) -> Expr:
+    def from_input(self, gate: int, unit: Expr) -> Expr:
         """X times W, with its bias."""
-        run, x, w = self.run, self.run.layer.x, self.run.layer.w
-        _, rows, size = run.layer.r.shape
+        block, layer, w = self.block, self.block.layer, self.block.layer.w
+        _, rows, size = layer.r.shape
         row = gate * size + unit
 
         def given(i: Expr) -> Expr:
-            return x[run.layer.ordered([self.time], run.sequence, i)]
+            return layer.x[layer.ordered([self.time], block.first + self.number, i)]
 
         if w is None:
-            return self._biased(given(run.direction_index * rows + row), row)
-        return self._biased(
-            reduce("sum", w.shape[2:], lambda i: given(i) * w[run.direction_index, row, i]), row
-        )
+            return self._biased(given(block.direction * rows + row), row)
+        total = reduce("sum", w.shape[2:], lambda i: given(i) * w[block.direction, row, i])
+        return self._biased(total, row)
 
-    def from_state(self, state: Tensor, gate: e.Index, unit: Expr) -> Expr:
-        """A state times R, with its bias."""
-        r, direction_index = self.run.layer.r, self.run.direction_index
-        row = gate * r.shape[2] + unit
-        total = reduce("sum", r.shape[2:], lambda i: state[i] * r[direction_index, row, i])
-        return self._biased(total, r.shape[1] + row)
+    def from_state(self, gate: int, unit: Expr) -> Expr:
+        """What the block has recalled, with its bias."""
+        _, rows, size = self.block.layer.r.shape
+        return self._biased(self.own(self.block.products)[gate, unit], rows + gate * size + unit)
 
-    def sums(self, gates: int) -> Tensor:
-        """What the first gates are given before their activation, as [gate, unit]."""
-        hidden = self.states[0]
-        return self.vector(lambda *i: self.from_input(*i) + self.from_state(hidden, *i), gates)
+    def total(self, gate: int, unit: Expr) -> Expr:
+        """What a gate is given before its activation."""
+        return self.from_input(gate, unit) + self.from_state(gate, unit)
+
+    def gate(self, gate: int, element: Callable[[Expr], Expr]) -> Tensor:
+        """Keeps a value for each unit in place of the gate's product.
+
+        A short loop for each gate overlaps better in a core than one long chain does.
+        """
+        self.update(self.block.products, element, gate)
+        kept = self.own(self.block.products)
+        return compute(kept.shape[1:], kept.dtype, lambda unit: kept[gate, unit])
 
     def _biased(self, total: Expr, position: Expr) -> Expr:
-        b = self.run.layer.b
-        return total if b is None else total + b[self.run.direction_index, position]
+        b = self.block.layer.b
+        return total if b is None else total + b[self.block.direction, position]
 
 
 @operator("RNN", kind=Kind.OPAQUE, traits=Trait.QUADRATIC)
@@ -268,9 +356,13 @@ def rnn(
     activation_beta: Sequence[float] = (),
     **settings: Unpack[_LayerAttributes],
 ) -> Routine:
-    def cell(step: _TimeStep) -> None:
-        sums = step.sums(1)
-        step.update(0, lambda unit: step.activate(0, sums[0, unit]))
+    def advance(member: _Member) -> None:
+        member.update(member.block.states[0], lambda i: member.activate(0, member.total(0, i)))
+
+    def cell(block: SequenceBlock) -> None:
+        block.recall(block.states[0], range(1))
+        for member in block.running():
+            advance(member)
 
     layer = _RecurrentLayer(x, w, r, b, sequence_lens, [initial_h], 1, **settings)
     return layer.routine(cell, _activations(activations, activation_alpha, activation_beta), 1)
@@ -291,20 +383,37 @@ def gru(
     linear_before_reset: int = 0,
     **settings: Unpack[_LayerAttributes],
 ) -> Routine:
-    def cell(step: _TimeStep) -> None:
-        (hidden,), sums = step.states, step.sums(2)
-        gates = step.vector(lambda *i: step.activate(0, sums[i]), 2)  # update and reset
-        source = hidden if linear_before_reset else step.vector(lambda i: gates[1, i] * hidden[i])
+    def reset(member: _Member) -> None:
+        """The gate, or else what it leaves of the state."""
 
-        def proposal_sum(unit: Expr) -> Expr:
-            recalled = step.from_state(source, 2, unit)
-            reset = gates[1, unit] * recalled if linear_before_reset else recalled
-            return step.from_input(2, unit) + reset
+        def element(i: Expr) -> Expr:
+            gate = member.activate(0, member.total(1, i))
+            return gate if linear_before_reset else gate * member.states[0][i]
 
-        proposed = step.vector(proposal_sum)
-        step.update(
-            0, lambda i: (1 - gates[0, i]) * step.activate(1, proposed[i]) + gates[0, i] * hidden[i]
+        member.update(member.block.spare, element)
+
+    def advance(member: _Member) -> None:
+        (hidden,), gate = member.states, member.own(member.block.spare)
+
+        def proposal(i: Expr) -> Expr:
+            recalled = member.from_state(2, i)
+            recalled = gate[i] * recalled if linear_before_reset else recalled
+            return member.activate(1, member.from_input(2, i) + recalled)
+
+        kept = member.gate(0, lambda i: member.activate(0, member.total(0, i)))
+        new = member.gate(2, proposal)
+        member.update(
+            member.block.states[0], lambda i: (1 - kept[i]) * new[i] + kept[i] * hidden[i]
         )
+
+    def cell(block: SequenceBlock) -> None:
+        block.recall(block.states[0], range(3 if linear_before_reset else 2))
+        for member in block.running():
+            reset(member)
+        if not linear_before_reset:
+            block.recall(block.spare, range(2, 3))
+        for member in block.running():
+            advance(member)
 
     layer = _RecurrentLayer(x, w, r, b, sequence_lens, [initial_h], 3, **settings)
     return layer.routine(cell, _activations(activations, activation_alpha, activation_beta), 2)
@@ -327,26 +436,38 @@ def lstm(
     input_forget: int = 0,
     **settings: Unpack[_LayerAttributes],
 ) -> Routine:
-    def cell(step: _TimeStep) -> None:
-        cell_state, sums = step.states[1], step.sums(4)
+    def advance(member: _Member) -> None:
+        block, cell_state = member.block, member.states[1]
 
-        def gate(number: int, unit: Expr) -> Expr:
+        def gate(number: int) -> Tensor:
             """Input, output or forget."""
-            total = sums[number, unit]
-            if peepholes is not None:
-                total += (
-                    peepholes[step.run.direction_index, number * cell_state.size + unit]
-                    * cell_state[unit]
-                )
-            return step.activate(0, total)
 
-        def remembered(unit: Expr) -> Expr:
-            kept = 1 - gate(0, unit) if input_forget else gate(2, unit)
-            return kept * cell_state[unit] + gate(0, unit) * step.activate(1, sums[3, unit])
+            def element(i: Expr) -> Expr:
+                total = member.total(number, i)
+                if peepholes is not None:
+                    total += (
+                        peepholes[block.direction, number * cell_state.size + i] * cell_state[i]
+                    )
+                return member.activate(0, total)
 
-        step.update(1, remembered)
+            return member.gate(number, element)
+
+        admitted, forget = gate(0), None if input_forget else gate(2)
+        new = member.gate(3, lambda i: member.activate(1, member.total(3, i)))
+
+        def remembered(i: Expr) -> Expr:
+            kept = 1 - admitted[i] if forget is None else forget[i]
+            return kept * cell_state[i] + admitted[i] * new[i]
+
+        member.update(block.states[1], remembered)
+        shown = gate(1)
         # The cell state itself is not clipped, as in onnxruntime.
-        step.update(0, lambda unit: gate(1, unit) * step.run.activations[2](cell_state[unit]))
+        member.update(block.states[0], lambda i: shown[i] * block.activations[2](cell_state[i]))
+
+    def cell(block: SequenceBlock) -> None:
+        block.recall(block.states[0], range(4))
+        for member in block.running():
+            advance(member)
 
     layer = _RecurrentLayer(x, w, r, b, sequence_lens, [initial_h, initial_c], 4, **settings)
     routine = layer.routine(cell, _activations(activations, activation_alpha, activation_beta), 3)

@@ -1,11 +1,13 @@
 """Resizing, one axis after the other.
 
-An axis's positions and weights come from a table. The kernel works out a long or ranged axis's.
+An axis's positions and weights come from a table, which a run fills if the axis is ranged. The
+kernel itself works out those that are too many for a table, or too seldom used.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from typing import Any, Required, TypeAlias, TypedDict, Unpack
 import numpy as np
 
 from packager.ir.dtype import DType
+from packager.ir.graph import TensorType
 from packager.ir.limits import TENSOR, WINDOW
 from packager.ir.sizes import (
     RangeError,
@@ -53,6 +56,8 @@ _MAX_UNROLLED_TAPS = 4
 _MAX_BLENDED_AXES = 3  # in one kernel, whose reads multiply with each axis
 _CHUNK = 1 << 16  # positions that numpy works on at once
 _FLOAT32_INTEGERS = 1 << 24
+_FEWEST_TABLE_READS = 4  # of each entry, for a run to fill a table
+RESIZE_TAPS = "ResizeTaps"
 _WHOLE = (Fraction(0), Fraction(1))
 # Of numerators over a denominator. Integers make a tie exactly a tie.
 ROUNDINGS: Mapping[str, Callable[[Any, int], Any]] = {
@@ -74,6 +79,19 @@ class Scaling(TypedDict, total=False):
     nearest_mode: str
     keep_aspect_ratio_policy: str
     opset: Required[int]
+
+
+class Filtering(TypedDict, total=False):
+    """The attributes that weigh the samples, as `_filter` takes them."""
+
+    mode: str
+    cubic_coeff_a: float
+    antialias: int
+    exclude_outside: int
+
+
+class Resizing(Scaling, Filtering):
+    pass
 
 
 @dataclass(frozen=True)
@@ -219,7 +237,7 @@ def _scales_as(scale: float, ratio: Fraction, low: int, high: int) -> bool:
     return np.array_equal(rounded, extents * ratio.numerator // ratio.denominator)
 
 
-def _scaled(extent: int, scale: float) -> tuple[int, Fraction | Ratio]:
+def scaled_extent(extent: int, scale: float) -> tuple[int, Fraction | Ratio]:
     """The new extent, and the scale as a fraction."""
     if is_ranged(scale):  # the importer has checked how float32 rounds it
         exact = Ratio.of(scale)
@@ -253,14 +271,19 @@ def stretches(
     axes = [normalize_axis(axis, len(shape)) for axis in axes or range(len(shape))]
     count, old = len(axes), [shape[axis] for axis in axes]
     roi = roi if roi and transformation == "tf_crop_and_resize" else [0] * count + [1] * count
-    require(bool(scales) != bool(sizes), "it needs either scales or sizes")
     require(len(scales or sizes) == len(set(axes)) == count, "it needs one scale or size an axis")
     require(len(roi) == 2 * count, "its roi needs a start and an end for each axis")
     require(all(abs(float(edge)) < 2**128 for edge in roi), "its roi must be finite in float32")
     for scale in scales:
         is_positive = Ratio.of(scale).numerator > 0 if is_ranged(scale) else 0 < scale < math.inf
         require(is_positive, "its scales must be positive")
-    if sizes:
+    if scales and sizes:  # as the importer gives them where a run measures the scales
+        pairs = zip(old, scales, strict=True)
+        ratios = [
+            Ratio.of(scale) if is_ranged(scale) else scaled_extent(n, scale)[1]
+            for n, scale in pairs
+        ]
+    elif sizes:
         require_all((size >= 0 for size in sizes), "its sizes must not be negative")
         others = [extent for axis, extent in enumerate(shape) if axis not in axes]
         require_elements(old, (*sizes, *others), "its input is empty")
@@ -271,7 +294,7 @@ def stretches(
             ratio, sizes = _keeping_aspect(ratios, old, policy == "not_larger")
             ratios = [ratio] * count
     else:
-        scaled = list(map(_scaled, old, scales))
+        scaled = list(map(scaled_extent, old, scales))
         sizes, ratios = [size for size, _ in scaled], [ratio for _, ratio in scaled]
     result = []
     for n, (axis, ratio) in enumerate(zip(axes, ratios, strict=True)):
@@ -281,14 +304,6 @@ def stretches(
             rounding = "ceil" if ratio.numerator < ratio.denominator else "floor"
         result.append(Stretch(axis, old[n], sizes[n], ratio, region, transformation, rounding))
     return [stretch for stretch in result if not stretch.is_identity]
-
-
-def passes_of(changes: Sequence[Stretch], mode: str) -> list[Sequence[Stretch]]:
-    """The axes of each kernel. Those that shrink go first, so no result outgrows both ends."""
-    if mode == "nearest" or len(changes) <= _MAX_BLENDED_AXES:
-        return [changes]
-    ordered = sorted(changes, key=lambda s: Fraction(typical(s.new), typical(s.old) or 1))
-    return [ordered[n : n + _MAX_BLENDED_AXES] for n in range(0, len(ordered), _MAX_BLENDED_AXES)]
 
 
 def _triangle(distance: Expr) -> Expr:
@@ -311,9 +326,16 @@ class _Taps:
     weight: _ByTap | None = None  # None for a copy
 
 
-def _tabled_positions(stretch: Stretch, positions: np.ndarray) -> _ByTap:
-    picks = table(positions.astype(np.int32 if stretch.old <= 1 << 31 else np.int64))
+def _positions_in(picks: Tensor) -> _ByTap:
     return lambda tap, i: e.cast(picks[tap, i], DType.INDEX)
+
+
+def _position_type(stretch: Stretch) -> DType:
+    return DType.INT32 if upper(stretch.old) <= 1 << 31 else DType.INT64
+
+
+def _tabled_positions(stretch: Stretch, positions: np.ndarray) -> _ByTap:
+    return _positions_in(table(positions.astype(_position_type(stretch).numpy)))
 
 
 def _nearest_tap(stretch: Stretch) -> _Taps:
@@ -376,6 +398,60 @@ class _Filter:
         return _Taps(int(used.sum()), picks, lambda tap, i: shares[tap, i])
 
 
+def _filter(
+    dtype: DType,
+    *,
+    mode: str = "nearest",
+    cubic_coeff_a: float = -0.75,
+    antialias: int = 0,
+    exclude_outside: int = 0,
+) -> _Filter | None:
+    """For an input of that type. None for the nearest sample."""
+    require_one_of("mode", mode, ("nearest", "linear", "bilinear", "cubic"))
+    if mode == "nearest":
+        return None
+    real = DType.FLOAT64 if dtype.size == 8 or dtype is DType.INT32 else DType.FLOAT32
+    curve = functools.partial(_cubic, cubic_coeff_a) if mode == "cubic" else _triangle
+    return _Filter(curve, 2 if mode == "cubic" else 1, bool(antialias), bool(exclude_outside), real)
+
+
+def _those(kind: type, attrs: Mapping[str, Any]) -> Any:
+    return {name: value for name, value in attrs.items() if name in kind.__annotations__}
+
+
+def resize_passes(shape: Sequence[int], attrs: Mapping[str, Any]) -> list[Sequence[Stretch]]:
+    """The axes of each kernel. Those that shrink go first, so no result outgrows both ends."""
+    changes = stretches(shape, **_those(Scaling, attrs))
+    if attrs.get("mode", "nearest") == "nearest" or len(changes) <= _MAX_BLENDED_AXES:
+        return [changes]
+    ordered = sorted(changes, key=lambda s: Fraction(typical(s.new), typical(s.old) or 1))
+    return [ordered[n : n + _MAX_BLENDED_AXES] for n in range(0, len(ordered), _MAX_BLENDED_AXES)]
+
+
+def repays_run_time_table(x: TensorType, stretch: Stretch, attrs: Mapping[str, Any]) -> bool:
+    weighing = _filter(x.dtype, **_those(Filtering, attrs))
+    lines = math.prod(n for axis, n in enumerate(x.shape) if axis != stretch.axis)
+    if not weighing or not stretch.is_ranged or typical(lines) < _FEWEST_TABLE_READS:
+        return False
+    return upper(weighing.taps(stretch).count * stretch.new) <= LONGEST_TABLE
+
+
+@operator(RESIZE_TAPS, kind=Kind.MOVEMENT)
+def resize_taps(
+    *, shape: Sequence[int], of: int, axis: int, **attrs: Unpack[Resizing]
+) -> tuple[Tensor, Tensor]:
+    """One axis's positions and weights, by tap and output, for an input of that shape and type."""
+    (stretch,) = (s for s in stretches(shape, **_those(Scaling, attrs)) if s.axis == axis)
+    weighing = _filter(numbered_type(of), **_those(Filtering, attrs))
+    assert weighing
+    taps = weighing.taps(stretch)
+    assert taps.weight
+    return (
+        compute((taps.count, stretch.new), _position_type(stretch), taps.position),
+        compute((taps.count, stretch.new), weighing.real, taps.weight),
+    )
+
+
 def _resampled(
     x: Tensor, stretch: Stretch, taps_of: Callable[[Stretch], _Taps], dtype: DType
 ) -> Tensor:
@@ -406,42 +482,46 @@ def _resampled(
 
 
 def _traits(attrs: Mapping[str, Any]) -> Trait:
-    return Trait.NONE if attrs.get("mode", "nearest") == "nearest" else Trait.BLEND
+    if attrs.get("mode", "nearest") != "nearest":
+        return Trait.BLEND
+    fills = attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return Trait.NONE if fills else Trait.SELECTS
 
 
 @operator("Resize", "Upsample", kind=Kind.MOVEMENT, traits=_traits)
 def resize(
     x: Tensor,
-    *,
-    mode: str = "nearest",
-    cubic_coeff_a: float = -0.75,
-    antialias: int = 0,
-    exclude_outside: int = 0,
+    *tables: Tensor,
     extrapolation_value: float = 0.0,
+    tabled: Sequence[int] = (),
     original_shape: Sequence[int] = (),
     step: int = 0,
     to: int = 0,
-    **scaling: Unpack[Scaling],
+    **attrs: Unpack[Resizing],
 ) -> Tensor:
-    """The last three are not ONNX's. The importer makes a node for each of `passes_of`, and tells
-    it the shape that the first reads, its place among them, and the type that the last gives."""
-    require_one_of("mode", mode, ("nearest", "linear", "bilinear", "cubic"))
-    changes = stretches(original_shape or x.shape, **scaling)
-    passes = passes_of(changes, mode)
-    taps_of: Callable[[Stretch], _Taps] = _nearest_tap
-    real = x.dtype
-    if mode != "nearest":
-        real = DType.FLOAT64 if x.dtype.size == 8 or x.dtype is DType.INT32 else DType.FLOAT32
-        curve = functools.partial(_cubic, cubic_coeff_a) if mode == "cubic" else _triangle
-        radius = 2 if mode == "cubic" else 1
-        taps_of = _Filter(curve, radius, bool(antialias), bool(exclude_outside), real).taps
+    """`tables` has the two outputs of ResizeTaps for each axis in `tabled`.
+
+    The importer makes a node for each of `resize_passes`, and tells it the shape that the first
+    reads, its place among them, and the type that the last gives.
+    """
+    weighing = _filter(x.dtype, **_those(Filtering, attrs))
+    passes = resize_passes(original_shape or x.shape, attrs)
+    given = dict(zip(tabled, zip(tables[::2], tables[1::2], strict=True), strict=True))
+
+    def taps_of(stretch: Stretch) -> _Taps:
+        if stretch.axis not in given:
+            return weighing.taps(stretch) if weighing else _nearest_tap(stretch)
+        picks, shares = given[stretch.axis]
+        return _Taps(picks.shape[0], _positions_in(picks), lambda tap, i: shares[tap, i])
+
     result = x
     for stretch in reversed(passes[step]):
-        result = _resampled(result, stretch, taps_of, real)
+        result = _resampled(result, stretch, taps_of, weighing.real if weighing else x.dtype)
     if step < len(passes) - 1:
         return result
     dtype = numbered_type(to) if to else x.dtype
-    cropped = [s for s in reversed(changes) if s.transformation == "tf_crop_and_resize"]
+    changes = sorted(itertools.chain(*passes), key=lambda s: -s.axis)
+    cropped = [s for s in changes if s.transformation == "tf_crop_and_resize"]
 
     def element(*i: Expr) -> Expr:
         value = result[i]

@@ -9,6 +9,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypedDict, Unpack
 
 from packager.ir import sizes
 from packager.ir.dtype import DType
@@ -19,7 +20,7 @@ from packager.topi.arguments import require_elements
 from packager.topi.registry import Kind, operator
 from packager.topi.tensor import Position, Tensor, compute, require, require_equal, require_one_of
 
-_MAX_UNROLLED_TAPS = 16
+MAX_UNROLLED_TAPS = 16
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
 _CUBIC_A = -0.75
 
@@ -33,6 +34,14 @@ def clamped_index(whole: Expr, low: int, high: int) -> Expr:
 def require_pixels(x: Tensor, needed_by: Sequence[int]) -> None:
     """A clamped position needs a pixel to land on. An image that is always empty reads as zeros."""
     require_elements(filter(None, x.shape[2:]), needed_by, f"the input {x.type} is empty")
+
+
+class Corner(NamedTuple):
+    """One of the pixels that a sample blends."""
+
+    position: Position
+    is_inside: Expr
+    weight: Expr
 
 
 @dataclass(frozen=True)
@@ -74,42 +83,88 @@ class Sampler:
         shifted = at + margin
         return abs(shifted - e.unary("round", shifted / period) * period) - margin
 
+    def _corner(self, extents: Sequence[int], at: Sequence[Expr], taps: Sequence[Expr]) -> Corner:
+        position, inside, weights = zip(*map(self._tap, at, extents, taps), strict=True)
+        return Corner(position, e.all_of(inside), functools.reduce(Expr.__mul__, weights))
+
+    def corners(self, extents: Sequence[int], at: Sequence[Expr]) -> list[Corner]:
+        each = itertools.product(map(e.index, range(self.taps)), repeat=len(at))
+        return [self._corner(extents, at, taps) for taps in each]
+
     def sample(
         self, pixel: Callable[[Position], Expr], extents: Sequence[int], at: Sequence[Expr]
     ) -> Expr:
-        def term(*taps: Expr) -> Expr:
-            position, inside, weights = zip(*map(self._tap, at, extents, taps), strict=True)
-            value = pixel(position)
+        def term(corner: Corner) -> Expr:
+            value = pixel(corner.position)
             if self.padding == "zeros":
-                value = e.select(e.all_of(inside), value, e.cast(e.index(0), value.dtype))
-            if self.taps == 1:
-                return value
-            weight: Expr = functools.reduce(Expr.__mul__, weights)
-            return e.cast(value, weight.dtype) * weight
+                value = e.select(corner.is_inside, value, e.cast(e.index(0), value.dtype))
+            return value if self.taps == 1 else e.cast(value, corner.weight.dtype) * corner.weight
 
-        if self.taps ** len(at) > _MAX_UNROLLED_TAPS:
-            return reduce("sum", [self.taps] * len(at), term)
-        corners = itertools.product(map(e.index, range(self.taps)), repeat=len(at))
-        return functools.reduce(Expr.__add__, itertools.starmap(term, corners))
+        if self.taps ** len(at) > MAX_UNROLLED_TAPS:
+            return reduce(
+                "sum", [self.taps] * len(at), lambda *i: term(self._corner(extents, at, i))
+            )
+        return functools.reduce(Expr.__add__, map(term, self.corners(extents, at)))
 
 
-@operator("GridSample", kind=Kind.STENCIL)
-def grid_sample(
+@dataclass(frozen=True)
+class Samples:
+    """Where an operator samples x. The output's channels are `runs` runs of `width`.
+
+    A run's channels are neighbours in x too, and share their coordinates. The callbacks take an
+    image, a run and an output pixel.
+    """
+
+    x: Tensor
+    sampler: Sampler
+    steps: tuple[int, ...]  # the output's extents
+    coordinates: Callable[[Expr, Expr, Position], Sequence[Expr]]
+    width: int
+    repeats: int = 1  # consecutive runs that read the same channels
+    runs: int = 1
+    gain: Callable[[Expr, Expr, Position], Expr] | None = None
+
+    @property
+    def corners(self) -> int:
+        return int(self.sampler.taps ** len(self.steps))
+
+    def first_channel(self, run: Expr) -> Expr:
+        return run // self.repeats * self.width
+
+    def corners_of(self, n: Expr, run: Expr, step: Position) -> list[Corner]:
+        corners = self.sampler.corners(self.x.shape[2:], self.coordinates(n, run, step))
+        if self.gain is None:
+            return corners
+        return [each._replace(weight=each.weight * self.gain(n, run, step)) for each in corners]
+
+    def value(self, n: Expr, run: Expr, channel: Expr, step: Position) -> Expr:
+        """`channel` is x's."""
+        at = self.coordinates(n, run, step)
+        value = self.sampler.sample(lambda i: self.x[n, channel, *i], self.x.shape[2:], at)
+        return value if self.gain is None else value * self.gain(n, run, step)
+
+
+class _GridAttributes(TypedDict, total=False):
+    mode: str
+    padding_mode: str
+    align_corners: int
+
+
+def grid_samples(
     x: Tensor,
     grid: Tensor,
     *,
     mode: str = "linear",
     padding_mode: str = "zeros",
     align_corners: int = 0,
-) -> Tensor:
+) -> Samples:
     require_one_of("mode", mode, _TAPS)
     require_one_of("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     extents = x.shape[2:]
     misfit = f"the grid {grid.type} does not fit the input {x.type}"
     require(grid.dtype.is_float and grid.rank == x.rank > 2, misfit)
     require_equal((grid.shape[0], grid.shape[-1]), (x.shape[0], len(extents)), misfit)
-    shape = (*x.shape[:2], *grid.shape[1:-1])
-    require_pixels(x, shape)
+    require_pixels(x, (*x.shape[:2], *grid.shape[1:-1]))
     sampler = Sampler(_TAPS[mode], padding_mode, bool(align_corners))
     is_wide = sampler.taps > 1 and (x.dtype.size == 8 or x.dtype in (DType.INT32, DType.UINT32))
     real = DType.FLOAT64 if is_wide else grid.dtype.arithmetic
@@ -118,11 +173,20 @@ def grid_sample(
         span = e.cast(given, real) + 1
         return span / 2 * (extent - 1) if align_corners else (span * extent - 1) / 2
 
-    def element(n: Expr, c: Expr, *i: Expr) -> Expr:
-        given = [grid[n, *i, axis] for axis in reversed(range(len(extents)))]
-        at = list(map(coordinate, given, extents))
-        value = sampler.sample(lambda position: x[n, c, *position], extents, at)
+    def coordinates(n: Expr, _: Expr, step: Position) -> list[Expr]:
+        given = [grid[n, *step, axis] for axis in reversed(range(len(extents)))]
+        return list(map(coordinate, given, extents))
+
+    return Samples(x, sampler, grid.shape[1:-1], coordinates, x.shape[1])
+
+
+@operator("GridSample", kind=Kind.STENCIL)
+def grid_sample(x: Tensor, grid: Tensor, **attrs: Unpack[_GridAttributes]) -> Tensor:
+    samples = grid_samples(x, grid, **attrs)
+
+    def element(n: Expr, c: Expr, *step: Expr) -> Expr:
+        value = samples.value(n, e.index(0), c, step)
         may_overshoot = value.dtype.is_float and x.dtype.is_integer
         return e.clamp(value, x.dtype.lowest, x.dtype.highest) if may_overshoot else value
 
-    return compute(shape, x.dtype, element)
+    return compute((*x.shape[:2], *samples.steps), x.dtype, element)

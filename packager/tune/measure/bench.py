@@ -16,12 +16,20 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.plan.arena import aligned
 from packager.support.tolerance import SINGLE, Accuracy
 from packager.topi.operators.convolution import is_phase_tap
 from packager.topi.workload import Workload
-from packager.tune.measure.operands import UNWRITTEN, Operand, with_margins
+from packager.tune.measure.magnitudes import has_exact_sums, magnitudes
+from packager.tune.measure.operands import (
+    BFLOAT_OPERATOR,
+    HALF_OPERATOR,
+    UNWRITTEN,
+    Operand,
+    with_margins,
+)
 from packager.tune.measure.programs import Loaded, Program
 from packager.tune.measure.race import race_bundles
 from packager.tune.measure.remote_memory import split_aligned
@@ -151,16 +159,24 @@ class Bench(ABC, Generic[_AnyHarness]):
     def _pair_timer(self, kernel: Loaded, weights: WeightCopies) -> PairTimer: ...
 
     def _accuracy(self, workload: Workload) -> Accuracy:
-        return SINGLE
+        """The order of a sum can decide which way it is rounded to 16 bits."""
+        results = {type_.dtype for stage in workload.stages for type_ in stage.outputs}
+        if DType.BFLOAT16 in results:
+            return BFLOAT_OPERATOR
+        return HALF_OPERATOR if DType.FLOAT16 in results else SINGLE
 
     def _cached_data(self, problem: Problem) -> _Data:
         data = self._cache.pop(problem, None)
         while sum(each.bytes for each in self._cache.values()) > _MAX_CACHED_BYTES:
             del self._cache[next(iter(self._cache))]
         if data is None:
-            rng = np.random.default_rng(0)
-            inputs = enumerate(self._inputs)
-            data = _Data([each.random(rng, is_weight=n in problem.packed) for n, each in inputs])
+            rng, largest = np.random.default_rng(0), magnitudes(problem.workload)
+            data = _Data(
+                [
+                    each.random(rng, is_weight=n in problem.packed, magnitude=largest.get(n))
+                    for n, each in enumerate(self._inputs)
+                ]
+            )
             if (anchor := problem.workload.anchor) and (
                 taps := dict(anchor.attrs).get("phase_taps")
             ):
@@ -243,6 +259,8 @@ class Bench(ABC, Generic[_AnyHarness]):
 
     def _allowed_mismatches(self) -> int:
         """Zero, unless the kernel ends in a step such as Round, which rounding alone can flip."""
+        if has_exact_sums(self._problem.workload) and self._outputs[0].holds_codes:
+            return 0
         if self._data.allowed_mismatches is None:
             rng = np.random.default_rng(1)
             inputs = zip(self._inputs, self._data.inputs, strict=True)

@@ -15,6 +15,7 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from packager.errors import PackagerError
 from packager.runtime.version import VERSION
 from packager.support.notices import logger
 from packager.target import Target
+from packager.target.features import narrowed
 from packager.tune.measure import cluster_worker
 from packager.tune.measure.budget import NEVER, Deadline
 from packager.tune.measure.cluster_worker import Request
@@ -195,7 +197,7 @@ class ClusterRunner:
             return f"it has Packager {machine.packager_version}, and this is {VERSION}"
         if missing := machine.lacks(self._target):
             return f"{'it' if self._is_gpu else 'its CPU'} lacks {', '.join(missing)}"
-        if self._is_host and machine.host != self._target:
+        if self._is_host and _in_float32(machine.host) != _in_float32(self._target):
             return f"its CPU ({machine.cpu}) is unlike this machine's, which --target host means"
         if self._threads and machine.cores < self._threads:
             return f"it has {machine.cores} cores for {self._threads} threads"
@@ -244,3 +246,8 @@ def _unpack(reply: bytes) -> Any:
     if error is not None:
         raise error
     return result
+
+
+def _in_float32(target: Target) -> Target:
+    """Without what a model or a flag changes of `host`."""
+    return replace(narrowed(target, ()), precision="fp32")

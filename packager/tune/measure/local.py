@@ -55,7 +55,7 @@ class LocalRunner(ChildRunner):
     @cached_property
     def machine(self) -> Machine:
         host = resolve_target("host")
-        features = frozenset(name for name, has in binding.get_host_cpu_features().items() if has)
+        features = frozenset(host.features)
         gpu = self._bench.call("device", limit=ASK_SECONDS) if self._is_gpu else None
         name = gpu.name if gpu else _cpu_name()
         return Machine(_boot_id(), name, host, features, self.cores, VERSION, gpu)

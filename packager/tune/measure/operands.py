@@ -12,9 +12,11 @@ from packager.support.tolerance import HALF, SINGLE, Accuracy, error_scales
 from packager.topi.workload import Argument
 
 HALF_OPERATOR = replace(HALF, tolerance=5e-3)  # what --precision fp16 promises of an operator
+BFLOAT_OPERATOR = replace(HALF, tolerance=1e-2)  # over an ulp
 UNWRITTEN = 0xFF  # fills outputs before a run: as a float, it is a NaN
 
 _MARGIN = 256  # bytes on both sides of a tensor, to catch out-of-bounds stores
+_FLIPPED_CODES = 2e-4  # the share that the last bit of an activation function may round otherwise
 
 
 class Operand:
@@ -32,15 +34,28 @@ class Operand:
     def tensor(self, memory: np.ndarray) -> np.ndarray:
         return np.ndarray(self.shape, self.dtype.numpy, memory.data, self.start, self._strides)
 
-    def random(self, rng: np.random.Generator, *, is_weight: bool) -> np.ndarray:
+    @property
+    def holds_codes(self) -> bool:
+        return self.dtype.is_integer and self.dtype.size == 1
+
+    def random(
+        self, rng: np.random.Generator, *, is_weight: bool, magnitude: float | None = None
+    ) -> np.ndarray:
         """The bytes. Weights are scaled so that sums stay near 1, where activations vary most."""
         count = self.bytes // self.dtype.size
         values: np.ndarray
         if self.dtype.is_float:
-            scale = math.prod(self.shape[1:]) ** -0.5 if is_weight else 1
-            values = (rng.random(count, np.float32) - 0.5) * (3.5 * scale)
+            is_scaled = is_weight and not self.dtype.is_narrow  # which would round to zero
+            scale = math.prod(self.shape[1:]) ** -0.5 if is_scaled else 1
+            values = (rng.random(count, np.float32) - 0.5) * (3.5 * (magnitude or scale))
         elif self.dtype is DType.BOOL:
             values = rng.integers(2, size=count)
+        elif magnitude:  # as in learned weights, few are large, which AVX2 kernels branch on
+            values = rng.standard_normal(count, np.float32) * max(magnitude / 4, 0.5)
+            values = np.clip(values.round(), -int(magnitude), int(magnitude)).astype(np.int16)
+        elif self.holds_codes:
+            values = rng.integers(int(self.dtype.lowest), int(self.dtype.highest) + 1, count)
+            values[values == 0] = 1  # it may be a divisor
         else:
             values = np.ones(count)  # which no division refuses
         return values.astype(self.dtype.numpy, copy=False).view(np.uint8)
@@ -68,6 +83,10 @@ class Operand:
     def mismatches(self, actual: np.ndarray, expected: np.ndarray, tolerances: np.ndarray) -> int:
         """How many elements differ, counting the margins and the gaps between strides."""
         ours, theirs = (memory.view(self.dtype.numpy) for memory in (actual, expected))
+        if self.holds_codes:
+            errors = np.abs(ours.astype(np.int16) - theirs.astype(np.int16))
+            flipped, most = int(np.sum(errors == 1)), math.ceil(_FLIPPED_CODES * errors.size)
+            return int(np.count_nonzero(errors)) - min(flipped, most)
         if not self.dtype.is_float:
             return int(np.count_nonzero(ours != theirs))
         ours, theirs = (a.astype(self.dtype.arithmetic.numpy, copy=False) for a in (ours, theirs))

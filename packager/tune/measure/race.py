@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from packager.runtime.model import Model, load, profile
-from packager.runtime.signature import RangedSignature, Signature, TensorInfo
+from packager.runtime.signature import RangedSignature, Signature, TensorInfo, is_integral
 from packager.support.run_sizes import usual_sizes
 from packager.tune.measure.runner import Race
 
@@ -69,6 +69,6 @@ def _paired(seconds: np.ndarray) -> tuple[float, float]:
 
 
 def _random(info: TensorInfo, rng: np.random.Generator) -> np.ndarray:
-    is_whole = info.dtype.kind in "biu"
+    is_whole = is_integral(info.dtype)
     values = rng.integers(2, size=info.shape) if is_whole else rng.standard_normal(info.shape)
     return np.asarray(values).astype(info.dtype)

@@ -28,6 +28,7 @@ static int32_t counted(packager_pool *pool, packager_kernel *kernel, void *const
 #include "overlap.c"
 #include "params.c"
 #include "sizes.c"
+#include "state.c"
 #include "tensors.c"
 
 static void print_pooled_tasks(const char *params, uint64_t flags) {

@@ -24,7 +24,7 @@ int main(int argc, char **argv) {
     packager_extent *extents = packager_allocate_extents(&program);
     packager_sizes sizes;
     blocks = 0;
-    if (!packager_check_tensors(&program, tensors, n, tensors + n, n, &sizes) ||
+    if (!packager_check_tensors(&program, NULL, tensors, n, tensors + n, n, &sizes) ||
         packager_check_overlap(&program, tensors, tensors + n, extents))
         return 1;
     printf("%lu\n", blocks);

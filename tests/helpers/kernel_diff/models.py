@@ -3,6 +3,7 @@
 from functools import partial
 
 import networks
+from narrow_cases import n_bit_matmul
 from support import Net
 
 from conformance.batches import joined
@@ -26,6 +27,7 @@ def _rare_layers():
     same = {"pads": [1] * 4}
     gated = net.conv(image(32, 14), 32, 64, [1, 1])
     gate = net.op("Sigmoid", net.conv(net.op("GlobalAveragePool", gated), 64, 64, [1, 1]))
+    gates = net.weight(1, 160, 16), net.weight(1, 160, 40)
     outputs = (
         net.conv(image(32, 9), 32, 48, [3, 3], group=2, **same),
         net.conv(image(64, 9), 64, 64, [3, 3], group=16, **same),
@@ -38,8 +40,21 @@ def _rare_layers():
         net.op("AveragePool", image(32, 9), kernel_shape=[3, 3], **same),
         net.op("MatMul", net.input("rows", net.randn(400, 2304)), net.weight(2304, 520)),
         net.op("MatMul", net.input("row", net.randn(1, 8200)), net.weight(8200, 20)),
+        net.op("GridSample", image(24, 9), net.input("grid", net.randn(1, 7, 7, 2))),
+        net.op("LSTM", net.input("steps", net.randn(5, 9, 16)), *gates, hidden_size=40),
+        net.conv(net.input("volume", net.randn(1, 16, 6, 12, 12)), 16, 16, [3] * 3, pads=[1] * 6),
     )
     return net.model(*outputs), net.feeds
+
+
+def _token():
+    """Attention for one query, then 4-bit weights."""
+    net = Net()
+    shapes = {"q": (4, 1, 64), "k": (4, 64, 300), "v": (4, 300, 64)}
+    q, k, v = (net.input(name, net.randn(*shape)) for name, shape in shapes.items())
+    mixed = net.op("MatMul", net.op("Softmax", net.op("MatMul", q, k)), v)
+    y, _ = n_bit_matmul(net, mixed, 64, 96, min, accuracy_level=4)
+    return net.model(y), net.feeds
 
 
 def _operators():
@@ -47,7 +62,8 @@ def _operators():
     usable = (
         case
         for case in all_cases()
-        if not (case.out_of_scope or case.has_other_floats or "_expanded" in case.name)
+        if not (case.out_of_scope or case.has_other_floats or case.has_narrow_types)
+        and "_expanded" not in case.name
     )
     return joined(list({case.operator: case for case in usable}.values()))
 
@@ -57,6 +73,7 @@ MODELS = {
     "mobilenet_v2": partial(networks.mobilenet_v2, 96),
     "transformer": partial(networks.transformer, 2, 50, width=128, layers=1),
     "rare_layers": _rare_layers,
+    "token": _token,
     "operators": _operators,
 }
 BUILDS = {

@@ -1,12 +1,15 @@
 """Small models, under the names that the pages use."""
 
 import shutil
+import wave
 
 import numpy as np
 import onnx
+from classical_cases import finished, ml, tree_classifier, trees
 from onnx import helper
 from paths import ROOT
 from PIL import Image
+from stateful_models import chat_decoder, chat_tokenizer
 from support import Net
 
 
@@ -56,6 +59,14 @@ def _detector():
     return net.model(kept)
 
 
+def _counting():
+    net = Net()
+    zero, one = (net.const(np.int64(n), np.int64) for n in (0, 1))
+    y = net.op("Range", zero, net.input("n", np.array(3)), one, out="y")
+    net.nodes[-1].name = "count"
+    return net.model(y)
+
+
 def _decoding():
     net = Net()
     pixels = net.op("DecodeImage", net.input("file", np.uint8([0])), domain="vendor", out="pixels")
@@ -65,35 +76,39 @@ def _decoding():
     return model
 
 
-def _merged_decoder():
-    """It has the dimensions of Whisper's, and its If."""
-    shapes = {
-        "tokens": ["batch_size", "decoder_sequence_length"],
-        "encoded": ["batch_size", "encoder_sequence_length / 2"],
-        "past": ["batch_size", "past_decoder_sequence_length"],
-        "past_encoded": ["batch_size", "encoder_sequence_length_out"],
-    }
-
-    def branch(*names):
-        node = helper.make_node("Concat", names, ["joined"], axis=1)
-        return helper.make_graph([node], "branch", [], [onnx.ValueInfoProto(name="joined")])
-
-    net = Net()
-    for name in shapes:
-        net.input(name, net.randn(1, 1))
-    y = net.op(
-        "If",
-        net.input("use_cache_branch", np.array([True])),
-        then_branch=branch("tokens", "past", "past_encoded"),
-        else_branch=branch("tokens", "encoded"),
-    )
-    return _with_shapes(net.model(y), **shapes)
-
-
 def _classifier():
     net = Net()
     colours = net.op("ReduceMean", net.input("x", net.randn(1, 3, 8, 8)), axes=[2, 3], keepdims=0)
     return net.model(colours)
+
+
+def _finder():
+    """A box for each colour that the image has."""
+    net = Net()
+    image = net.input("image", net.randn(1, 3, 8, 8))
+    colours = net.op("ReduceMean", image, axes=[0, 2, 3], keepdims=0)
+    is_found = net.op("Greater", colours, net.const(0.1))
+    columns = {
+        "boxes": net.const([[1, 1, 6, 6]] * 3),
+        "scores": colours,
+        "labels": net.ints(0, 1, 2),
+    }
+    return net.model(*(net.op("Compress", x, is_found, axis=0, out=n) for n, x in columns.items()))
+
+
+def _convolution_and_matmul():
+    net = Net()
+    y = net.op("Relu", net.conv(net.input("x", net.randn(1, 3, 8, 8)), 3, 8, [5, 5]))
+    return net.model(net.op("MatMul", net.op("Flatten", y), net.weight(128, 16)))
+
+
+def _forest():
+    net = Net()
+    x, labels = net.input("input", net.randn(1, 4)), {"classlabels_strings": ["a", "b", "c"]}
+    _, scores = tree_classifier(net, x, trees(net, 3, 2, features=4), lambda _: range(3), **labels)
+    net.nodes[-1].output[0] = "output_label"
+    maps = ml(net, "ZipMap", scores, out="output_probability", **labels)
+    return _with_shapes(finished(net, ["output_label", maps]), input=[None, 4])
 
 
 def _files(page):
@@ -107,22 +122,39 @@ def _files(page):
             "model.onnx": convolution(),
         },
         "docs/c-and-cpp.md": {"digits.onnx": digits, "model.onnx": convolution("batch")},
+        "docs/classical-ml.md": {"forest.onnx": _forest()},
         "docs/cli.md": {
             "model.onnx": convolution("batch", size=1),
             "retrained.onnx": convolution("batch", size=1, seed=1),
             "in.npz": {"x": Net().randn(1, 3, 1, 1)},
         },
         "docs/formats.md": {"model.onnx": product(8, 10)},
+        "docs/generation.md": {"llm.onnx": chat_decoder()},
         "docs/getting-started.md": {"model.onnx": convolution("batch", size=224)},
         "docs/models.md": {
             "model.onnx": convolution("batch"),
             "minilm.onnx": _encoder(),
             "detector.onnx": _detector(),
+            "counting.onnx": _counting(),
             "decoding.onnx": _decoding(),
-            "decoder_model_merged.onnx": _merged_decoder(),
         },
         "docs/python.md": {"digits.onnx": digits, "model.onnx": convolution("batch")},
+        "docs/quantisation.md": {
+            "model.onnx": _convolution_and_matmul(),
+            "calibration.npy": Net().randn(16, 3, 8, 8),
+            "in.npz": inputs,
+        },
         "docs/tuning.md": {"model.onnx": product()},
+        "examples/chat/README.md": {
+            "smollm2/model.onnx": chat_decoder(),
+            "smollm2/tokenizer.json": chat_tokenizer(),
+        },
+        "examples/object_detection/README.md": {
+            "ssdlite.onnx": _finder(),
+            "labels.txt": "red\ngreen\nblue\n",
+            "photo.png": Image.new("RGB", (30, 20), "green"),
+        },
+        "examples/speech_to_text/README.md": {"speech.wav": np.zeros(16_000, "<i2")},
         "examples/image_classification/README.md": {
             "resnet18.onnx": _classifier(),
             "labels.txt": "red\ngreen\nblue\n",
@@ -133,14 +165,23 @@ def _files(page):
 
 def furnish(page, clone):
     """Put what the page's reader has at hand in `clone`. Returns the folder that they are in."""
-    built = shutil.ignore_patterns("out", "*.data", "minilm.onnx", "resnet18.onnx")
+    built = shutil.ignore_patterns(
+        "out", "*.data", "exporter", "smollm2", "minilm.onnx", "resnet18.onnx", "??coder*"
+    )
     shutil.copytree(ROOT / "examples", clone / "examples", ignore=built, dirs_exist_ok=True)
     folder = (clone / page).parent if page.startswith("examples/") else clone
     for name, content in _files(page).items():
+        (folder / name).parent.mkdir(exist_ok=True)
         if name.endswith(".onnx"):
             onnx.save(content, folder / name)
         elif name.endswith(".npz"):
             np.savez(folder / name, **content)
+        elif name.endswith(".npy"):
+            np.save(folder / name, content)
+        elif name.endswith(".wav"):
+            with wave.open(str(folder / name), "wb") as file:
+                file.setparams((1, 2, 16_000, 0, "NONE", ""))
+                file.writeframes(content.tobytes())
         elif name.endswith(".png"):
             content.save(folder / name)
         else:

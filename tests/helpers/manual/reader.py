@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from manual import stand_ins
 from manual.pages import blocks_of
 from packager.target import resolve_target
+from packager.target.features import narrowed
 
 _DONE = "the block has run\n"
 _PYTHON = f"""if True:
@@ -62,7 +63,7 @@ class Reader(ExitStack):
             _apply(block.code, self.folder)
         elif block.language == "json":
             assert _form(json.loads(block.code)) == _form(json.loads(self.printed[-1]))
-        else:
+        elif block.language != "text":  # which test_manual_text.py reads
             assert block.language == "c", "no test knows what to do with it"
             (header,) = self.folder.glob("out/*.h")
             assert _bare(block.code) in _bare(header.read_text())
@@ -136,7 +137,8 @@ def matches(expected, printed):
     pattern = re.escape(" ".join(expected.split()))
     pattern = re.sub(r"(\\ )?…(\\ )?", ".*", pattern)
     pattern = re.sub(r"\d+(\\\.\d+)+(e\\-\d+)?", r"-?\\d[-+.e\\d]*", pattern)
-    pattern = pattern.replace(re.escape("x86-64-v4"), re.escape(resolve_target("host").name))
+    host = re.escape(narrowed(resolve_target("host"), ()).name)
+    pattern = pattern.replace(re.escape("x86-64-v4"), rf"{host}(\+\w+)*")
     return re.fullmatch(pattern, " ".join(re.sub(_PROGRESS, "", printed).split()))
 
 

@@ -22,8 +22,10 @@ INSTALLING = r'python3 -m venv \.venv|pip install "\.\[verify\]"'
 NOT_RUN = {
     r'pip install "\.\[tune': "the tests have the tuner, and pycuda needs the CUDA toolkit",
     r"pip install (pillow|huggingface_hub)": "the tests have what the programs that they run need",
+    r"pip install 'tokenizers": "the tests have it",
     r"sudo apt |python3 -m venv --system-site-packages|env/bin/pip ": "for an ARMv7 board",
     r"python export\.py": "needs torch",
+    r"python3 -m venv exporter|exporter/bin/": "needs torch",
     r"(\.venv/bin/)?python -m benchmarks\.": "long benchmarks of exported models",
 }
 # The CUDA page leaves it to its reader to make these.
@@ -62,7 +64,7 @@ def installation(page, prefix):
     pip = f"{shlex.quote(sys.executable)} -m pip"
     into = f"--no-index --no-deps --no-compile --target {shlex.quote(str(prefix / 'site'))}"
     _write_program(programs / "pip", f'{pip} "$@" {into}')
-    if re.search(r"(?m)^(cc|cmake) ", text):
+    if re.search(r"(?m)^(cc|c\+\+|cmake) ", text):
         gnu("gcc"), gnu("g++")
     for name in _PROGRAMS:
         if re.search(rf"(?m)(^|=out ){name} ", text):
