@@ -4,8 +4,7 @@
 #include <stdint.h>
 #include <sys/mman.h>
 
-/* From here on, memory outgrows the L1 TLB and is worth rounding up to a huge page. */
-#define WORTH_A_HUGE_PAGE (HUGE_PAGE / 4)
+static size_t whole_huge_pages(size_t bytes) { return (bytes + HUGE_PAGE - 1) & ~(HUGE_PAGE - 1); }
 
 bool packager_map(packager_mapping *mapping, size_t bytes, int fd) {
     if (bytes > SIZE_MAX - 3 * HUGE_PAGE) {
@@ -14,7 +13,7 @@ bool packager_map(packager_mapping *mapping, size_t bytes, int fd) {
     }
     bool is_file = fd >= 0, is_large = bytes >= WORTH_A_HUGE_PAGE;
     if (bytes == 0) bytes = 1;
-    if (is_large && !is_file) bytes = (bytes + HUGE_PAGE - 1) & ~(HUGE_PAGE - 1);
+    if (is_large && !is_file) bytes = whole_huge_pages(bytes);
 
     /* The slack around the aligned part stays inaccessible, so a stray access faults. */
     size_t reserved_bytes = bytes + 2 * HUGE_PAGE;
@@ -29,7 +28,7 @@ bool packager_map(packager_mapping *mapping, size_t bytes, int fd) {
         return false;
     }
     if (is_large) madvise(data, bytes, MADV_HUGEPAGE); /* a hint: failure costs only speed */
-    *mapping = (packager_mapping){data, reservation, reserved_bytes};
+    *mapping = (packager_mapping){data, reservation, reserved_bytes, 0};
     return true;
 }
 
@@ -37,6 +36,12 @@ bool packager_map_sparse(packager_mapping *mapping, size_t bytes) {
     if (!packager_map(mapping, bytes, -1)) return false;
     madvise(mapping->data, bytes, MADV_NOHUGEPAGE);
     return true;
+}
+
+void packager_make_dense(packager_mapping *mapping, size_t bytes) {
+    if (bytes < WORTH_A_HUGE_PAGE || bytes <= mapping->dense_bytes) return;
+    mapping->dense_bytes = whole_huge_pages(bytes);
+    madvise(mapping->data, mapping->dense_bytes, MADV_HUGEPAGE);
 }
 
 void packager_unmap(packager_mapping *mapping) {

@@ -25,9 +25,9 @@ struct packager_model {
     const packager_program *bound;   /* which of its shapes `arguments` are for */
     packager_sized sized;            /* and at which sizes, if that one has ranges */
     packager_mapping params;
-    packager_mapping memory; /* the arena, then each thread's scratch */
+    packager_mapping memory; /* each thread's scratch, the caller's first, then the arena */
+    char *arena;
     packager_carried state;
-    char *scratch;           /* the calling thread's */
     packager_pool *pool;     /* NULL with one thread */
     packager_extent *extents;
     uint64_t seed[2]; /* as Region.SEED in plan/plan.py */
@@ -77,17 +77,18 @@ static int acquire_memory_and_threads(packager_model *model) {
     if (packager_state_allocate(&model->state, model->program)) return 1;
 
     /* Whole pages, because hardware prefetch would pull in a neighbour's lines within one. */
-    uint64_t arena = whole_pages(most.arena_bytes);
     uint64_t scratch = whole_pages(most.scratch_bytes);
-    uint64_t bytes = arena + scratch * (uint64_t)model->threads;
-    if ((size_t)bytes != bytes || !packager_map(&model->memory, (size_t)bytes, -1))
+    uint64_t all_scratch = scratch * (uint64_t)model->threads;
+    uint64_t bytes = all_scratch + whole_pages(most.arena_bytes);
+    if ((size_t)bytes != bytes || !packager_map_sparse(&model->memory, (size_t)bytes))
         return packager_fail("cannot allocate %" PRIu64 " bytes of working memory\n"
                              "  raise the process's memory limit, or build for smaller inputs",
                              bytes);
-    model->scratch = model->memory.data + arena;
+    model->arena = model->memory.data + all_scratch;
 
     if (model->threads == 1) return 0;
-    int error = packager_pool_create(model->threads, model->scratch, (size_t)scratch, &model->pool);
+    int error =
+        packager_pool_create(model->threads, model->memory.data, (size_t)scratch, &model->pool);
     if (!error) return 0;
     errno = error;
     return packager_fail("cannot start %" PRId32 " threads: %m\n  ask for fewer", model->threads);
@@ -129,7 +130,7 @@ static void bind_own_memory(packager_model *model, const packager_program *progr
     for (size_t i = first; i < end; i++) {
         const packager_address *address = &program->addresses[i];
         if (address->region == PACKAGER_ARENA)
-            model->arguments[i] = model->memory.data + address->offset;
+            model->arguments[i] = model->arena + address->offset;
         else if (address->region == PACKAGER_PARAMS)
             model->arguments[i] = model->params.data + PACKAGER_PAYLOAD_OFFSET + address->offset;
         else if (address->region == PACKAGER_SIZES)
@@ -139,11 +140,20 @@ static void bind_own_memory(packager_model *model, const packager_program *progr
     }
 }
 
+/* A short run uses only the front of the arena, and a little of a scratch that is sized for the
+ * longest. Huge pages would make both resident. */
+static void choose_pages(packager_model *model, const packager_program *shape) {
+    size_t used = shape->ranges ? model->sized.arena_end : shape->arena_bytes;
+    if (!shape->ranges || used >= WORTH_A_HUGE_PAGE)
+        packager_make_dense(&model->memory, (size_t)(model->arena - model->memory.data) + used);
+}
+
 static void bind_shape(packager_model *model, const packager_program *shape,
                        const packager_sizes *sizes, packager_steps steps) {
     model->bound = NULL; /* for a child that another thread forks meanwhile */
     atomic_signal_fence(memory_order_seq_cst);
     const packager_program *program = packager_resize(&model->sized, shape, sizes, steps);
+    choose_pages(model, shape);
     bind_own_memory(model, program, 0, program->n_addresses);
     atomic_signal_fence(memory_order_seq_cst);
     model->bound = shape;
@@ -185,7 +195,7 @@ static int run_step(packager_model *model, packager_pool *pool, const packager_s
         result = packager_pool_run(pool, chosen.kernel, arguments, chosen.tasks);
     else
         for (int32_t task = 0; task < chosen.tasks && result == 0; task++)
-            result = chosen.kernel(arguments, model->scratch, task, task - 1);
+            result = chosen.kernel(arguments, model->memory.data, task, task - 1);
     return report_step(running(model), step, result);
 }
 
@@ -306,7 +316,7 @@ int packager_output_shape_before_run(const packager_program *best, packager_mode
 
 int packager_read_arena(const packager_model *model, size_t offset, size_t bytes, void *copy) {
     if (check_in_arena(model->program, offset, bytes)) return 1;
-    if (bytes > 0) memcpy(copy, model->memory.data + offset, bytes);
+    if (bytes > 0) memcpy(copy, model->arena + offset, bytes);
     return 0;
 }
 

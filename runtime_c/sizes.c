@@ -56,10 +56,12 @@ static size_t stack_block(size_t *tops, const packager_block *block, size_t byte
 
 static void place_blocks(packager_sized *sized, const packager_program *program) {
     memset(sized->tops, 0, program->n_steps * sizeof *sized->tops);
+    sized->arena_end = 0;
     for (size_t i = 0; i < program->ranges->n_blocks; i++) {
         const packager_block *block = &program->ranges->blocks[i];
         size_t bytes = (size_t)sized->values[block->bytes];
         sized->starts[i] = sized->is_packed ? stack_block(sized->tops, block, bytes) : block->offset;
+        sized->arena_end = larger(sized->arena_end, sized->starts[i] + bytes);
     }
 }
 

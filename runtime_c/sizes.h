@@ -12,6 +12,7 @@ typedef struct {
     int64_t *values;      /* launch n has values[program.ranges->grids[n]] blocks, maybe none */
 
     bool is_packed;
+    size_t arena_end; /* of the last block */
     packager_tensor_info *ports;
     packager_step *steps;
     packager_address *addresses;

@@ -1,7 +1,9 @@
 """A bundle with ranges, from Python."""
 
+import gc
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +22,8 @@ import packager
 from packager.commands.running.opening import open_bundle
 from packager.runtime.manifest import read_manifest
 from packager.runtime.model import read_arena, run_steps
+
+SMAPS = Path("/proc/self/smaps")
 
 SIZES = [(1, 0, 2), (2, 5, 64), (1, 3, 4), (1, 3, 4), (2, 3, 4), (1, 1, 18), (1, 5, 64), (1, 0, 2)]
 
@@ -169,6 +173,26 @@ def test_a_short_run_uses_the_front_of_the_arena_and_a_partial_one_the_plan(bund
         run_steps(model, feeds, again, range(number, number + 1))
     assert all(any(read_arena(model, each["offset"], 32)) for each in buffers)
     np.testing.assert_equal(again, outputs)
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no such pages")
+def test_huge_pages_follow_the_size_of_the_run(tmp_path):
+    source = parse("g (float[n,256] x) => (float[n,256] y) { s = Sin(x) y = Softmax<axis=0>(s) }")
+    packager.build(source, tmp_path, dim={"n": "1..20000"}, opt_level=0)
+
+    def asked_for():
+        mappings = re.findall(r"^Size: +(\d+).*?^VmFlags:(.*?)$", SMAPS.read_text(), re.M | re.S)
+        return sum(int(kb) << 10 for kb, flags in mappings if "hg" in flags.split())
+
+    feeds = [{"x": np.ones((n, 256), np.float32)} for n in (8, 3000)]
+    outputs = [{"y": np.empty_like(each["x"])} for each in feeds]
+    gc.collect()
+    with packager.load(tmp_path, threads=1) as model:
+        before, grown = asked_for(), []
+        for feed, out in zip(feeds, outputs, strict=True):
+            model.run(feed, out=out)
+            grown.append(asked_for() - before)
+    assert grown == [0, 4 << 20]
 
 
 @pytest.mark.slow
