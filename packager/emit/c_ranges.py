@@ -63,7 +63,7 @@ class _Body:
             return str(size)
         return " + ".join(
             " * ".join([str(n)] * (n != 1 or not monomial) + [*map(self._temporary, monomial)])
-            for monomial, n in size.sorted_terms()
+            for monomial, n in size.terms.items()
         )
 
     def _temporary(self, atom: Atom) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import onnx
@@ -88,7 +89,7 @@ def schema_body(
     function = onnx.FunctionProto.FromString(content)
     shapes = [item.shape for item in inputs if isinstance(item, Value)]
     if not function.node and is_ranged(shapes):
-        raise RangeError("ONNX does not define it for these ranged inputs", shapes)
+        raise RangeError("ONNX does not define it for these ranged inputs", *chain(*shapes))
     require(function.node, "ONNX does not define it for these inputs and attributes")
     return function
 

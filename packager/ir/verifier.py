@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSet, Sequence
 from typing import TypeAlias
 
 from packager.errors import PackagerError
@@ -20,12 +20,17 @@ def interface(graph: Graph) -> Interface:
     )
 
 
-def faults(graph: Graph, expected: Interface, infer: Infer) -> Iterator[str]:
-    """Describe whatever is wrong. `infer` works out a node's output types afresh."""
+def faults(
+    graph: Graph, expected: Interface, infer: Infer, typed: MutableSet[Node]
+) -> Iterator[str]:
+    """Describe whatever is wrong. `infer` works out a node's output types afresh.
+
+    `typed` collects the nodes whose types were checked, since a pass leaves most as they are.
+    """
     if interface(graph) != expected:
         yield "the model's inputs or outputs changed"
     defined = set(graph.inputs)
-    yield from _node_faults(graph.nodes, defined, infer, is_narrowed=not graph.has_control)
+    yield from _node_faults(graph.nodes, defined, infer, typed, is_narrowed=not graph.has_control)
     yield from _order_faults(graph)
     for name, value in graph.outputs.items():
         if value.data is None and value not in defined:
@@ -48,7 +53,12 @@ def _order_faults(graph: Graph) -> Iterator[str]:
 
 
 def _node_faults(
-    nodes: Sequence[Node], defined: set[Value], infer: Infer, *, is_narrowed: bool
+    nodes: Sequence[Node],
+    defined: set[Value],
+    infer: Infer,
+    typed: MutableSet[Node],
+    *,
+    is_narrowed: bool,
 ) -> Iterator[str]:
     for node in nodes:
         label = f"{node.op} node {node.name!r}"
@@ -57,10 +67,11 @@ def _node_faults(
                 yield f"{label} reads {value.name!r} before anything computes it"
         if node.body:
             inner = set(node.operands)
-            yield from _node_faults(node.body, inner, infer, is_narrowed=is_narrowed)
+            yield from _node_faults(node.body, inner, infer, typed, is_narrowed=is_narrowed)
             if not inner.issuperset(node.outputs):
                 yield f"{label} does not compute its outputs"
-        else:
+        elif node not in typed:
+            typed.add(node)
             yield from _type_faults(node, label, infer, is_narrowed=is_narrowed)
         if not defined.isdisjoint(node.outputs):
             yield f"{label} computes a value that exists already"

@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from weakref import WeakSet
 
 from packager.errors import PackagerError
-from packager.ir.graph import Graph
+from packager.ir.graph import Graph, Node
 from packager.ir.verifier import faults, interface
 from packager.passes import (
     algorithms,
@@ -99,10 +100,10 @@ def run_passes(
     graph: Graph, passes: Collection[Pass], device: Device = CPU
 ) -> Iterator[tuple[str, Graph]]:
     """Yield the verified graph after each pass, with the pass's name."""
-    expected = interface(graph)
+    expected, typed = interface(graph), WeakSet[Node]()
     for each in passes:
         graph = each.apply(graph, device)
-        for fault in faults(graph, expected, infer):
+        for fault in faults(graph, expected, infer, typed):
             way_out = f"build with --disable-pass {each.name}, and " if each.level else ""
             raise PackagerError(
                 f"the pass {each.name} broke the graph: {fault}\n  {way_out}report this as a bug"

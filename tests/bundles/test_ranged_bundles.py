@@ -175,7 +175,9 @@ def test_a_short_run_uses_the_front_of_the_arena_and_a_partial_one_the_plan(bund
     np.testing.assert_equal(again, outputs)
 
 
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no such pages")
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no such pages"
+)
 def test_huge_pages_follow_the_size_of_the_run(tmp_path):
     source = parse("g (float[n,256] x) => (float[n,256] y) { s = Sin(x) y = Softmax<axis=0>(s) }")
     packager.build(source, tmp_path, dim={"n": "1..20000"}, opt_level=0)

@@ -18,28 +18,23 @@ from packager.ir.sizes.dim import (
     Condition,
     Dim,
     Dimension,
-    Measured,
-    Origin,
     RangeError,
     Ratio,
     as_factor,
-    at,
     common_factor,
-    dimensions_in,
     equal,
     evaluated,
     indicator,
-    is_ranged,
     is_sure,
     lower,
     maximum,
-    measured_in,
     minimum,
-    renamed,
     split_multiple,
     typical,
     upper,
 )
+from packager.ir.sizes.measured import Measured, Origin
+from packager.ir.sizes.nested import at, dimensions_in, is_ranged, measured_in, renamed
 from packager.ir.sizes.polynomials import Joint
 
 __all__ = [

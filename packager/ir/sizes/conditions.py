@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from packager.ir.sizes.dim import Condition, Measured, measured_in
+from packager.ir.sizes.dim import Condition
+from packager.ir.sizes.measured import Measured
+from packager.ir.sizes.nested import measured_in
 
 
 @dataclass(frozen=True)

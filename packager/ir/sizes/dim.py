@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from numbers import Integral, Real
@@ -20,8 +20,9 @@ from packager.ir.sizes.patterns import Pattern, pattern_of
 from packager.ir.sizes.polynomials import Joint
 
 # An expression of one dimension is judged by its value at every size, if there are no more.
-MAX_ENUMERATED = 1 << 20
+_MAX_ENUMERATED = 1 << 20
 _MAX_KEPT = 1 << 13
+_SCATTER = 1_000_003
 _OPERATIONS: Mapping[str, Callable[[Any, Any], Any]] = {
     "//": lambda a, b: a // np.maximum(b, 1),  # a divisor is zero only where a tensor is empty
     "%": lambda a, b: a % np.maximum(b, 1),
@@ -38,11 +39,11 @@ else:
 class RangeError(PackagerError):
     """The build needs to know more of a size than its range tells."""
 
-    def __init__(self, need: str, size: object) -> None:
-        self.dimensions = dimensions_in(size)
+    def __init__(self, need: str, *sizes: int) -> None:
+        self.dimensions = dimensions_of(sizes)
         names = " and ".join(quote(each.name) for each in self.dimensions)
         fix = f"give {names} one size or a list of sizes, or a narrower range"
-        if found := measured_in(size):
+        if found := [each for each in self.dimensions if each.is_measured]:
             self.dimensions = ()  # since fixing the others would not help
             fix = (
                 f"{found[-1].text} is {found[-1].name}, which depends on the data: fix the inputs "
@@ -55,13 +56,15 @@ class Atom:
     """A factor of a monomial: a dimension, or an operation that is no polynomial."""
 
     joint: Joint | None = None
+    is_measured = False
 
     def __init__(self, op: str, operands: tuple[int, ...], low: int, high: int) -> None:
         self.op, self.operands, self.low, self.high = op, operands, low, high
-        self.dimensions = dimensions_in(operands)
+        self.dimensions = dimensions_of(operands)
         self._table: np.ndarray | None = None  # its value at each size of its one dimension
         self.text = _spelled(op, operands) if operands else ""
         self.typical = int(_OPERATIONS[op](*map(typical, operands))) if operands else 0
+        self.witness = int(_OPERATIONS[op](*map(_witness, operands))) if operands else 0
 
     def at(self, sizes: Any) -> Any:
         """`sizes[n]` is that of dimension n: a number, or an array of them."""
@@ -101,12 +104,13 @@ class Dimension(Atom):
         super().__init__("dimension", (), *span)
         self.name, self.text, self.index = name, symbol, index
         self.dimensions = (self,)
-        if allowed is None and self.high - self.low < MAX_ENUMERATED:
+        if allowed is None and self.high - self.low < _MAX_ENUMERATED:
             allowed = np.arange(self.low, self.high + 1)
         self.allowed = allowed
         self.typical = self.nearest(typical)
+        self.witness = self.high if allowed is None else int(allowed[-1])
         self._atoms: dict[bytes, Atom] = {}
-        self.size = _size({(self,): 1})  # which spells the operand of what follows
+        self.size = from_terms({(self,): 1})  # which spells the operand of what follows
         self.size = self.canonical(self)
 
     def at(self, sizes: Any) -> Any:
@@ -133,7 +137,7 @@ class Dimension(Atom):
         So where a height must be a multiple of 32, `height // 16` is `2 * (height // 32)`.
         """
         if self.allowed is None:
-            return _size({(atom,): 1})
+            return from_terms({(atom,): 1})
         values = atom.at({self.index: self.allowed})
         low, high = int(values.min()), int(values.max())
         if low == high:
@@ -143,47 +147,34 @@ class Dimension(Atom):
         if key not in self._atoms:
             atom.low, atom.high = low, high
             if factor > 1:
-                atom = Atom("//", (_size({(atom,): 1}), factor), low // factor, high // factor)
+                atom = Atom("//", (from_terms({(atom,): 1}), factor), low // factor, high // factor)
             self._atoms[key] = atom
-        return _size({(self._atoms[key],): factor})
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Of a measured size, for messages."""
-
-    node: str  # as in "Range node 'name'"
-    tensor: str
-    part: str  # as in "axis 0"
-    is_flagged: bool = False  # whether --max-size can raise its bound
-
-    @property
-    def subject(self) -> str:
-        return f"{self.part} of {quote(self.tensor)}"
-
-
-class Measured(Dimension):
-    """One whose size a kernel writes to that list, during the run."""
-
-    def __init__(
-        self, origin: Origin, index: int, span: tuple[int, int], typical: int, joint: Joint | None
-    ) -> None:
-        self.origin, self.joint = origin, joint
-        super().__init__(origin.subject, f"measured_{index}", index, span, typical)
-
-    def __repr__(self) -> str:
-        return self.text
+        return from_terms({(self._atoms[key],): factor})
 
 
 class Dim(_Integer):
-    """A size that is not the same in every run. Arithmetic gives an `int` wherever it can."""
+    """A size that is not the same in every run. Arithmetic gives an `int` wherever it can.
+
+    Kernels ask for the same few sums and products again and again, so there is one object for
+    each polynomial, and it remembers its results.
+    """
 
     __array_ufunc__ = None  # so that numpy's scalars defer to it
-    terms: _Terms
 
-    @cached_property
-    def typical(self) -> int:
-        return sum(n * math.prod(atom.typical for atom in m) for m, n in self.terms.items())
+    def __init__(self, terms: _Terms) -> None:
+        self.terms = terms  # highest degree first, and the constant last
+        self.typical = sum(n * math.prod(atom.typical for atom in m) for m, n in terms.items())
+        # Its value at the largest sizes, which tells most sizes apart with no need of bounds.
+        self.witness = sum(n * math.prod(atom.witness for atom in m) for m, n in terms.items())
+        self._hash = hash(self.typical + (self.witness - self.typical) * _SCATTER)
+        self._key = object()  # since `==` would also match other spellings
+        self._results: dict[tuple[object, object], int] = {}
+
+    def _combined(self, operation: Callable[[_Terms, _Terms], _Terms], other: Any) -> int:
+        key = operation, other._key if isinstance(other, Dim) else other
+        if (found := self._results.get(key)) is None:
+            found = self._results[key] = from_terms(operation(self.terms, _terms(other)))
+        return found
 
     @cached_property
     def dimensions(self) -> tuple[Dimension, ...]:
@@ -192,18 +183,14 @@ class Dim(_Integer):
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
-        return _bounds(frozenset(self.terms.items()))
-
-    def sorted_terms(self) -> list[tuple[tuple[Atom, ...], int]]:
-        """Highest degree first, and the constant last."""
-        return sorted(self.terms.items(), key=lambda t: (-len(t[0]), polynomials.rank(t[0])))
+        return _bounds(self)
 
     def __repr__(self) -> str:
         """A Python expression of the dimensions' symbols."""
         if self.dimensions[0].size == self:
             return self.dimensions[0].text
         text = ""
-        for monomial, n in self.sorted_terms():
+        for monomial, n in self.terms.items():
             is_bare = len(monomial) == n == 1
             factors = [a.text if is_bare or a.op not in "//%" else f"({a.text})" for a in monomial]
             product = " * ".join([str(abs(n))] * (abs(n) != 1 or not monomial) + factors)
@@ -214,16 +201,15 @@ class Dim(_Integer):
         return repr(self)
 
     def __hash__(self) -> int:
-        return hash(self.typical)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
-        if type(other) is int and other != self.typical:
-            return False
-        if isinstance(other, Dim) and self.terms == other.terms:
+        if self is other:
             return True
-        if not isinstance(other, Dim | Integral) or self.typical != typical(other):  # type: ignore[arg-type]
+        if not isinstance(other, _WHOLE) or self.typical != typical(other):  # type: ignore[arg-type]
             return False
-        return lower(gap := self - other) == 0 == upper(gap)
+        gap = self - other
+        return _witness(gap) == 0 and lower(gap) == 0 == upper(gap)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -235,23 +221,23 @@ class Dim(_Integer):
         if type(other) is int and not other:
             return self
         if isinstance(other, _WHOLE):
-            return _size(polynomials.add(self.terms, _terms(other)))
+            return self._combined(polynomials.add, other)
         return Ratio(self, 1).__add__(other)
 
     def __mul__(self, other: Any) -> Any:
         if type(other) is int and other in (0, 1):
             return other and self
         if isinstance(other, _WHOLE):
-            return _size(polynomials.multiply(self.terms, _terms(other)))
+            return self._combined(polynomials.multiply, other)
         return Ratio(self, 1).__mul__(other)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> int:
-        return _size({monomial: -n for monomial, n in self.terms.items()})
+        return self._combined(polynomials.multiply, -1)
 
     def __sub__(self, other: Any) -> Any:
-        return self + -other if isinstance(other, Dim | Real | Ratio) else NotImplemented
+        return self + -other if isinstance(other, (*_NUMBER, Ratio)) else NotImplemented
 
     def __rsub__(self, other: Any) -> Any:
         return -self + other
@@ -289,16 +275,16 @@ class Dim(_Integer):
     __floor__ = __ceil__
 
     def __ge__(self, other: Any) -> Any:
-        return _at_least_zero(self - other) if isinstance(other, Dim | Real) else NotImplemented
+        return _at_least_zero(self - other) if isinstance(other, _NUMBER) else NotImplemented
 
     def __le__(self, other: Any) -> Any:
-        return _at_least_zero(-(self - other)) if isinstance(other, Dim | Real) else NotImplemented
+        return _at_least_zero(-(self - other)) if isinstance(other, _NUMBER) else NotImplemented
 
     def __gt__(self, other: Any) -> Any:
-        return _negated(self <= other) if isinstance(other, Dim | Real) else NotImplemented
+        return _negated(self <= other) if isinstance(other, _NUMBER) else NotImplemented
 
     def __lt__(self, other: Any) -> Any:
-        return _negated(self >= other) if isinstance(other, Dim | Real) else NotImplemented
+        return _negated(self >= other) if isinstance(other, _NUMBER) else NotImplemented
 
     def __index__(self, *_: object) -> NoReturn:
         raise RangeError(f"it needs a fixed size where it has {self}", self)
@@ -306,7 +292,7 @@ class Dim(_Integer):
     __int__ = __float__ = __pow__ = bit_length = __index__
 
 
-_WHOLE = (int, Dim, Integral)
+_WHOLE, _NUMBER = (int, Dim, Integral), (int, Dim, Real)  # the abstract ones are slow to test
 
 
 @dataclass(frozen=True)
@@ -320,7 +306,7 @@ class Condition:
         raise RangeError(f"it depends on whether {self}, which differs within the range", self.gap)
 
     def __str__(self) -> str:
-        left = _size({m: n for m, n in _terms(self.gap).items() if n > 0})
+        left = from_terms({m: n for m, n in _terms(self.gap).items() if n > 0})
         return f"{left} {'==' if self.is_equality else '>='} {left - self.gap}"
 
     def holds(self, sizes: Any) -> Any:
@@ -375,7 +361,7 @@ class Ratio:
         return self * Ratio(sign * b.denominator, sign * b.numerator)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return Ratio.of(other) / self if isinstance(other, Dim | Real) else NotImplemented
+        return Ratio.of(other) / self if isinstance(other, _NUMBER) else NotImplemented
 
     def __floor__(self) -> int:
         return self.numerator // self.denominator
@@ -409,6 +395,10 @@ def typical(size: int) -> int:
     return size.typical if isinstance(size, Dim) else size
 
 
+def _witness(size: int) -> int:
+    return size.witness if isinstance(size, Dim) else size
+
+
 def is_sure(condition: object) -> bool:
     """Whether a comparison holds for every size."""
     return not isinstance(condition, Condition) and bool(condition)
@@ -429,14 +419,14 @@ def indicator(condition: object) -> int:
 
 
 def minimum(a: int, b: int) -> int:
-    if is_sure(a <= b) or is_sure(b <= a):
-        return a if is_sure(a <= b) else b
+    if (is_first := is_sure(a <= b)) or is_sure(b <= a):
+        return a if is_first else b
     return _atom("min", a, b, min(lower(a), lower(b)), min(upper(a), upper(b)))
 
 
 def maximum(a: int, b: int) -> int:
-    if is_sure(a <= b) or is_sure(b <= a):
-        return a if is_sure(b <= a) else b
+    if (is_first := is_sure(b <= a)) or is_sure(a <= b):
+        return a if is_first else b
     return _atom("max", a, b, max(lower(a), lower(b)), max(upper(a), upper(b)))
 
 
@@ -450,7 +440,7 @@ def split_multiple(size: int, divisor: int) -> tuple[int, int]:
     if not isinstance(size, Dim) and not isinstance(divisor, Dim):
         return (0, size) if size % divisor else (size // divisor, 0)
     quotient, rest = polynomials.divide(_terms(size), _terms(divisor))
-    return _size(quotient), _size(rest)
+    return from_terms(quotient), from_terms(rest)
 
 
 def common_factor(a: int, b: int) -> int:
@@ -464,64 +454,14 @@ def common_factor(a: int, b: int) -> int:
             return factor
     monomials = [*_terms(a), *_terms(b)]
     shared = (atom for atom in monomials[0] if atom.low >= 0 and all(atom in m for m in monomials))
-    return _size({tuple(dict.fromkeys(shared)): math.gcd(*_terms(a).values(), *_terms(b).values())})
+    return from_terms(
+        {tuple(dict.fromkeys(shared)): math.gcd(*_terms(a).values(), *_terms(b).values())}
+    )
 
 
-def _sizes_in(item: object) -> Iterator[Dim]:
-    if isinstance(item, Dim):
-        yield item
-    elif type(item) is not int and is_dataclass(item):
-        yield from _sizes_in([getattr(item, each.name) for each in fields(item)])
-    elif isinstance(item, tuple | list):
-        for each in item:
-            yield from _sizes_in(each)
-
-
-def is_ranged(item: object) -> bool:
-    """Of a size, or of tuples, lists and dataclasses that hold sizes at any depth."""
-    return any(True for _ in _sizes_in(item))
-
-
-def dimensions_in(item: object) -> tuple[Dimension, ...]:
-    found = {each for size in _sizes_in(item) for each in size.dimensions}
+def dimensions_of(sizes: Iterable[object]) -> tuple[Dimension, ...]:
+    found = {each for size in sizes if isinstance(size, Dim) for each in size.dimensions}
     return tuple(sorted(found, key=lambda each: each.index))
-
-
-def measured_in(item: object) -> tuple[Measured, ...]:
-    """In the order in which a run measures them."""
-    return tuple(each for each in dimensions_in(item) if isinstance(each, Measured))
-
-
-def renamed(item: Any, old: Dimension, new: Dimension) -> Any:
-    """`item`, as `at` takes it, with a dimension that takes the same sizes in place of another."""
-
-    def factor(atom: Atom) -> int:
-        if isinstance(atom, Dimension):
-            return (new if atom is old else atom).size
-        return _ON_SIZES[atom.op](*renamed(atom.operands, old, new))
-
-    if old not in dimensions_in(item):
-        return item
-    if isinstance(item, Dim):
-        return sum(n * math.prod(map(factor, m)) for m, n in item.terms.items())
-    if isinstance(item, tuple):
-        items = [renamed(each, old, new) for each in item]
-        return item._make(items) if hasattr(item, "_make") else tuple(items)
-    return replace(item, **{f.name: renamed(getattr(item, f.name), old, new) for f in fields(item)})
-
-
-def at(item: Any, sizes: Sequence[int] | Mapping[int, int] | None = None) -> Any:
-    """A size, or tuples of them at any depth, for these sizes or else the typical ones."""
-    if isinstance(item, Dim):
-        return item.typical if sizes is None else int(evaluated(item, sizes))
-    if isinstance(item, Ratio):
-        return at(item.numerator, sizes) / at(item.denominator, sizes)
-    if isinstance(item, tuple) and is_ranged(item):
-        items = [at(each, sizes) for each in item]
-        return item._make(items) if hasattr(item, "_make") else tuple(items)
-    if is_dataclass(item) and not isinstance(item, type) and is_ranged(item):
-        return replace(item, **{f.name: at(getattr(item, f.name), sizes) for f in fields(item)})
-    return item
 
 
 def evaluated(size: int, sizes: Any) -> Any:
@@ -533,27 +473,29 @@ def _terms(size: Any) -> _Terms:
     return size.terms if isinstance(size, Dim) else {(): int(size)} if size else {}
 
 
-def _size(terms: _Terms) -> int:
+_dims: WeakValueDictionary[frozenset[tuple[tuple[Atom, ...], int]], Dim] = WeakValueDictionary()
+
+
+def from_terms(terms: _Terms) -> int:
     if not any(terms):  # no monomial but the constant's
         return terms.get((), 0)
-    size = Dim()
-    size.terms = terms
+    if (size := _dims.get(key := frozenset(terms.items()))) is None:
+        order = sorted(terms.items(), key=lambda t: (-len(t[0]), polynomials.rank(t[0])))
+        size = _dims[key] = Dim(dict(order))
     return size
 
 
-@lru_cache(maxsize=4096)
-def _bounds(items: frozenset[tuple[tuple[Atom, ...], int]]) -> tuple[int, int]:
-    terms = dict(items)
+def _bounds(size: Dim) -> tuple[int, int]:
+    terms = size.terms
     low, high = polynomials.bounds(terms)
     if sum(map(len, terms)) == 1:
         return low, high
-    size = _size(terms)
-    first, *others = dimensions_in(size)
+    first, *others = size.dimensions
     if not others and first.allowed is not None and max(-low, high) < 1 << 62:
         values = evaluated(size, {first.index: first.allowed})
         return int(values.min()), int(values.max())
     for shared in set.intersection(*map(set, terms)):  # what is left may have one dimension
-        rest = _size(polynomials.divide(terms, {(shared,): 1})[0])
+        rest = from_terms(polynomials.divide(terms, {(shared,): 1})[0])
         ends = [a * b for a in (shared.low, shared.high) for b in (lower(rest), upper(rest))]
         low, high = max(low, min(ends)), min(high, max(ends))
     return low, high
@@ -580,7 +522,7 @@ def _atom(op: str, a: int, b: int, low: int, high: int) -> int:
         a, b = sorted((a, b), key=str, reverse=True)
     atom = _atoms.get((op, a, b)) or _atoms.setdefault((op, a, b), Atom(op, (a, b), low, high))
     first, *others = atom.dimensions
-    return _size({(atom,): 1}) if others else first.canonical(atom)
+    return from_terms({(atom,): 1}) if others else first.canonical(atom)
 
 
 def _spelled(op: str, operands: tuple[int, ...]) -> str:
@@ -594,7 +536,7 @@ def _spelled(op: str, operands: tuple[int, ...]) -> str:
 def _cancelled(size: int, divisor: int) -> tuple[int, int, int, int]:
     """size / divisor as whole + rest / by, and the factor that was cancelled from the last two."""
     whole, rest = split_multiple(size, divisor)
-    if isinstance(rest, Dim) and len(dimensions_in(size)) > 1:
+    if isinstance(rest, Dim) and len(dimensions_of([size])) > 1:
         whole, rest = 0, size  # apart, the two would have loose bounds
     elif not isinstance(divisor, Dim):
         carry = _terms(rest).get((), 0) // divisor
@@ -616,7 +558,7 @@ def _quotient(size: int, divisor: int) -> int:
     if not rest or (is_sure(rest >= 0) and is_sure(rest < by)):
         return whole
     if isinstance(rest, Dim) and not isinstance(by, Dim):
-        (lead, n), *others = rest.sorted_terms()
+        (lead, n), *others = rest.terms.items()
         if n < 0 and len(rest.dimensions) == 1:  # so that both ways to round up give one atom
             return whole - _quotient(by - 1 - rest, by)
         is_nested = n == len(lead) == 1 and lead[0].op == "//" and not any(m for m, _ in others)
@@ -634,11 +576,3 @@ def _remainder(size: int, divisor: int) -> int:
     if not rest or (is_sure(rest >= 0) and is_sure(rest < by)):
         return rest * common
     return _atom("%", rest, by, 0, max(upper(by) - 1, 0)) * common
-
-
-_ON_SIZES: Mapping[str, Callable[..., int]] = {
-    "//": _quotient,
-    "%": _remainder,
-    "min": minimum,
-    "max": maximum,
-}

@@ -24,7 +24,7 @@ class SizeWriter:
             return str(size)
         if size not in self._names:
             total = "0"
-            for monomial, coefficient in size.sorted_terms():
+            for monomial, coefficient in size.terms.items():
                 term = str(coefficient)
                 for atom in monomial:
                     term = self._assign(f"mul i64 {self._atom(atom)}, {term}")
