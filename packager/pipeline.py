@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx
 
+from packager.backends import CPU, CUDA, Device, backend_of
 from packager.emit.bundle import check_destination, write_bundle
 from packager.emit.destination import Destination
 from packager.emit.output_formats import PLAIN, OutputFormats
@@ -17,9 +18,7 @@ from packager.errors import PackagerError
 from packager.import_.importer import import_model
 from packager.import_.inputs import Bindings, each_combination
 from packager.import_.source import Source
-from packager.ir.dtype import DType
 from packager.passes import chosen_passes, run_passes
-from packager.passes.device import CPU, Device
 from packager.plan.dump import NO_DUMP, Dump
 from packager.plan.growth import growth_note
 from packager.plan.plan import Plan
@@ -32,10 +31,13 @@ from packager.runtime.manifest import describe_dim, read_manifest
 from packager.support.arguments import PathLike
 from packager.support.notices import Progress, ignore_progress, logger
 from packager.target import Target
+from packager.topi import cpu
 from packager.topi.selection import default_choice
 from packager.topi.slow_nodes import slow_nodes_message
 from packager.topi.used_features import bundle_targets
 from packager.tune.advice import Advice
+
+_ANY_CPU = Device(CPU, cpu.PLAIN_TEMPLATES, cpu.WINOGRAD_TEMPLATES)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class LoweringOptions:
     bindings: Bindings = field(default_factory=Bindings)
     opt_level: int = 3
     disable_pass: Sequence[str] = ()
-    device: Device = CPU
+    device: Device = _ANY_CPU
     dump: Dump = NO_DUMP
     progress: Progress = ignore_progress
 
@@ -87,7 +89,7 @@ def compile_model(provenance: Provenance, destination: Destination, progress: Pr
     calls = [call for shape in shapes for call in shape.calls]
     best, *fallbacks = bundle_targets((call.workload for call in calls), request.targets)
     kernels = ([call.node for call in shape.calls] for shape in shapes)
-    if level and (slow := slow_nodes_message(kernels, best.gpu is not None, flags.disable_pass)):
+    if level and (slow := slow_nodes_message(kernels, device.backend == CUDA, flags.disable_pass)):
         if flags.strict_speed:
             raise PackagerError(f"{slow}\n  change the model, or leave out --strict-speed")
         logger.warning("%s", slow)
@@ -143,7 +145,7 @@ def _replanned(shape: Lowered, appended: frozenset[str], options: LoweringOption
 
 
 def lower(model: PathLike | onnx.ModelProto | Source, options: LoweringOptions) -> Lowered:
-    if options.bindings.state and options.device.is_gpu:
+    if options.bindings.state and options.device.backend == CUDA:
         raise PackagerError(
             "--state is not supported on CUDA\n"
             "  build for a CPU, or leave it out and pass each output back as an array on the GPU"
@@ -151,7 +153,8 @@ def lower(model: PathLike | onnx.ModelProto | Source, options: LoweringOptions) 
     passes = chosen_passes(options.opt_level, options.disable_pass, options.device)
     options.progress("importing", 0, 1)
     source = Source.of(model)
-    graph, fixed = import_model(source, replace(options.bindings, is_gpu=options.device.is_gpu))
+    bindings = replace(options.bindings, is_gpu=not options.device.backend.follows_data)
+    graph, fixed = import_model(source, bindings)
     source.weight_bytes = constant_bytes(graph.values())
     options.dump.graph(0, "import", graph)
     for number, (stage, graph) in enumerate(run_passes(graph, passes, options.device), 1):  # noqa: B020
@@ -179,16 +182,4 @@ def emit(
 
 
 def device_of(target: Target) -> Device:
-    if target.gpu:
-        return Device(is_gpu=True, stores_half=target.precision == "fp16")
-    weights = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16, "fp16": DType.FLOAT16}[
-        target.precision
-    ]
-    has_dot = weights is not DType.FLOAT16 or "fp16fml" in target.features
-    return Device(
-        weights=weights,
-        activations=weights if has_dot else DType.FLOAT32,
-        codes=DType.UINT8 if target.architecture == "x86_64" else DType.INT8,
-        has_short_dot=target.architecture == "x86_64",
-        panel=target.panel,
-    )
+    return backend_of(target).device(target)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
+from packager.backends import backend_of
 from packager.errors import PackagerError
 from packager.import_.inputs import Bindings
 from packager.import_.source import Source
@@ -95,7 +96,7 @@ def autotune(
         raise PackagerError("--scheduler cannot be combined with --runner or --ssh\n  give one")
     machine = resolve_target(target, host=target_host, precision=precision)
     make_model = cost_model_named(cost_model)
-    if machine.gpu:
+    if not backend_of(machine).has_threads:
         threads = 1  # they do nothing there, so one count serves every build
     outputs = as_list("output_names", output_names or ())
     inputs = as_list("input_names", input_names or ())

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from packager.emit.c_kernels import Kernels, kernels_of
 from packager.emit.c_literals import array, braces, designated, literal, string
 from packager.emit.c_ranges import SizeFunctions, render_ranges, render_states
 from packager.ir.sizes import typical, upper
-from packager.plan.plan import Launch, Plan, Port, Variant
+from packager.plan.plan import Plan, Port, Variant
 from packager.runtime.manifest import LIBRARY_MARK
 from packager.support.resources import MARK, RUNTIME_C, fill_template
-from packager.target import Gpu
 
 
 @dataclass(frozen=True)
@@ -23,21 +23,7 @@ class Sources:
 
 
 def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
-    steps = (step for variant in plan.variants for step in variant.steps)
-    symbols = dict.fromkeys(each.symbol for step in steps for each in step.kernels)
-    if plan.target.gpu:
-        kernels = {symbol: f"packager_module_{index}" for index, symbol in enumerate(symbols)}
-        modules = "".join(
-            f"static const char {alias}[] = {string(plan.modules[symbol])};\n"
-            for symbol, alias in kernels.items()
-        )
-        code = fill_template("gpu_tables.c.in", name=plan.name, modules=modules)
-    else:
-        kernels = {symbol: f"packager_kernel_{index}" for index, symbol in enumerate(symbols)}
-        code = "".join(
-            f"packager_kernel {alias} __asm__({string(symbol)});\n"
-            for symbol, alias in kernels.items()
-        )
+    kernels = kernels_of(plan)
     signatures = plan.signatures
     return Sources(
         header=fill_template(
@@ -58,7 +44,7 @@ def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
             name=plan.name,
             mark=LIBRARY_MARK,
             bundle_id=bundle_id,
-            kernels=code,
+            kernels=kernels.declarations(),
             programs=_programs(plan, kernels, params_bytes),
             metadata=_metadata_entries(plan.metadata),
         ),
@@ -67,7 +53,7 @@ def render_sources(plan: Plan, params_bytes: int, bundle_id: str) -> Sources:
     )
 
 
-def _programs(plan: Plan, kernels: Mapping[str, str], params_bytes: int) -> str:
+def _programs(plan: Plan, kernels: Kernels, params_bytes: int) -> str:
     """Last first, since each points at later ones."""
     variants, shapes = plan.variants, len(plan.signatures)
     names = ["packager_this", *(f"packager_variant_{n}" for n in range(1, len(variants)))]
@@ -90,30 +76,6 @@ def _metadata_entries(metadata: Mapping[str, str]) -> str:
     return "".join(f"    {braces((literal(k), len(k), literal(v), len(v)))},\n" for k, v in pairs)
 
 
-def _gpu_program(variant: Variant, gpu: Gpu, modules: Mapping[str, str]) -> str:
-    symbols = dict.fromkeys(step.symbol for step in variant.steps)
-    numbers = {symbol: number for number, symbol in enumerate(symbols)}
-    launches = [
-        braces((n, len(step.arguments), numbers[step.symbol], *_grid(launch)))
-        for n, step in enumerate(variant.steps)
-        for launch in step.launches
-    ]
-    major, minor = gpu.oldest_cuda
-    fields = {
-        "capability": gpu.capability,
-        "driver": 1000 * major + 10 * minor,
-        "modules": array("char *const", [modules[symbol] for symbol in symbols]),
-        "n_modules": len(symbols),
-        "launches": array("packager_launch", launches),
-        "n_launches": len(launches),
-    }
-    return f"&(const packager_gpu_program){designated(fields)}"
-
-
-def _grid(launch: Launch) -> tuple[str, int, int]:
-    return string(launch.entry), typical(launch.blocks), launch.threads
-
-
 def _port_macros(name: str, role: str, signatures: Sequence[Sequence[Port]]) -> str:
     # By position, since two tensors' names can be equal once they are made identifiers.
     lines = [f"#define {name}_N_{role}S {len(signatures[0])}"]
@@ -134,17 +96,14 @@ def _port_macros(name: str, role: str, signatures: Sequence[Sequence[Port]]) -> 
     return "\n".join(lines) + "\n"
 
 
-def _program_fields(
-    variant: Variant, kernels: Mapping[str, str], params_bytes: int
-) -> dict[str, object]:
+def _program_fields(variant: Variant, kernels: Kernels, params_bytes: int) -> dict[str, object]:
     """Return the initialiser of each field of runtime.h's packager_program."""
-    gpu = variant.target.gpu
     steps: list[str] = []
     addresses: list[str] = []
     failures: list[str] = []
     versions: list[str] = []
     for step in variant.steps:
-        kernel = "NULL" if gpu else kernels[step.symbol]
+        kernel = kernels.function(step.symbol)
         firsts = len(addresses), len(failures)
         steps.append(
             braces(
@@ -159,7 +118,8 @@ def _program_fields(
             )
         )
         versions += (
-            braces((kernels[v.symbol], typical(v.tasks), v.min_threads)) for v in step.versions
+            braces((kernels.function(v.symbol), typical(v.tasks), v.min_threads))
+            for v in step.versions
         )
         addresses += [
             braces((f"PACKAGER_{address.region.name}", address.index, typical(address.offset)))
@@ -187,7 +147,7 @@ def _program_fields(
         "params_bytes": params_bytes,
         "n_states": len(variant.states),
         "state_bytes": variant.state_bytes,
-        "gpu": _gpu_program(variant, gpu, kernels) if gpu else "NULL",
+        "gpu": kernels.gpu_program(variant),
     }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
+from packager.backends import backend_of
 from packager.emit.output_formats import OutputFormats
 from packager.ir.sizes import Dim, Dimension, Measured, Requirement, measured_in, typical, upper
 from packager.plan.plan import Plan, Port, StateBuffer, Step, Variant
@@ -39,7 +40,7 @@ def render_graph_json(
         "target": plan.target.name,
         "architecture": plan.target.cpu.architecture,
         "libc": plan.target.libc,
-        **_gpu_and_precision(plan),
+        **backend_of(plan.target).manifest_fields(plan.target),
         "opt_level": plan.opt_level,
         "arena_bytes": max(variant.arena_bytes for variant in plan.variants),
         "scratch_bytes": max(variant.scratch_bytes for variant in plan.variants),
@@ -89,13 +90,6 @@ def _work(variant: Variant) -> dict[str, object]:
         "buffers": [vars(buffer) for buffer in flow.buffers],
         "tensors": [vars(tensor) | {"dtype": str(tensor.dtype)} for tensor in flow.tensors],
     }
-
-
-def _gpu_and_precision(plan: Plan) -> dict[str, object]:
-    if (gpu := plan.target.gpu) is None:
-        return {} if plan.target.precision == "fp32" else {"precision": plan.target.precision}
-    needs = {"architecture": f"sm_{gpu.capability}", "cuda": "{}.{}".format(*gpu.oldest_cuda)}
-    return {"gpu": needs, "precision": plan.target.precision}
 
 
 def _port(port: Port, is_ranged: bool) -> dict[str, object]:

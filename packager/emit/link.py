@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from packager.backends import CPU, Backend, backend_of
 from packager.emit.archive import copy_archive, make_archive
 from packager.emit.c_source import Sources
 from packager.emit.cache import cached
@@ -18,7 +19,6 @@ from packager.plan.plan import Plan
 from packager.runtime.manifest import PARAMS_FILE, library_file
 from packager.support.resources import RUNTIME_C
 
-_CPU_ONLY = ("model.c", "pool.c", "state.c")
 _LINK_FLAGS = ("-shared", "-Wl,-z,defs", "-Wl,-z,noexecstack")
 # Profilers name kernels by the symbol table. The debug information of zig's own libraries holds
 # paths, and zig takes --strip-debug to mean both.
@@ -46,7 +46,7 @@ def link_libraries(plan: Plan, sources: Sources, formats: OutputFormats, folder:
         with explain_link_errors():
             (zig.folder / "model.h").write_text(sources.header, encoding="utf-8")
             tables = sources.tables + (_NEEDS_PARAMS if formats.embed_params else "")
-            objects = _objects(zig, tables, plan.objects, for_gpu=plan.target.gpu is not None)
+            objects = _objects(zig, tables, plan.objects, backend_of(plan.target))
             params = folder / PARAMS_FILE if formats.embed_params else None
             # They come last, so that tools find the library's mark before the weights.
             weights = [params_object(zig, params, blank=True)] if params else []
@@ -68,7 +68,7 @@ def link_libraries(plan: Plan, sources: Sources, formats: OutputFormats, folder:
 def link_module(source: str, exports: str, objects: Sequence[bytes], link_triple: str) -> bytes:
     """A library of one C file, the runtime and the objects. `exports` is a version script."""
     with zig_for(link_triple) as zig, explain_link_errors():
-        files = _objects(zig, source, objects, for_gpu=False)
+        files = _objects(zig, source, objects, CPU)
         return _link_shared(zig, files, exports).read_bytes()
 
 
@@ -80,12 +80,12 @@ def link_program(source: str, link_triple: str) -> bytes:
         return (zig.folder / "main").read_bytes()
 
 
-def _objects(zig: Zig, source: str, kernels: Sequence[bytes], *, for_gpu: bool) -> list[str]:
+def _objects(zig: Zig, source: str, kernels: Sequence[bytes], backend: Backend) -> list[str]:
     """Put all of a library's code in the folder, and return the files' names."""
     names = [f"kernels{index}.o" for index in range(len(kernels))]
     for name, content in zip(names, kernels, strict=True):
         (zig.folder / name).write_bytes(content)
-    (zig.folder / "runtime.o").write_bytes(_runtime_object(zig, for_gpu=for_gpu))
+    (zig.folder / "runtime.o").write_bytes(_runtime_object(zig, backend))
     return [zig.compile("tables", source), "runtime.o", *names]
 
 
@@ -100,19 +100,11 @@ def _link(zig: Zig, *arguments: str) -> None:
     zig.cc("-Wl,-T,strip_debug.ld", *arguments)
 
 
-def runtime_sources(*, for_gpu: bool) -> list[Path]:
-    sources = sorted(RUNTIME_C.glob("*.c"))
-    if not for_gpu:
-        return sources
-    shared = (path for path in sources if path.name not in _CPU_ONLY)
-    return [*shared, *sorted(RUNTIME_C.glob("cuda/*.c"))]
-
-
-def _runtime_object(zig: Zig, *, for_gpu: bool) -> bytes:
+def _runtime_object(zig: Zig, backend: Backend) -> bytes:
     def compile_runtime() -> bytes:
-        files = (path.relative_to(RUNTIME_C) for path in runtime_sources(for_gpu=for_gpu))
+        files = (path.relative_to(RUNTIME_C) for path in backend.runtime_sources())
         includes = (f'#include "{file}"\n' for file in files)
         return (zig.folder / zig.compile("runtime", "".join(includes))).read_bytes()
 
-    key = f"{'cuda' if for_gpu else 'runtime'}-{toolchain_digest(zig.triple)[:32]}"
+    key = f"runtime-{backend.name}-{toolchain_digest(zig.triple)[:32]}"
     return cached(key, compile_runtime)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from weakref import WeakSet
 
+from packager.backends import Device
 from packager.errors import PackagerError
 from packager.ir.graph import Graph, Node
 from packager.ir.verifier import faults, interface
@@ -34,7 +35,7 @@ from packager.passes import (
     statistics,
     tied_weights,
 )
-from packager.passes.device import CPU, Device, anywhere, in_half, on_cpu, on_gpu, rounds_weights
+from packager.passes.device import anywhere, in_half, on_cpu, on_gpu, rounds_weights
 from packager.topi.registry import infer
 
 _OPT_LEVELS = range(4)
@@ -83,7 +84,7 @@ PASSES = (
 )
 
 
-def chosen_passes(opt_level: int, disabled: Collection[str], device: Device = CPU) -> list[Pass]:
+def chosen_passes(opt_level: int, disabled: Collection[str], device: Device) -> list[Pass]:
     if opt_level not in _OPT_LEVELS:
         raise PackagerError(f"there is no opt level {opt_level!r}\n  use 0, 1, 2 or 3")
     optional = [each.name for each in PASSES if each.level]
@@ -97,7 +98,7 @@ def chosen_passes(opt_level: int, disabled: Collection[str], device: Device = CP
 
 
 def run_passes(
-    graph: Graph, passes: Collection[Pass], device: Device = CPU
+    graph: Graph, passes: Collection[Pass], device: Device
 ) -> Iterator[tuple[str, Graph]]:
     """Yield the verified graph after each pass, with the pass's name."""
     expected, typed = interface(graph), WeakSet[Node]()

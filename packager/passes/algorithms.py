@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from packager.backends import Device
 from packager.ir import sizes
 from packager.ir.graph import Graph, Node, Value
-from packager.passes.device import Device, rounds_weights
+from packager.passes.device import rounds_weights
 from packager.passes.phases import split_phases
-from packager.topi import cpu, cuda
 from packager.topi.common.convolution import CHANNELS
 from packager.topi.common.winograd_weights import suits_winograd
 from packager.topi.cpu.winograd import WinogradF4
@@ -26,16 +26,12 @@ _MAX_LANES = 16  # packing pads a layer's outputs to whole vectors
 
 
 def select_templates(graph: Graph, device: Device) -> Graph:
-    templates = cuda.PLAIN_TEMPLATES if device.is_gpu else cpu.PLAIN_TEMPLATES
-    room = _room_for_packing(graph)
+    templates, room = device.plain_templates, _room_for_packing(graph)
     return graph.rewritten(_with_template(node, templates, room) for node in graph.nodes)
 
 
 def winograd(graph: Graph, device: Device) -> Graph:
-    templates = cuda.WINOGRAD_TEMPLATES if device.is_gpu else cpu.WINOGRAD_TEMPLATES
-    if device.stores_half:
-        templates = cuda.HALF_WINOGRAD_TEMPLATES
-    room = _room_for_packing(graph)
+    templates, room = device.winograd_templates, _room_for_packing(graph)
     nodes, producers = [], graph.producers()
     for node in graph.nodes:
         if node.op == "Conv" and _WINOGRAD_GROWTH * _padded_bytes(node, CHANNELS) > room:

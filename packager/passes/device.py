@@ -1,25 +1,9 @@
-"""All that passes may know of the machine. Any target of the same kind runs their graph."""
+"""The conditions under which a pass runs."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from packager.backends import CPU, CUDA, Device
 from packager.ir.dtype import DType
-
-
-@dataclass(frozen=True)
-class Device:
-    is_gpu: bool = False
-    stores_half: bool = False  # --precision fp16 on a GPU
-    # With --precision on a CPU, what convolutions and matmuls round these to.
-    weights: DType = DType.FLOAT32
-    activations: DType = DType.FLOAT32
-    codes: DType = DType.UINT8  # the 8-bit activations that its dot instructions take
-    has_short_dot: bool = True  # whether one multiplies pairs of 16-bit integers
-    panel: int = 16  # as the target's
-
-
-CPU = Device()
 
 
 def anywhere(_device: Device) -> bool:
@@ -27,11 +11,11 @@ def anywhere(_device: Device) -> bool:
 
 
 def on_cpu(device: Device) -> bool:
-    return not device.is_gpu
+    return device.backend == CPU
 
 
 def on_gpu(device: Device) -> bool:
-    return device.is_gpu
+    return device.backend == CUDA
 
 
 def rounds_weights(device: Device) -> bool:

@@ -13,9 +13,9 @@ from string import ascii_letters
 
 import numpy as np
 
+from packager.backends import Device
 from packager.ir.graph import Graph, Node, Value
 from packager.ir.sizes import is_ranged, typical
-from packager.passes.device import Device
 from packager.passes.replacement import Replacement
 from packager.topi.operators.convolution import OVERLAP_ADD, transposed_window
 from packager.topi.operators.deformed import DEFORMED_PATCHES
@@ -127,14 +127,14 @@ def _decompose_conv_transpose(node: Node, device: Device) -> list[Node]:
     (channels, width, *taps), spatial = w.shape, range(2, len(w.shape))
     window = tuple(transposed_window(x.shape[2:], taps, **attrs))
     # The patches of all taps would be many times a volume's size, or a group's matmul too thin.
-    prefers_conv = not device.is_gpu and (groups > 1 or len(taps) > 2)
+    prefers_conv = device.backend.prefers_convolutions and (groups > 1 or len(taps) > 2)
     if prefers_conv and (conv := _as_convolution(node, window)):
         return [conv]
     if groups == 1:
         pixels, weights = (new.add("Transpose", v, perm=(0, *spatial, 1)) for v in (x, w))
         product = new.add("MatMul", pixels, new.reshape(weights, channels, -1))
         patches = new.add("Transpose", product, perm=(0, spatial[-1], *(d - 1 for d in spatial)))
-    elif not device.is_gpu and typical(width) >= _WIDE_GROUP:
+    elif device.backend.prefers_convolutions and typical(width) >= _WIDE_GROUP:
         by_group = new.reshape(w, groups, channels // groups, width, -1)
         by_tap = new.add("Transpose", by_group, perm=(0, 3, 2, 1))
         weights = new.reshape(by_tap, -1, channels // groups, *[1] * len(taps))
@@ -156,7 +156,7 @@ def _decompose_deform_conv(node: Node, device: Device) -> list[Node]:
     patches = new.add(DEFORMED_PATCHES, x, offset, mask, **attrs)
     by_part = new.reshape(w, filters, parts // groups, x.shape[1] // parts, -1)
     by_tap = new.add("Transpose", by_part, perm=(0, 1, 3, 2))
-    if not device.is_gpu and w.data is not None and w.dtype is patches.dtype:
+    if device.backend.prefers_convolutions and w.data is not None and w.dtype is patches.dtype:
         weights = new.reshape(by_tap, filters, depth, *[1] * len(w.shape[2:]))
         return new.giving(new.add("Conv", patches, weights, *filter(None, [bias]), group=groups))
     weights = new.reshape(by_tap, groups, filters // groups, depth)

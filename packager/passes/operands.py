@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from packager.backends import Device
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, Value
 from packager.passes.algorithms import select_templates
-from packager.passes.device import Device
 from packager.passes.precision import fits_half
 from packager.passes.replacement import Replacement
 from packager.topi.common.convolution import is_depthwise

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from packager.backends import Device
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, Value, fused
-from packager.passes.device import Device
 from packager.topi.cpu.panels import in_panels
 from packager.topi.operators.activation_blocks import SCALED_MATMUL
 from packager.topi.operators.panel_rows import PANEL_ROWS

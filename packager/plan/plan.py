@@ -9,6 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from packager.backends.code import Launch
 from packager.ir.dtype import DType
 from packager.ir.sizes import Dimension, Measured, Requirement, measured_in, upper
 from packager.target import Target
@@ -92,15 +93,6 @@ class StateBuffer:
     def max_shape(self) -> tuple[int, ...]:
         extents = enumerate(self.input.shape)
         return tuple(self.capacity if axis == self.axis else upper(n) for axis, n in extents)
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One grid of a step on a GPU. runtime_c/cuda/program.h gives its parameters."""
-
-    entry: str
-    blocks: int
-    threads: int
 
 
 @dataclass(frozen=True)

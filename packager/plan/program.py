@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,13 +12,14 @@ from typing import TypeAlias
 
 import numpy as np
 
+from packager.backends import Backend, backend_of
+from packager.backends.code import Code
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node
 from packager.ir.packing import pack_bits
 from packager.kernel.llvm.compiler import Compiled, Compiler
 from packager.plan.address_space import check_fits
 from packager.plan.arena import arena_blocks, plan_arena
-from packager.plan.code import Code, cpu_code, gpu_code, unaligned_arguments
 from packager.plan.dataflow import trace_dataflow
 from packager.plan.dump import NO_DUMP, Dump
 from packager.plan.plan import Address, Plan, Port, Region, Step, StepVersion, Variant
@@ -29,8 +30,8 @@ from packager.plan.weights import PackedWeights, unpacked_bytes
 from packager.support.notices import Progress, ignore_progress
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, needs_of
-from packager.topi.used_features import activation_types, kernel_target
-from packager.topi.versions import Version, other_versions
+from packager.topi.used_features import kernel_target
+from packager.topi.versions import Version
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
     objects: dict[str, bytes] = {}
     written: _Written = {}
     modules: dict[str, str] = {}
+    backend = backend_of(settings.target)
     for target in (settings.target, *settings.fallbacks):
         with Compiler(target, listings=settings.dump.is_wanted) as compiler:
             functions = _write_functions(shapes, settings, target, compiler, written)
@@ -114,15 +116,15 @@ def plan_program(shapes: Sequence[Lowered], settings: Settings) -> Plan:
             for number, (symbol, future) in enumerate(pending.items()):
                 settings.progress(_stage("compiling", settings, target), number, len(pending))
                 compiled = future.result()
-                settings.dump.write(f"{symbol}.{'ptx' if target.gpu else 's'}", compiled.assembly)
-                if target.gpu:
+                settings.dump.write(f"{symbol}.{backend.listing_suffix}", compiled.assembly)
+                if backend.compiles_on_open:
                     modules[symbol] = compiled.assembly
                 else:
                     objects[symbol] = compiled.object_file
         for shape, blank in zip(shapes, blanks, strict=True):
             nodes = [call.node for call in shape.calls]
             steps = tuple(
-                _step(call, functions[call.node], addresses[call.node], weights)
+                _step(call, functions[call.node], addresses[call.node], weights, backend)
                 for call in shape.calls
             )
             scratch = max(
@@ -177,7 +179,8 @@ def _write_functions(
 ) -> dict[Node, _Function]:
     """By each call's node."""
     calls = [call for shape in shapes for call in shape.calls]
-    keys = [(call.workload, unaligned_arguments(call) if target.gpu else ()) for call in calls]
+    backend = backend_of(target)
+    keys = [(call.workload, backend.unaligned(_starts(call))) for call in calls]
     distinct = Counter(keys)
     level = re.sub(r"\W", "_", f"_{target.name}") if settings.fallbacks else ""
 
@@ -186,11 +189,7 @@ def _write_functions(
         key = name, choice.algorithm, choice.schedule, own
         if key not in written:
             symbol = f"packager_kernel_{name}_{choice.algorithm}{level}"
-            code = (
-                gpu_code(choice, own, symbol, unaligned)
-                if target.gpu
-                else cpu_code(choice, own, symbol)
-            )
+            code = backend.code(choice, own, symbol, unaligned)
             settings.dump.write(f"{symbol}.ll", code.text)
             compiled = compiler.submit(code.text, own)
             written[key] = _Function(choice, symbol, code, choice.flops, compiled)
@@ -203,7 +202,7 @@ def _write_functions(
             settings.choose(workload, target), str(number), unaligned
         )
     mains = [(main.choice, distinct[key]) for key, main in functions.items()]
-    further = other_versions(mains, target, has_state=bool(shapes[0].graph.states))
+    further = backend.other_versions(mains, target, has_state=bool(shapes[0].graph.states))
     for number, (key, others) in enumerate(zip(distinct, further, strict=True)):
         by_schedule: dict[tuple[str, object], _Function] = {}
         versions = []
@@ -214,6 +213,11 @@ def _write_functions(
             versions.append((each, by_schedule[same]))
         functions[key] = replace(functions[key], versions=tuple(versions))
     return {call.node: functions[key] for call, key in zip(calls, keys, strict=True)}
+
+
+def _starts(call: KernelCall) -> Iterator[int]:
+    """Each argument's offset in its allocation, in bytes."""
+    return (each.offset * each.allocation.value.dtype.size for each in call.placements)
 
 
 def packed_arguments(node: Node, choice: Choice) -> tuple[int, ...]:
@@ -247,11 +251,13 @@ def _addresses(
 
 
 def _step(
-    call: KernelCall, function: _Function, addresses: tuple[Address, ...], weights: PackedWeights
+    call: KernelCall,
+    function: _Function,
+    addresses: tuple[Address, ...],
+    weights: PackedWeights,
+    backend: Backend,
 ) -> Step:
     node, members, choice = call.node, call.node.members, function.choice
-    is_cpu_template = choice.template is not None and choice.template.target.gpu is None
-    activations = activation_types(choice.workload) if is_cpu_template else []
     return Step(
         name=node.name,
         ops=tuple(member.op for member in members),
@@ -270,7 +276,7 @@ def _step(
         traffic=traffic(node, addresses, weights),
         launches=function.code.launches,
         control=call.control,
-        multiplies=next(iter(activations), "float32"),
+        multiplies=backend.multiplies(choice.workload) if choice.template else "float32",
         versions=tuple(
             StepVersion(
                 f.choice.algorithm,

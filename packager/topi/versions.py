@@ -42,8 +42,6 @@ def other_versions(
     mains: Sequence[tuple[Choice, int]], target: Target, *, has_state: bool
 ) -> list[list[Version]]:
     """For each of a model's kernels, given with its number of calls."""
-    if target.gpu:
-        return [[] for _ in mains]
     single = (_for_one_row(main, target) if has_state else None for main, _ in mains)
     larger_scales = _LARGER_WITH_STATE if has_state else _LARGER
     smaller, larger = (_for_sizes(mains, target, scales) for scales in (_SMALLER, larger_scales))

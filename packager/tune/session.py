@@ -10,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TypeAlias
 
+from packager.backends import backend_of
 from packager.errors import PackagerError
 from packager.support.notices import logger
 from packager.target import Target
@@ -61,8 +62,8 @@ class Session:
     ) -> None:
         self._tasks, self._runner, self._log, self._progress = tasks, runner, log, progress
         self._budget = budget
-        is_gpu = tasks[0].problem.target.gpu is not None
-        self._time = TimeAllocator(budget, len(tasks), runner.machines, is_gpu)
+        backend = backend_of(tasks[0].problem.target)
+        self._time = TimeAllocator(budget, len(tasks), runner.machines, backend.compiles_on_open)
 
     def run(self, search: Search, build: Build) -> Race | None:
         """Returns the race of the whole model, if there was one."""

@@ -14,8 +14,8 @@ from test_c_checksum import method_taken
 from toolchains import STRICT_C11, fixed_addresses, gnu, output_of
 
 import packager
+from packager.backends import CPU, CUDA
 from packager.emit.elf_objects import global_symbols, rename_symbols
-from packager.emit.link import runtime_sources
 from packager.emit.params import summarize_payload, write_params
 from packager.support.resources import RUNTIME_C
 
@@ -29,16 +29,16 @@ class Sanitized:
         flags = (f"-fsanitize={self.sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g")
         output_of(gnu("gcc"), *STRICT_C11, *flags, "-pthread", "-I", RUNTIME_C, *arguments)
 
-    def runtime(self, *, for_gpu=False):
-        unit = self.folder / ("gpu.c" if for_gpu else "cpu.c")
+    def runtime(self, backend=CPU):
+        unit = self.folder / f"{backend.name}.c"
         if not unit.exists():
-            unit.write_text("".join(f'#include "{p}"\n' for p in runtime_sources(for_gpu=for_gpu)))
+            unit.write_text("".join(f'#include "{p}"\n' for p in backend.runtime_sources()))
             self.gcc("-c", unit, "-o", unit.with_suffix(".o"))
         return unit.with_suffix(".o")
 
-    def model(self, bundle, *, for_gpu=False):
+    def model(self, bundle, backend=CPU):
         """Flags that link a bundle's archive, with our runtime in the place of its own."""
-        runtime = Path(shutil.copy(self.runtime(for_gpu=for_gpu), self.folder / f"{bundle.name}.o"))
+        runtime = Path(shutil.copy(self.runtime(backend), self.folder / f"{bundle.name}.o"))
         names = [each.name for each in global_symbols(runtime) if each.name.startswith("packager_")]
         rename_symbols(runtime, {name: f"{bundle.name}_internal_{name}" for name in names})
         return f"-I{bundle}", runtime, bundle / f"lib{bundle.name}.a"
@@ -109,6 +109,6 @@ def test_fuzzed_params_are_refused_unless_they_are_sound(sanitized, bundles, tmp
 @pytest.mark.slow
 def test_the_runtime_of_a_gpu(sanitized, stand_in, tmp_path):
     packager.build(lookup_model(), tmp_path / "net", name="net", target="cuda", static=True)
-    program = sanitized.program("use_cuda", *sanitized.model(tmp_path / "net", for_gpu=True))
+    program = sanitized.program("use_cuda", *sanitized.model(tmp_path / "net", CUDA))
     shutil.copy(tmp_path / "net/params.bin", sanitized.folder)
     assert "child: the model was opened before a fork" in output_of(*program)

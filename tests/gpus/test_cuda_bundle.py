@@ -16,7 +16,7 @@ from handmade import C_FILES, zig_cc
 from support import Net, dynamic_linking
 
 import packager
-from packager.emit.link import runtime_sources
+from packager.backends import CUDA
 from packager.support.resources import RUNTIME_C
 
 
@@ -105,6 +105,6 @@ def test_the_driver_api_is_declared_as_in_nvidias_header(tmp_path):
 
 def test_the_runtime_compiles_cleanly(tmp_path):
     unit = tmp_path / "all.c"
-    unit.write_text("".join(f'#include "{path}"\n' for path in runtime_sources(for_gpu=True)))
+    unit.write_text("".join(f'#include "{path}"\n' for path in CUDA.runtime_sources()))
     strict = ("-std=c11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wshorten-64-to-32", "-Werror")
     zig_cc(*strict, "-c", unit, "-o", tmp_path / "all.o")

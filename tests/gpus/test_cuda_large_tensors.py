@@ -6,8 +6,8 @@ from support import Net, assert_close, reference
 from test_cuda_kernels_assembly import calls_of, target_of
 
 import packager
+from packager.backends import CUDA
 from packager.kernel.llvm.compiler import Compiler
-from packager.plan.code import gpu_code
 from packager.plan.program import packed_arguments
 from packager.topi.selection import default_choice
 
@@ -47,7 +47,7 @@ def test_the_last_block_finds_the_end_of_a_large_tensor(driver, name, bits):
     call = calls_of(model, target)[0]
     choice = default_choice(call.workload, target)
     assert name.startswith(choice.algorithm)
-    code = gpu_code(choice, target, "kernel", ())
+    code = CUDA.code(choice, target, "kernel")
     (launch,) = code.launches
     with Compiler(target) as compiler:
         ptx = compiler.submit(code.text).result().assembly

@@ -18,6 +18,7 @@ from tuning_support import PADDED, lines_of, tasks_of, tuned_nodes
 
 import packager
 from packager import PackagerError
+from packager.backends import CUDA
 from packager.topi.selection import CUDA_TEMPLATES
 from packager.tune.measure.gpu_harness import STALL_PTX
 from packager.tune.measure.local import LocalRunner
@@ -104,7 +105,7 @@ def test_sound_kernels_pass_the_check(driver, monkeypatch, target, precision):
     scores = net.op("Softmax", net.op("MatMul", backwards, net.op("Transpose", a, perm=[0, 2, 1])))
     model = net.model(net.op("GlobalAveragePool", x), scores)
     tasks = tasks_of(model, target=target, threads=1, precision=precision)
-    with closing(LocalRunner(is_gpu=True)) as runner:
+    with closing(LocalRunner(CUDA)) as runner:
         outcomes = [
             o for _, o in runner.measure([t.job(t.space.algorithm_defaults) for t in tasks])
         ]

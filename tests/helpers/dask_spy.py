@@ -16,8 +16,8 @@ def dask_setup(worker):
         with (folder / "events").open("a") as file:
             print(event, worker.name, file=file)
 
-    def describe_as_told(is_gpu):
-        machine = describe(is_gpu)
+    def describe_as_told(backend):
+        machine = describe(backend)
         if (folder / f"old-{worker.name}").exists():
             return replace(machine, features=frozenset())
         if (folder / "apart").exists():

@@ -10,12 +10,12 @@ import emulation
 import numpy as np
 from handmade import C_FILES
 
+from packager.backends import CPU
 from packager.emit.link import link_module
 from packager.import_.inputs import Bindings
 from packager.ir import sizes
 from packager.kernel.llvm.compiler import Compiler
 from packager.pipeline import LoweringOptions, device_of, lower
-from packager.plan.code import cpu_code
 from packager.plan.plan import Region
 from packager.plan.program import packed_arguments
 from packager.remote.abi import Abi
@@ -42,7 +42,7 @@ class Guarded:
         self.choices = {workload: choose(call, self.target) for workload, call in workloads.items()}
         symbols = [f"kernel{number}" for number in range(len(workloads))]
         self.codes = {
-            workload: cpu_code(choice, self.target, symbol)
+            workload: CPU.code(choice, self.target, symbol)
             for (workload, choice), symbol in zip(self.choices.items(), symbols, strict=True)
         }
         with Compiler(self.target) as compiler:

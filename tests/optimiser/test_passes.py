@@ -7,6 +7,7 @@ from support import Net, check
 
 import packager
 from packager import passes
+from packager.pipeline import LoweringOptions
 
 SAME = [1, 1, 1, 1]
 TO_NCHW, TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
@@ -96,7 +97,8 @@ def test_dump_ir_shows_every_stage_and_leaves_the_bundle_the_same(tmp_path):
     model, dump = residual_block()[0], tmp_path / "ir"
     packager.build(model, tmp_path / "dumped", dump_ir=dump)
     graphs = {path.stem[3:]: path.read_text() for path in sorted(dump.glob("*.txt"))}
-    assert list(graphs) == ["import", *(each.name for each in passes.chosen_passes(3, ()))]
+    chosen = passes.chosen_passes(3, (), LoweringOptions().device)
+    assert list(graphs) == ["import", *(each.name for each in chosen)]
     assert "BatchNormalization" in graphs["simplify"]
     assert "BatchNormalization" not in graphs["fold_batch_norm"]
     assert "float32[1, 32, 28, 28] layout[0, 2, 3, 1]" in graphs["alter_layout"]

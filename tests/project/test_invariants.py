@@ -19,7 +19,7 @@ LOADER = ("errors", "runtime")
 # Each part imports only from those before it.
 LAYERS = (
     *LOADER,
-    *("support", "target", "ir", "kernel", "topi", "import_", "passes"),
+    *("support", "target", "ir", "kernel", "topi", "backends", "import_", "passes"),
     *("plan", "emit", "remote", "tune", "pipeline", "building", "tuning", "onnx_backend"),
     *("__init__", "commands", "cli", "__main__"),
 )

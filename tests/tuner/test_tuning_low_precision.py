@@ -9,8 +9,8 @@ from support import Net, assert_close, reference, slow_unless
 from tuning_support import PADDED, lines_of, other_points, tasks_of
 
 import packager
+from packager.backends import CPU
 from packager.kernel.llvm.compiler import Compiler
-from packager.plan.code import cpu_code
 from packager.runtime.manifest import read_manifest
 from packager.topi.selection import Choice
 from packager.tune.measure.cpu_bench import CpuBench
@@ -32,7 +32,7 @@ def compiled(problem, config=None):
     choice = Choice(workload)
     if config:
         choice = Choice(workload, config.template(workload, target), config.schedule)
-    code = cpu_code(choice, target, SYMBOL)
+    code = CPU.code(choice, target, SYMBOL)
     with Compiler(target) as compiler:
         content = compiler.submit(code.text).result().object_file
     return Program(content, code.tasks, code.scratch_bytes, ())

@@ -6,9 +6,9 @@ sums, and elementwise operators that fuse into its epilogue.
 
 from __future__ import annotations
 
+from packager.backends import Device
 from packager.ir.graph import Graph
 from packager.passes.constants import fold_all_but
-from packager.passes.device import Device
 from packager.passes.quantization.codes import keep_codes
 from packager.passes.quantization.integer_sums import alike_in_pairs
 from packager.passes.quantization.products import narrow_products

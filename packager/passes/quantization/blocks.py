@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
+from packager.backends import Device
 from packager.ir.dtype import DType
 from packager.ir.graph import Value
-from packager.passes.device import Device
 from packager.passes.quantization.weights import Weights
 from packager.passes.replacement import Replacement
 from packager.topi.cpu.panels import in_panels

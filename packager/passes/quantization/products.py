@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from packager.backends import Device
 from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, Value
-from packager.passes.device import Device
 from packager.passes.quantization.blocks import in_blocks
 from packager.passes.quantization.grids import Grid
 from packager.passes.quantization.integer_sums import IntegerSums, overflows

@@ -65,11 +65,11 @@ class _MeanTime:
 class TimeAllocator:
     """Predicts how long the checks will take, from this run's times so far."""
 
-    def __init__(self, budget: Budget, tasks: int, machines: int, is_gpu: bool) -> None:
+    def __init__(self, budget: Budget, tasks: int, machines: int, compiles_on_open: bool) -> None:
         self.end, self.deadline = budget.after(1), budget.after(_GRACE)
         self.trials, self.repeats = _MeanTime(), _MeanTime()
         self._build_seconds: float | None = None
-        self._tasks, self._machines, self._is_gpu = tasks, machines, is_gpu
+        self._tasks, self._machines, self._compiles_on_open = tasks, machines, compiles_on_open
         self._span = self.end.left
         self._race = min(_RACE_SECONDS, _RACE_SHARE * (budget.seconds or math.inf))
 
@@ -102,5 +102,5 @@ class TimeAllocator:
         builds, each = 1, self._build_seconds
         if each is None:
             builds, each = 2, self._tasks * self._machines * self.trial_seconds
-        builds += 2 * self._is_gpu  # its driver compiles each bundle once more, as it is opened
+        builds += 2 * self._compiles_on_open  # each of the two bundles once more
         return builds * each + max(self._race, _RUNS_PER_RACE * run_seconds)

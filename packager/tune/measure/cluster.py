@@ -19,6 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from packager.backends import backend_of
 from packager.errors import PackagerError
 from packager.runtime.version import VERSION
 from packager.support.notices import logger
@@ -42,7 +43,7 @@ class ClusterRunner:
     def __init__(self, address: str, target: Target, is_host: bool, threads: int | None) -> None:
         """With `is_host`, the target is this machine's, and workers need the same caches too."""
         self._address, self._target = address, target
-        self._is_gpu = target.gpu is not None
+        self._backend = backend_of(target)
         self._is_host, self._threads = is_host, threads
         self._workers: dict[str, Machine] = {}  # those that match, by address
         self._refused: dict[str, str] = {}  # the others, with the reason
@@ -73,7 +74,7 @@ class ClusterRunner:
             {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
             for folder in (untuned, tuned)
         ]
-        request = Request(cluster_worker.race, (*bundles, threads, self._is_gpu, deadline.left))
+        request = Request(cluster_worker.race, (*bundles, threads, self._backend, deadline.left))
         [(_, race)] = self._run([request], deadline)
         assert isinstance(race, Race)
         return race
@@ -171,7 +172,7 @@ class ClusterRunner:
                 del known[worker]
         for worker in sorted(present - {*self._workers, *self._refused, *self._probes}):
             self._probes[worker] = self._submit(
-                worker, Request(cluster_worker.describe, (self._is_gpu,))
+                worker, Request(cluster_worker.describe, (self._backend,))
             )
         for worker, future in list(self._probes.items()):
             if future.done():
@@ -196,7 +197,7 @@ class ClusterRunner:
         if machine.packager_version != VERSION:
             return f"it has Packager {machine.packager_version}, and this is {VERSION}"
         if missing := machine.lacks(self._target):
-            return f"{'it' if self._is_gpu else 'its CPU'} lacks {', '.join(missing)}"
+            return f"{'it' if machine.gpu else 'its CPU'} lacks {', '.join(missing)}"
         if self._is_host and _in_float32(machine.host) != _in_float32(self._target):
             return f"its CPU ({machine.cpu}) is unlike this machine's, which --target host means"
         if self._threads and machine.cores < self._threads:

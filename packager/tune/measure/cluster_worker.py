@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from packager.backends import Backend, backend_of
 from packager.errors import PackagerError
 from packager.tune.measure.budget import Deadline, OutOfTimeError
 from packager.tune.measure.local import LocalRunner, Machine
@@ -40,18 +41,18 @@ def serve(request: bytes) -> bytes:
 
 
 @cache
-def _runner(is_gpu: bool) -> LocalRunner:
-    runner = LocalRunner(is_gpu)
+def _runner(backend: Backend) -> LocalRunner:
+    runner = LocalRunner(backend)
     atexit.register(runner.close)
     return runner
 
 
-def describe(is_gpu: bool) -> Machine:
-    return _runner(is_gpu).machine
+def describe(backend: Backend) -> Machine:
+    return _runner(backend).machine
 
 
 def measure(job: Job) -> list[Outcome]:
-    with closing(_runner(job.problem.target.gpu is not None).measure([job])) as outcomes:
+    with closing(_runner(backend_of(job.problem.target)).measure([job])) as outcomes:
         return [outcome for _, outcome in outcomes]
 
 
@@ -59,7 +60,7 @@ def race(
     untuned: Mapping[str, bytes],
     tuned: Mapping[str, bytes],
     threads: int,
-    is_gpu: bool,
+    backend: Backend,
     seconds: float,
 ) -> Race:
     deadline = Deadline(time.monotonic() + seconds)
@@ -69,4 +70,4 @@ def race(
             folder.mkdir()
             for name, content in files.items():
                 (folder / name).write_bytes(content)
-        return _runner(is_gpu).race(*folders, threads, deadline)
+        return _runner(backend).race(*folders, threads, deadline)

@@ -20,6 +20,9 @@ class CpuBench(Bench[CpuHarness | RemoteHarness]):
     def __init__(self, harness: RemoteHarness | None = None) -> None:
         super().__init__(harness or CpuHarness())
 
+    def device(self) -> None:
+        """It measures on no GPU."""
+
     def _pair_timer(self, kernel: Loaded, weights: WeightCopies) -> PairTimer:
         harness, problem = self._harness, self._problem
         footprint = min(problem.footprint, _MAX_FOOTPRINT)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import platform
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from llvmlite import binding
 
+from packager.backends import CPU, CUDA, Backend, backend_of
 from packager.errors import PackagerError
 from packager.runtime.version import VERSION
 from packager.support.notices import logger
@@ -20,6 +22,8 @@ from packager.tune.measure.child_runner import ASK_SECONDS, ChildRunner
 from packager.tune.measure.cpu_bench import CpuBench
 from packager.tune.measure.gpu_bench import GpuBench
 from packager.tune.measure.gpu_device import GpuDevice
+
+_BENCHES: Mapping[Backend, Callable[[], object]] = {CPU: CpuBench, CUDA: GpuBench}
 
 
 @dataclass(frozen=True)
@@ -42,21 +46,20 @@ class Machine:
 
 
 class LocalRunner(ChildRunner):
-    def __init__(self, is_gpu: bool = False) -> None:
+    def __init__(self, backend: Backend = CPU) -> None:
         if sys.platform != "linux":
             raise PackagerError(
                 "bundles run only on Linux, so this machine cannot measure them\n"
                 "  tune on the machine that will run the model, or reach it with --ssh"
             )
-        super().__init__(Child(GpuBench if is_gpu else CpuBench))
-        self._is_gpu = is_gpu
-        self.timeout_factor = 3 if is_gpu else 1  # a trial there includes the driver's compiler
+        super().__init__(Child(_BENCHES[backend]))
+        self.timeout_factor = 3 if backend.compiles_on_open else 1  # a trial includes that
 
     @cached_property
     def machine(self) -> Machine:
         host = resolve_target("host")
         features = frozenset(host.features)
-        gpu = self._bench.call("device", limit=ASK_SECONDS) if self._is_gpu else None
+        gpu = self._bench.call("device", limit=ASK_SECONDS)
         name = gpu.name if gpu else _cpu_name()
         return Machine(_boot_id(), name, host, features, self.cores, VERSION, gpu)
 
@@ -67,7 +70,7 @@ class LocalRunner(ChildRunner):
 
 def local_runner(target: Target) -> LocalRunner:
     """Refuses a target that this machine cannot run."""
-    runner = LocalRunner(target.gpu is not None)
+    runner = LocalRunner(backend_of(target))
     if missing := runner.machine.lacks(target):
         runner.close()
         ways = "--scheduler" if target.gpu else "--ssh or --scheduler"

@@ -9,11 +9,10 @@ from functools import cache
 from queue import LifoQueue
 from typing import Any, TypeAlias
 
+from packager.backends import backend_of
+from packager.backends.code import Launch
 from packager.errors import PackagerError
-from packager.kernel.gpu.hardware import WIDEST_ACCESS
 from packager.kernel.llvm.compiler import Compiler
-from packager.plan.code import cpu_code, gpu_code
-from packager.plan.plan import Launch
 from packager.target import Target
 from packager.topi.selection import Choice
 from packager.topi.workload import Workload
@@ -59,21 +58,16 @@ class _KernelCompiler:
         choice = Choice(workload)
         if config:
             choice = Choice(workload, config.template(workload, target), config.schedule)
+        backend = backend_of(target)
+        operands = map(Operand, (*workload.inputs, *workload.outputs))
         try:
-            if target.gpu:
-                code = gpu_code(choice, target, SYMBOL, _unaligned_arguments(workload))
-            else:
-                code = cpu_code(choice, target, SYMBOL)
+            code = backend.code(
+                choice, target, SYMBOL, backend.unaligned(o.start for o in operands)
+            )
             compiled = self._compiler(target).submit(code.text).result()
         except PackagerError as error:
             raise RunError(Status.COMPILE_ERROR, " ".join(str(error).split())) from None
-        content = compiled.assembly.encode() if target.gpu else compiled.object_file
-        return Program(content, code.tasks, code.scratch_bytes, code.launches)
-
-
-def _unaligned_arguments(workload: Workload) -> tuple[int, ...]:
-    operands = map(Operand, (*workload.inputs, *workload.outputs))
-    return tuple(number for number, each in enumerate(operands) if each.start % WIDEST_ACCESS)
+        return Program(backend.binary(compiled), code.tasks, code.scratch_bytes, code.launches)
 
 
 class Programs:

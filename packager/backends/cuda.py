@@ -1,0 +1,66 @@
+"""NVIDIA's GPUs: the library holds PTX, and replays its launches as a CUDA graph."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from packager.backends.base import Backend, Device
+from packager.backends.code import Code, Launch
+from packager.errors import PackagerError
+from packager.kernel.gpu.hardware import WIDEST_ACCESS
+from packager.kernel.llvm.compiler import Compiled
+from packager.kernel.llvm.ptx_module import entry_name, ptx_module_text
+from packager.support.resources import RUNTIME_C
+from packager.target import Target
+from packager.topi import cuda
+from packager.topi.selection import Choice
+
+_MOST_ARGUMENTS = 510  # a launch takes 4 KiB of parameters, with the scratch and the status
+_CPU_ONLY = ("model.c", "pool.c", "state.c")
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    listing_suffix = "ptx"
+    alignment = WIDEST_ACCESS
+    has_threads = False
+    follows_data = False
+    compiles_on_open = True
+    prefers_convolutions = False
+
+    def device(self, target: Target) -> Device:
+        is_half = target.precision == "fp16"
+        winograd = cuda.HALF_WINOGRAD_TEMPLATES if is_half else cuda.WINOGRAD_TEMPLATES
+        return Device(self, cuda.PLAIN_TEMPLATES, winograd, stores_half=is_half)
+
+    def code(
+        self, choice: Choice, target: Target, symbol: str, unaligned: tuple[int, ...] = ()
+    ) -> Code:
+        workload = choice.workload
+        count, most = len(workload.views), _MOST_ARGUMENTS - workload.is_ranged
+        if count > most:
+            raise PackagerError(
+                f"a {workload.stages[0].op} node has {count} inputs and outputs, and a GPU's "
+                f"kernel takes at most {most}\n  split the node, or build for the CPU"
+            )
+        k = choice.gpu_kernel(target)
+        text = ptx_module_text(k, symbol, unaligned)
+        launches = tuple(
+            Launch(entry_name(symbol, number), launch.blocks, launch.threads)
+            for number, launch in enumerate(k.launches)
+        )
+        blocks = sum(launch.blocks for launch in launches)
+        return Code(text, blocks, k.scratch_bytes, tuple(k.failures), launches)
+
+    def binary(self, compiled: Compiled) -> bytes:
+        return compiled.assembly.encode()
+
+    def runtime_sources(self) -> list[Path]:
+        shared = (path for path in sorted(RUNTIME_C.glob("*.c")) if path.name not in _CPU_ONLY)
+        return [*shared, *sorted(RUNTIME_C.glob("cuda/*.c"))]
+
+    def manifest_fields(self, target: Target) -> dict[str, object]:
+        gpu = target.gpu
+        assert gpu is not None
+        needs = {"architecture": f"sm_{gpu.capability}", "cuda": "{}.{}".format(*gpu.oldest_cuda)}
+        return {"gpu": needs, "precision": target.precision}
