@@ -28,10 +28,25 @@ def each_branch(
     if refused:
         raise BlockedError(Refused(None, tuple(refused)))
     require(len(set(map(len, outcomes))) == 1, "its branches differ in their number of outputs")
+    if (lone := _lone_branch(call, outcomes)) is not None:
+        reason = "the nodes after it do not fit the ranks that one of its branches gives"
+        require(sizes.equal(taken[lone], 1), f"{reason}, and this run takes that one")
+        call.builder.notes.append(
+            f"{call.op} node {call.name.rpartition('/')[2]!r}: {reason}\n"
+            "  a run that takes that branch fails"
+        )
+        return list(outcomes[lone])
     columns = zip(call.outputs, zip(*outcomes, strict=True), strict=False)
     return [
         _merged(call.giving(name), switch, taken, each) if name else None for name, each in columns
     ]
+
+
+def _lone_branch(call: OperatorCall, outcomes: Sequence[Sequence[Item]]) -> int | None:
+    """Of branches that differ in rank, the only one with which the model is valid."""
+    ranks = {tuple(len(x.shape) for x in each if isinstance(x, Value)) for each in outcomes}
+    fitting = [n for n, each in enumerate(outcomes) if len(ranks) > 1 and call.fits(each)]
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def needs_constant(call: OperatorCall, condition: Value, reason: str) -> OperatorError:

@@ -62,6 +62,8 @@ class OperatorCall:
     run: Callable[[Body, Sequence[Item], str], list[Item]]
     # Goes through the trips of a loop, and refuses one early that would give too many nodes.
     trips: Callable[[int], Iterator[int]]
+    # Whether the nodes after it, in its graph or function, can take these as its outputs.
+    fits: Callable[[Sequence[Item]], bool]
     captures_data: bool  # whether a subgraph reads from outside what depends on an input's elements
 
     def emit(self, op: str, *inputs: Value | None, **attrs: Any) -> Value:

@@ -20,13 +20,14 @@ from packager.import_.last_rows import with_last_rows
 from packager.import_.measurements import Measurements
 from packager.import_.model_file import check_model
 from packager.import_.open_axes import OpenAxes
+from packager.import_.outputs import output_tensors
 from packager.import_.ranges import Ranges
 from packager.import_.refusals import Cause, OpenShape, Refused, causes, refusal_text
 from packager.import_.source import Source
 from packager.import_.state_names import state_flags
 from packager.import_.states import guess_patterns, state_hint, state_pairs, with_states
 from packager.import_.suggestions import Importer, Suggestion, suggest_sizes
-from packager.import_.walker import Slot, Walker
+from packager.import_.walker import Walker
 from packager.ir import sizes
 from packager.ir.graph import Graph, Node, Value
 from packager.ir.limits import CONSTANT, CONSTANTS, MOST_GROWTH, PORT
@@ -118,13 +119,14 @@ def attempt_import(model: onnx.ModelProto, path: Path | None, bindings: Bindings
                 bindings.max_size, declared, tuple(ranges.dimensions), typicals, bindings.is_gpu
             )
             walker = Walker(model, path, measurements)
-            outputs = dict(map(_output, body.outputs, walker.walk(body, inputs)))
+            results = dict(zip(body.outputs, walker.walk(body, inputs), strict=True))
+            outputs = output_tensors(results, model.graph, walker.builder.notes)
         before_run = [each for each in requirements if not each.checked_after]
         if ranges.narrow(before_run, _scheduled_extents(walker.builder.nodes)):
             typicals = {}
         elif typicals or not (typicals := measurements.fitting_typicals(requirements)):
             break
-        del inputs, walker, outputs  # with the weights, which the next attempt reads again
+        del inputs, walker, results, outputs  # with the weights, which the next attempt reads again
     bound = [value for value in inputs.values() if isinstance(value, Value)]
     graph = Graph(
         tuple(value for value in bound if value.data is None),
@@ -179,12 +181,3 @@ def _check_sizes(graph: Graph, builder: GraphBuilder) -> None:
                 CONSTANTS.check(computed, f"with {label}, the computed constants take {{}}")
     for name, value in graph.outputs.items():
         PORT.check(value.type.nbytes, f"output {name!r} is {value.type}, which takes {{}}")
-
-
-def _output(name: str, item: Slot) -> tuple[str, Value | Refused]:
-    if isinstance(item, Value | Refused):
-        return name, item
-    return name, Refused(
-        f"output {name!r} is {'an empty optional' if item is None else 'a sequence'}, "
-        "and a bundle gives only tensors\n  choose other outputs with --output-names"
-    )

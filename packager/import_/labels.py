@@ -6,22 +6,22 @@ their values, with a label for each column.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from packager.import_.builder import GraphBuilder
-from packager.import_.call import Item, tensors
+from packager.import_.call import Item, OperatorCall, tensors
 from packager.import_.tensors import read_strings, read_tensor
 from packager.ir.graph import Graph, Value
-from packager.topi.tensor import require
+from packager.topi.tensor import OperatorError, require
 
-# Their output has elements of their first input.
+# Their output has the labels of their first input.
 _MOVE_STRINGS = (
-    *("ArrayFeatureExtractor", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
-    *("Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+    *("ArrayFeatureExtractor", "Concat", "Expand", "Flatten", "Gather", "GatherElements"),
+    *("GatherND", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
 )
 _READ_STRINGS = ("CategoryMapper", "LabelEncoder", "OneHotEncoder", "Shape", "Size")
 
@@ -53,17 +53,42 @@ def are_copied(
     attributes: Mapping[str, onnx.AttributeProto],
 ) -> bool:
     """Whether a node gives its strings or maps unchanged. Refuses one that computes with them."""
-    for position, item in enumerate(inputs):
-        if isinstance(item, Value) and item in builder.labels:
-            if op == "Identity" or (op == "Cast" and attributes["to"].i == onnx.TensorProto.STRING):
-                return True
-            is_map = item.dtype.is_float
-            require(
-                not (is_map or position) and op in (*_MOVE_STRINGS, *_READ_STRINGS),
-                f"it reads {'maps' if is_map else 'strings'}, which a bundle can only give as an "
-                "output\n  cut the model before it with --output-names",
-            )
+    if not any(_labelled(builder, inputs)):
+        return False
+    if op == "Identity" or (op == "Cast" and attributes["to"].i == onnx.TensorProto.STRING):
+        return True
+    if op != "SequenceConstruct":
+        count = len(inputs) if op == "Concat" else int(op in (*_MOVE_STRINGS, *_READ_STRINGS))
+        maps = [x for x in _labelled(builder, inputs) if x.dtype.is_float]
+        require_none(builder, [*maps, *inputs[count:]], "it reads")
     return False
+
+
+def _labelled(builder: GraphBuilder, items: Sequence[Item]) -> Iterator[Value]:
+    values = (x for item in items for x in (item if isinstance(item, tuple) else [item]))
+    return (x for x in values if x in builder.labels)
+
+
+def require_none(builder: GraphBuilder, items: Sequence[Item], subject: str) -> None:
+    if found := next(_labelled(builder, items), None):
+        raise OperatorError(
+            f"{subject} {'maps' if found.dtype.is_float else 'strings'}, which a bundle can only "
+            "give as an output\n  cut the model before it with --output-names"
+        )
+
+
+def with_shared_labels(call: OperatorCall, items: Sequence[Item]) -> list[Item]:
+    """Tensors of strings become indices into one list, so that they can be joined."""
+    builder, parts = call.builder, list(_labelled(call.builder, items))
+    if not parts:
+        return list(items)
+    require(len(parts) == len(items), "it joins strings and numbers")
+    shared = tuple(dict.fromkeys(text for x in parts for text in builder.labels[x]))
+    numbers = {text: number for number, text in enumerate(shared)}
+    tables = (call.constant([numbers[text] for text in builder.labels[x]], x.dtype) for x in parts)
+    results = [call.emit("Gather", table, x) for table, x in zip(tables, parts, strict=True)]
+    builder.labels.update(dict.fromkeys(results, shared))
+    return [*results]
 
 
 def pass_on(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -64,6 +65,8 @@ class _Scope:
     prefix: str = ""  # for the names of nodes
     within: str = ""  # for messages: the node of the model whose function this is
     depth: int = 0
+    nodes: Sequence[BodyNode] = ()  # of the graph or function
+    is_trial: bool = False
 
 
 class _StopError(PackagerError):
@@ -90,7 +93,8 @@ class Walker:
 
     def _run(self, body: Body, arguments: Mapping[str, Slot], outer: _Scope) -> list[Slot]:
         self._check_room(self._min_nodes(body, outer.depth, outer.within))
-        scope = replace(outer, names=outer.names.new_child(dict(arguments)), depth=outer.depth + 1)
+        names = outer.names.new_child(dict(arguments))
+        scope = replace(outer, names=names, depth=outer.depth + 1, nodes=body.nodes)
         for name in (*(name for node in body.nodes for name in node.reads), *body.outputs):
             if name in body.weights and name not in arguments:
                 scope.names[name] = self._weight(body, name)
@@ -98,16 +102,30 @@ class Walker:
             if name not in scope.names:
                 reader = next((node for node in body.nodes if name in node.reads), "an output")
                 raise malformed(f"{reader} needs {name!r}, which nothing defines")
-        for node in body.nodes:
+        self._import_all(body.nodes, scope)
+        return [scope.names[name] if name else None for name in body.outputs]
+
+    def _import_all(self, nodes: Sequence[BodyNode], scope: _Scope) -> None:
+        is_models_own = scope.depth == 1 and not scope.is_trial
+        for node in nodes:
             self._walked += 1
             results = self._import_or_refuse(node, scope)
             for number, name in enumerate(node.proto.output):
                 if name:
                     scope.names[name] = results if isinstance(results, Refused) else results[number]
-                    if scope.depth == 1 and isinstance(value := scope.names[name], Value):
+                    if is_models_own and isinstance(value := scope.names[name], Value):
                         is_plain = value not in self.builder.labels
                         value.source = value.source or (name if is_plain else None)
-        return [scope.names[name] if name else None for name in body.outputs]
+
+    def _fits(self, node: BodyNode, scope: _Scope, results: Sequence[Item]) -> bool:
+        """Trials do not nest, which would take exponential time."""
+        if scope.is_trial:
+            return True
+        made: dict[str, Slot] = dict(zip(node.proto.output, results, strict=False))
+        with self.builder.trial(keeps=False):
+            inner = replace(scope, names=scope.names.new_child(made), is_trial=True)
+            self._import_all(scope.nodes[scope.nodes.index(node) + 1 :], inner)
+        return not _refused_among(list(made.values()))
 
     def _check_room(self, nodes: int) -> None:
         if (total := self._walked + nodes) > NODES.most:
@@ -228,6 +246,9 @@ class Walker:
             return self._constant(node, opset, attributes, scope)
         call = self._call(node, opset, attributes, scope)
 
+        if proto.op_type == "Concat":
+            items = labels.with_shared_labels(call, items)
+
         def ordinary(*given: Item) -> Sequence[Item]:
             if handler := HANDLERS.get(qualified(proto.op_type, domain)):
                 return handler(call, *given)
@@ -259,7 +280,9 @@ class Walker:
             results = self._run(body, dict(zip(fed, arguments, strict=True)), inner)
             if refused := _refused_among(results):
                 raise BlockedError(Refused(None, refused, any(r.is_data for r in refused)))
-            return [item for item in results if not isinstance(item, Refused)]
+            items = [item for item in results if not isinstance(item, Refused)]
+            labels.require_none(self.builder, items, "its subgraph gives")
+            return items
 
         attrs: dict[str, Any] = {
             key.lower(): node.subgraphs.get(key) or graph_body(attribute.g)
@@ -271,8 +294,9 @@ class Walker:
         op = node.proto.op_type
         captured = (scope.names.get(n) for body in node.subgraphs.values() for n in body.captured)
         has_data = any(isinstance(x, Value) and self.builder.depends_on_data(x) for x in captured)
+        walks = run, self._trips, functools.partial(self._fits, node, scope)
         return OperatorCall(
-            op, name, opset, attrs, outputs, self.builder, self._path, run, self._trips, has_data
+            op, name, opset, attrs, outputs, self.builder, self._path, *walks, has_data
         )
 
     def _expand(

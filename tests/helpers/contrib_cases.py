@@ -342,3 +342,9 @@ def float8_weights_dequantised(net):
     weights = net.const(net.randn(64, 24, scale=40), ml_dtypes.float8_e4m3fn), step_sizes(net, 24)
     w = net.op("DequantizeLinear", *weights, axis=1)
     return [net.op("MatMul", net.input("x", net.randn(4, 64)), w)]
+
+
+@case()
+def distances(net):
+    a, b = net.input("a", net.randn(5, 7)), floats(net, 19, 7)
+    return [ms(net, "CDist", a, b, metric=metric) for metric in ("euclidean", "sqeuclidean")]

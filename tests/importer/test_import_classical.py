@@ -6,6 +6,7 @@ import pytest
 from classical_cases import (
     CASES,
     check,
+    compare,
     finished,
     made,
     ml,
@@ -14,7 +15,7 @@ from classical_cases import (
     tree_ensemble,
     trees,
 )
-from command_line import succeeds
+from command_line import cli, succeeds
 from onnx_text import parse, refusal
 from support import Net, assert_close, reference, run
 
@@ -76,8 +77,20 @@ def test_a_damaged_tree_is_refused(changes, cause):
         ),
         (
             '(int64[2] x) => (y) { s = ML.LabelEncoder<keys_int64s=[1], values_strings=["a"]>(x)\n'
-            "y = Concat<axis=0>(s, s) }",
+            "y = Equal(s, s) }",
             "it reads strings, which a bundle can only give as an output",
+        ),
+        (
+            '(int64[2] x) => (y) { s = ML.LabelEncoder<keys_int64s=[1], values_strings=["a"]>(x)\n'
+            "both = SequenceConstruct(s, s)  y = ConcatFromSequence<axis=0>(both) }",
+            "it reads strings",
+        ),
+        (
+            "(int64[2] x, bool c) => (y) { y = If(c) <then_branch = a () => (s) {\n"
+            's = ML.LabelEncoder<keys_int64s=[1], values_strings=["a"]>(x) },\n'
+            "else_branch = b () => (s) {\n"
+            's = ML.LabelEncoder<keys_int64s=[1], values_strings=["b"]>(x) }> }',
+            "its subgraph gives strings",
         ),
         (
             "(float[2, 3] x) => (y) { y = ML.ZipMap<classlabels_int64s=[1, 2]>(x) }",
@@ -114,6 +127,32 @@ def test_the_build_tells_of_labels_and_verify_reads_them(tmp_path):
     assert [port["labels"] for port in ports] == [names, names, [9, 2, 5]]
     assert [port["name"] for port in ports] == [each.name for each in model.graph.output]
     assert "skipped" not in succeeds("verify", path, tmp_path / "out").err
+
+
+def test_several_classifiers_give_joined_strings_and_a_sequence(tmp_path):
+    """As skl2onnx exports a MultiOutputClassifier."""
+    net, labels, scores = Net(), [], []
+    x = net.input("x", net.randn(20, 4))
+    for n, names in enumerate((["no", "yes"], ["oak", "no", "elm"])):
+        attrs = {"coefficients": net.randn(4 * len(names)), "intercepts": net.randn(len(names))}
+        ml(net, "LinearClassifier", x, out=[f"l{n}", f"s{n}"], classlabels_strings=names, **attrs)
+        labels.append(net.op("Reshape", f"l{n}", net.ints(-1, 1)))
+        scores.append(f"s{n}")
+    outputs = (
+        net.op("Concat", *labels, axis=1, out="y"),
+        net.op("SequenceConstruct", *scores, out="p"),
+    )
+    onnx.save(model := finished(net, outputs), path := tmp_path / "model.onnx")
+    told = succeeds("build", path, "-o", tmp_path / "out").err
+    assert "output 'p' is a sequence, and the bundle gives 'p.0', 'p.1'" in told
+    names, (first, second) = reference(model, net.feeds).values()
+    with packager.load(tmp_path / "out") as bundle:
+        ports = read_manifest(tmp_path / "out")["outputs"]
+        compare(bundle.run(net.feeds), ports, {"y": names, "p.0": first, "p.1": second})
+    assert "p.1" in succeeds("verify", path, tmp_path / "out").out
+    model.graph.node[2].attribute[1].floats[0] += 1
+    onnx.save(model, path)
+    assert 'output "p.1"' in cli("verify", path, tmp_path / "out").err
 
 
 def test_a_softmax_is_the_specifications_and_the_build_says_so(caplog):

@@ -113,6 +113,24 @@ def test_branches_that_differ_in_rank_name_const():
     assert "--const use_cache=" in message
 
 
+def test_a_branch_that_the_rest_does_not_fit_fails_only_the_runs_that_take_it(tmp_path, caplog):
+    """As in skl2onnx's KNNImputer."""
+    model = parse("""g (float[2, 3] x, bool odd) => (float[?, ?] y) {
+        t = If(odd) <
+            then_branch = a () => (r) { r = ReduceSum<keepdims = 0>(x) },
+            else_branch = b () => (r) { places = NonZero(x)  r = Cast<to = 1>(places) }
+        >
+        y = Gemm<transB = 1>(t, t)
+    }""")
+    packager.build(model, tmp_path)
+    assert "a run that takes that branch fails" in caplog.text
+    feeds = {"x": np.float32([[1, 0, 2], [0, 3, 4]]), "odd": np.array(False)}
+    with packager.load(tmp_path) as bundle:
+        with pytest.raises(packager.RequestError, match=r"If node 't'.* this run takes that one"):
+            bundle.run(feeds | {"odd": np.array(True)})
+        assert_close(bundle.run(feeds)["y"], reference(model, feeds)["y"])
+
+
 def test_branches_of_one_shape_are_chosen_at_run_time(tmp_path):
     model = parse("""
     g (float[4] x, bool flag) => (float[4] y) {
@@ -300,6 +318,11 @@ def test_sequences_and_optionals(level):
 
 def test_a_bundle_takes_and_gives_only_tensors():
     gives = parse("g (float[2] x) => (seq(float[1]) y) { y = SplitToSequence(x) }")
-    assert "output 'y' is a sequence" in refusal(gives)
+    outputs = run(gives, {"x": np.float32([3, 4])}).outputs
+    assert {name: array.tolist() for name, array in outputs.items()} == {"y.0": [3], "y.1": [4]}
+    gives.graph.input[0].name = gives.graph.node[0].input[0] = "y.1"
+    assert "is a sequence, the name 'y.1' is taken" in refusal(gives)
+    nothing = parse("g (float[2] x) => (seq(float[1]) y) { y = SequenceEmpty() }")
+    assert "output 'y' is an empty sequence" in refusal(nothing)
     takes = parse("g (seq(float[1]) x) => (int64 y) { y = SequenceLength(x) }")
     assert "input 'x' is declared with sequence type" in refusal(takes)

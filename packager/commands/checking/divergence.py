@@ -14,6 +14,7 @@ import onnx
 from packager.commands.checking.case_reference import CaseReference
 from packager.commands.checking.comparison import Difference, compare
 from packager.commands.checking.distances import distances
+from packager.commands.checking.labels import add_elements
 from packager.commands.checking.reference import names_read, varying_tensors
 from packager.commands.checking.ties import QUANTISERS
 from packager.commands.running.cases import Case, specs_of
@@ -63,6 +64,7 @@ def first_divergence(
     is_by_distance: bool,
 ) -> Divergence:
     graph = read_model(path).graph
+    add_elements(graph, list(wrong_outputs))
     # A wrong tensor is to blame only if a wrong output depends on it.
     upstream = {
         name for node in _nodes_before(graph, wrong_outputs, case.feed) for name in node.output

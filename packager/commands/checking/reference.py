@@ -14,7 +14,7 @@ import onnx
 
 from packager.commands.checking.float_models import rounds, unround
 from packager.commands.checking.half_models import element_types, widen
-from packager.commands.checking.labels import as_indices, drop_zip_maps
+from packager.commands.checking.labels import add_elements, as_indices, drop_zip_maps
 from packager.commands.checking.opsets import all_nodes, lower_opsets
 from packager.commands.checking.ports import pass_as_float32, small_types
 from packager.commands.checking.ties import add_noise_inputs, rankings, stepped_operands
@@ -64,6 +64,7 @@ class Reference:
         labels: Mapping[str, Sequence[object]] | None = None,
     ) -> None:
         model = read_model(path)
+        add_elements(model.graph, output_names)
         _check_names(model.graph, [*inputs, *constants], output_names, path)
         _start_at(model, inputs, constants)
         types = small_types(model)

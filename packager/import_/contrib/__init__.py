@@ -6,6 +6,7 @@ Each expands into standard operators, in the form that the passes recognise.
 from packager.import_.contrib import (  # noqa: F401 - they fill the tables
     attention,
     block_weights,
+    distances,
     dynamic_quantization,
     fused,
     grouped_attention,
