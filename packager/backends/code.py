@@ -14,6 +14,7 @@ class Launch:
     entry: str
     blocks: int
     threads: int
+    shared_bytes: int = 0  # beyond what the kernel declares
 
 
 @dataclass(frozen=True)

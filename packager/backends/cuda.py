@@ -46,8 +46,10 @@ class CudaBackend(Backend):
         k = choice.gpu_kernel(target)
         text = ptx_module_text(k, symbol, unaligned)
         launches = tuple(
-            Launch(entry_name(symbol, number), launch.blocks, launch.threads)
-            for number, launch in enumerate(k.launches)
+            Launch(
+                entry_name(symbol, n), launch.blocks, launch.threads, k.dynamic_shared_bytes(launch)
+            )
+            for n, launch in enumerate(k.launches)
         )
         blocks = sum(launch.blocks for launch in launches)
         return Code(text, blocks, k.scratch_bytes, tuple(k.failures), launches)

@@ -63,6 +63,7 @@ class _Modules(Kernels):
         fields = {
             "capability": gpu.capability,
             "driver": 1000 * major + 10 * minor,
+            "may_overlap": int(gpu.overlaps_launches),
             "modules": array("char *const", [self._aliases[symbol] for symbol in symbols]),
             "n_modules": len(symbols),
             "launches": array("packager_launch", launches),
@@ -72,7 +73,7 @@ class _Modules(Kernels):
 
 
 def _grid(launch: Launch) -> tuple[object, ...]:
-    return string(launch.entry), typical(launch.blocks), launch.threads
+    return string(launch.entry), typical(launch.blocks), launch.threads, launch.shared_bytes
 
 
 def kernels_of(plan: Plan) -> Kernels:

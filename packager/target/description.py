@@ -29,6 +29,7 @@ class Gpu:
     registers_per_thread: int = 255
     threads_per_block: int = 1024
     shared_bytes_per_block: int = 48 * KIB  # all that a kernel may declare
+    most_shared_bytes: int = 48 * KIB  # that a launch may ask for, here and on every later GPU
     largest_grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
     warp: int = 32
 
@@ -36,6 +37,11 @@ class Gpu:
     def oldest_cuda(self) -> tuple[int, int]:
         """The first release whose driver reads this version of PTX."""
         return _CUDA_BY_PTX[self.ptx]
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= 90
 
     @property
     def has_tensor_cores(self) -> bool:

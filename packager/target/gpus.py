@@ -40,12 +40,18 @@ _ARCHITECTURES = (
 )
 
 
+def _most_shared_bytes(capability: int) -> int:
+    """PTX runs on all later GPUs, of which sm_75 gives a block 64 KiB, and sm_120 gives it 99."""
+    return (48 if capability < 70 else 64 if capability < 80 else 99) * KIB
+
+
 def _architectures() -> Iterator[Board]:
     for capability, ptx, threads, blocks, shared, floats, tensors, size in _ARCHITECTURES:
         count, rate, l2 = size
         gpu = Gpu(
             capability, ptx, count, threads, blocks, shared * KIB, floats, tensors, rate, l2 * KIB
         )
+        gpu = replace(gpu, most_shared_bytes=_most_shared_bytes(capability))
         if capability == 62:
             gpu = replace(gpu, registers_per_block=32 * KIB)
         is_jetson = capability in (62, 72, 87, 110)

@@ -65,6 +65,8 @@ class Choice:
         views, is_ranged = len(self.workload.views), self.workload.is_ranged
         k = GpuKernel(target, views + is_ranged)
         k.sizes_argument = views if is_ranged else None
+        constants = (n for n, each in enumerate(self.workload.inputs) if each.is_constant)
+        k.constants = frozenset((*constants, *[views] * is_ranged))
         if self.template:
             template = type(self.template)(self.workload, target) if is_ranged else self.template
             template.write(k, self.schedule)

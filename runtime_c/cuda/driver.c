@@ -62,6 +62,9 @@ static int find_functions(packager_driver *driver) {
     driver->has_graphs = driver->version >= 10010;
     if (!driver->has_graphs) return 0;
     GRAPH_FUNCTIONS(FIND)
+    driver->has_edge_data = driver->version >= 12030;
+    if (!driver->has_edge_data) return 0;
+    EDGE_FUNCTIONS(FIND)
     return 0;
 }
 

@@ -8,7 +8,8 @@
 
 /* With cuda.h included first, as a test does, these are NVIDIA's own types. */
 #ifndef CUDA_VERSION
-typedef int CUresult, CUdevice, CUdevice_attribute, CUjit_option, CUpointer_attribute;
+typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUjit_option,
+    CUpointer_attribute;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUmod_st *CUmodule;
@@ -29,27 +30,35 @@ typedef struct {
     void **extra;
 } kernel_node; /* CUDA_KERNEL_NODE_PARAMS_v1 */
 
+typedef struct {
+    unsigned char from_port, to_port, type, reserved[5];
+} edge_data; /* CUgraphEdgeData */
+
 /* NVIDIA's names, with OUR_ before them. */
-#define DRIVER_CONSTANTS(X)                             \
-    X(CUDA_ERROR_OUT_OF_MEMORY, 2)                      \
-    X(CUDA_ERROR_NOT_INITIALIZED, 3)                    \
-    X(CUDA_ERROR_STUB_LIBRARY, 34)                      \
-    X(CUDA_ERROR_NO_DEVICE, 100)                        \
-    X(CUDA_ERROR_INVALID_PTX, 218)                      \
-    X(CUDA_ERROR_JIT_COMPILER_NOT_FOUND, 221)           \
-    X(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)          \
-    X(CUDA_ERROR_JIT_COMPILATION_DISABLED, 223)         \
-    X(CUDA_ERROR_INVALID_HANDLE, 400)                   \
-    X(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, 803)           \
-    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75) \
-    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76) \
-    X(CU_JIT_ERROR_LOG_BUFFER, 5)                       \
-    X(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, 6)            \
-    X(CU_POINTER_ATTRIBUTE_CONTEXT, 1)                  \
-    X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)              \
-    X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)           \
-    X(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)        \
-    X(CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12)              \
+#define DRIVER_CONSTANTS(X)                               \
+    X(CUDA_ERROR_INVALID_VALUE, 1)                        \
+    X(CUDA_ERROR_OUT_OF_MEMORY, 2)                        \
+    X(CUDA_ERROR_NOT_INITIALIZED, 3)                      \
+    X(CUDA_ERROR_STUB_LIBRARY, 34)                        \
+    X(CUDA_ERROR_NO_DEVICE, 100)                          \
+    X(CUDA_ERROR_INVALID_PTX, 218)                        \
+    X(CUDA_ERROR_JIT_COMPILER_NOT_FOUND, 221)             \
+    X(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)            \
+    X(CUDA_ERROR_JIT_COMPILATION_DISABLED, 223)           \
+    X(CUDA_ERROR_INVALID_HANDLE, 400)                     \
+    X(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, 803)             \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)   \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)   \
+    X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8) \
+    X(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, 1)           \
+    X(CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 1)          \
+    X(CU_JIT_ERROR_LOG_BUFFER, 5)                         \
+    X(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, 6)              \
+    X(CU_POINTER_ATTRIBUTE_CONTEXT, 1)                    \
+    X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                \
+    X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)             \
+    X(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)          \
+    X(CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12)                \
     X(CU_MEMORYTYPE_DEVICE, 2)
 
 #define AS_ENUMERATOR(name, value) OUR_##name = value,
@@ -73,6 +82,7 @@ enum { DRIVER_CONSTANTS(AS_ENUMERATOR) };
     X(cuModuleLoadDataEx, V1, CUmodule *, const void *, unsigned, CUjit_option *, void **)      \
     X(cuModuleGetFunction, V1, CUfunction *, CUmodule, const char *)                            \
     X(cuModuleUnload, V1, CUmodule)                                                             \
+    X(cuFuncSetAttribute, V1, CUfunction, CUfunction_attribute, int)                            \
     X(cuMemAlloc, V2, CUdeviceptr *, size_t)                                                    \
     X(cuMemFree, V2, CUdeviceptr)                                                               \
     X(cuMemcpyHtoDAsync, V2, CUdeviceptr, const void *, size_t, CUstream)                       \
@@ -101,15 +111,21 @@ enum { DRIVER_CONSTANTS(AS_ENUMERATOR) };
     X(cuGraphExecDestroy, V1, CUgraphExec)                                                      \
     X(cuGraphDestroy, V1, CUgraph)
 
+/* From CUDA 12.3. */
+#define EDGE_FUNCTIONS(X)                                                                       \
+    X(cuGraphAddDependencies, V2, CUgraph, const CUgraphNode *, const CUgraphNode *,            \
+      const edge_data *, size_t)
+
 #define AS_MEMBER(name, version, ...) CUresult (*name)(__VA_ARGS__);
 
 typedef struct {
     void *library;
     int version; /* 12040 for CUDA 12.4 */
     int n_devices;
-    bool has_graphs;
+    bool has_graphs, has_edge_data;
     DRIVER_FUNCTIONS(AS_MEMBER)
     GRAPH_FUNCTIONS(AS_MEMBER)
+    EDGE_FUNCTIONS(AS_MEMBER)
 } packager_driver;
 
 /* Loads and starts the driver, which must be of version `oldest` or later and have a GPU. */

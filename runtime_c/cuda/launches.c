@@ -72,6 +72,16 @@ static int load_module(packager_launches *all, size_t index) {
                          all->device->name, log);
 }
 
+static int allow_shared_memory(const packager_device *device, const kernel_node *kernel) {
+    if (kernel->sharedMemBytes == 0) return 0;
+    CUresult result = device->driver.cuFuncSetAttribute(
+        kernel->func, OUR_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)kernel->sharedMemBytes);
+    if (result != OUR_CUDA_ERROR_INVALID_VALUE)
+        return packager_driver_check(&device->driver, "cuFuncSetAttribute", result);
+    return packager_fail("a kernel needs %u bytes of shared memory, and %s has fewer\n"
+                         "  build it again with --target cuda", kernel->sharedMemBytes, device->name);
+}
+
 static int prepare_launches(packager_launches *all) {
     const packager_gpu_program *gpu = all->program->gpu;
     size_t used = 0;
@@ -81,7 +91,8 @@ static int prepare_launches(packager_launches *all) {
         bound->values = all->values + used;
         unsigned blocks = launch->blocks ? launch->blocks : 1; /* a ranged run sets its own */
         bound->kernel = (kernel_node){
-            NULL, blocks, 1, 1, launch->threads, 1, 1, 0, all->parameters + used, NULL,
+            NULL, blocks, 1, 1, launch->threads, 1, 1, launch->shared_bytes,
+            all->parameters + used, NULL,
         };
         for (uint32_t n = 0; n < launch->n_arguments + EXTRA_PARAMETERS; n++, used++)
             all->parameters[used] = &all->values[used];
@@ -90,10 +101,28 @@ static int prepare_launches(packager_launches *all) {
         bound->values[launch->n_arguments + 1] =
             all->memory->statuses + launch->step * sizeof(int32_t);
         if (CALL(&all->device->driver, cuModuleGetFunction, &bound->kernel.func,
-                 all->modules[launch->module], launch->entry))
+                 all->modules[launch->module], launch->entry) ||
+            allow_shared_memory(all->device, &bound->kernel))
             return 1;
     }
     return 0;
+}
+
+static bool overlaps(const packager_launches *all) {
+    const char *wish = getenv("PACKAGER_CUDA_PDL");
+    return all->program->gpu->may_overlap && all->device->driver.has_edge_data &&
+           !(wish && *wish == '0');
+}
+
+/* With a programmatic edge, the GPU sets a launch up while the one before it runs. */
+static int add_node(const packager_driver *driver, CUgraph graph, const CUgraphNode *before,
+                    bool is_programmatic, const kernel_node *kernel, CUgraphNode *node) {
+    static const edge_data edge = {.from_port = OUR_CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                   .type = OUR_CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+    if (!before || !is_programmatic)
+        return CALL(driver, cuGraphAddKernelNode, node, graph, before, before != NULL, kernel);
+    return CALL(driver, cuGraphAddKernelNode, node, graph, NULL, 0, kernel) ||
+           CALL(driver, cuGraphAddDependencies, graph, before, node, &edge, 1);
 }
 
 /* A chain, because steps reuse each other's memory. Built node by node, since capturing a stream
@@ -106,8 +135,8 @@ static int build_graph(packager_launches *all) {
     all->graph = graph;
     for (size_t i = 0; i < all->program->gpu->n_launches; i++) {
         bound_launch *bound = &all->bound[i];
-        if (CALL(driver, cuGraphAddKernelNode, &bound->node, graph, i ? &bound[-1].node : NULL,
-                 i ? 1 : 0, &bound->kernel))
+        if (add_node(driver, graph, i ? &bound[-1].node : NULL, overlaps(all), &bound->kernel,
+                     &bound->node))
             return 1;
         bound->is_stale = false;
     }
@@ -178,7 +207,8 @@ static int launch_alone(packager_launches *all, size_t index) {
     if (all->bound[index].is_empty) return 0;
     bind_arguments(all, index);
     return CALL(&all->device->driver, cuLaunchKernel, kernel->func, kernel->gridDimX, 1, 1,
-                kernel->blockDimX, 1, 1, 0, all->device->stream, kernel->kernelParams, NULL);
+                kernel->blockDimX, 1, 1, kernel->sharedMemBytes, all->device->stream,
+                kernel->kernelParams, NULL);
 }
 
 static int update_node(packager_launches *all, size_t index) {

@@ -2,6 +2,8 @@
 #ifndef PACKAGER_CUDA_PROGRAM_H
 #define PACKAGER_CUDA_PROGRAM_H
 
+#include <stdbool.h>
+
 #include "../runtime.h"
 
 /* Its kernel takes the step's arguments, then the scratch, then the step's status word. */
@@ -12,11 +14,13 @@ typedef struct {
     const char *entry;
     uint32_t blocks; /* with ranges, for the typical sizes */
     uint32_t threads;
+    uint32_t shared_bytes; /* beyond what its kernel declares */
 } packager_launch;
 
 typedef struct packager_gpu_program {
     int32_t capability; /* the oldest GPU that can run it: 75 for sm_75 */
     int32_t driver;     /* the oldest CUDA that can read its PTX: 10020 for 10.2 */
+    bool may_overlap;   /* each kernel waits for the one before, so it can be launched early */
     const char *const *modules; /* PTX */
     size_t n_modules;
     const packager_launch *launches; /* in order, so by step */

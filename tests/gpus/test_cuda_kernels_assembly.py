@@ -61,7 +61,7 @@ def assembled(choices, target):
             for number, launch in enumerate(k.launches):
                 usage = usages[entry_name("kernel", number)]
                 assert usage.registers * launch.threads <= target.gpu.registers_per_block
-                assert usage.shared <= launch.shared_bytes <= 48 * 1024
+                assert usage.shared <= launch.shared_bytes <= target.gpu.most_shared_bytes
             yield choice, ptx, list(usages.values())
 
 

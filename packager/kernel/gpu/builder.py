@@ -42,6 +42,7 @@ class GpuKernel(Kernel):
         super().__init__(target)
         self.gpu, self.arguments = target.gpu, arguments
         self.launches: list[GridProgram] = []
+        self.constants: frozenset[int] = frozenset()  # the arguments that no kernel writes
         self._shared_used = 0
 
     def launch(self, blocks: int, threads: int, registers: int | None = None) -> tuple[Expr, Expr]:
@@ -87,8 +88,12 @@ class GpuKernel(Kernel):
         buffer, launch = Buffer(dtype, MemorySpace.SHARED, self._shared_used), self.launches[-1]
         self._shared_used += round_up(math.prod(shape) * dtype.size, WIDEST_ACCESS)
         launch.shared_bytes = max(launch.shared_bytes, self._shared_used)
-        assert launch.shared_bytes <= self.gpu.shared_bytes_per_block
+        assert launch.shared_bytes <= self.gpu.most_shared_bytes
         return View.dense(buffer, shape)
+
+    def dynamic_shared_bytes(self, launch: GridProgram) -> int:
+        """All of its shared memory if that is more than a kernel may declare, or else none."""
+        return launch.shared_bytes if launch.shared_bytes > self.gpu.shared_bytes_per_block else 0
 
     def release_shared(self) -> None:
         """Let later calls of `shared` have the same memory, once the block is done with it."""

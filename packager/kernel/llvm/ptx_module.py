@@ -23,6 +23,11 @@ _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _HALVES = "<2 x half>"
 _MAX_UNROLLED = 160  # statements, in a loop that is unrolled in full
 _NARROWEST_COPY = 4  # bytes
+# Once the launch before has ended, the next may start and come as far as this.
+_OVERLAP = tuple(
+    f'  call void asm sideeffect "griddepcontrol.{action};", "~{{memory}}"()'
+    for action in ("wait", "launch_dependents")
+)
 
 
 def entry_name(symbol: str, launch: int) -> str:
@@ -84,27 +89,37 @@ class _EntryWriter(ControlWriter):
     def finish(self) -> str:
         launch, symbol = self._launch, self._symbol
         names = [*(f"%argument{n}" for n in range(self._kernel.arguments)), "%scratch"]
-        # LLVM would carry accesses to a noalias buffer across a barrier.
         parameters = [
-            f"{_GLOBAL} {'' if name in self._written else 'noalias readonly '}{name}"
-            for name in names
+            f"{_GLOBAL} {'noalias readonly ' * self._is_invariant(number, name)}{name}"
+            for number, name in enumerate(names)
         ]
         if self.sizes.lines:
             assert self._kernel.sizes_argument is not None
             self.entry += self.sizes.prologue(names[self._kernel.sizes_argument], _GLOBAL)
-        shared = f"[{launch.shared_bytes} x i8] undef, align {WIDEST_ACCESS}"
+        shared = f"internal addrspace(3) global [{launch.shared_bytes} x i8] undef"
+        if self._kernel.dynamic_shared_bytes(launch):
+            shared = "external addrspace(3) global [0 x i8]"
         return "\n".join(
             [
-                f"@{symbol}_shared = internal addrspace(3) global {shared}",
+                f"@{symbol}_shared = {shared}, align {WIDEST_ACCESS}",
                 f"define ptx_kernel void @{symbol}({', '.join(parameters)}, {_GLOBAL} %status)"
                 f' convergent nounwind "no-builtins" "nvvm.maxnreg"="{launch.registers}" {{',
                 "entry:",
                 *self.entry,
+                *(_OVERLAP if self._kernel.gpu.overlaps_launches else ()),
                 *self.lines,
                 "  ret void",
                 "}",
             ]
         )
+
+    def _is_invariant(self, number: int, name: str) -> bool:
+        """Then its loads become `ld.global.nc`, which no barrier orders.
+
+        Nor does `griddepcontrol.wait`, so where launches overlap it is only for constants.
+        """
+        may_change = self._kernel.gpu.overlaps_launches and number not in self._kernel.constants
+        return not (may_change or name in self._written)
 
     def _loop_hint(self, loop: b.Loop) -> str:
         # A thread waits for each load by itself unless the loop is unrolled.

@@ -121,6 +121,10 @@ class GpuHarness:
         except self._cuda.Error as error:
             raise RunError(Status.COMPILE_ERROR, " ".join(str(error).split())) from None
         functions = [module.get_function(launch.entry) for launch in program.launches]
+        most_shared = self._cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for function, launch in zip(functions, program.launches, strict=True):
+            if launch.shared_bytes:
+                function.set_attribute(most_shared, launch.shared_bytes)
         return Loaded(functions, program, module)
 
     def arguments(self, arrays: Sequence[RemoteBuffer]) -> list[int]:
@@ -162,4 +166,5 @@ class GpuHarness:
         addresses = (*arguments, self.scratch.address, self._status.address)
         for function, launch in zip(kernel.code, kernel.program.launches, strict=True):
             function.prepare("P" * len(addresses))
-            function.prepared_call((launch.blocks, 1), (launch.threads, 1, 1), *addresses)
+            grid, block = (launch.blocks, 1), (launch.threads, 1, 1)
+            function.prepared_call(grid, block, *addresses, shared_size=launch.shared_bytes)

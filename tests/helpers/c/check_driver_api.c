@@ -17,6 +17,11 @@ SAME_FIELD(gridDimX) SAME_FIELD(gridDimY) SAME_FIELD(gridDimZ)
 SAME_FIELD(blockDimX) SAME_FIELD(blockDimY) SAME_FIELD(blockDimZ)
 SAME_FIELD(sharedMemBytes) SAME_FIELD(kernelParams) SAME_FIELD(extra)
 
+#define SAME_PLACE(f) SAME(offsetof(edge_data, f), offsetof(CUgraphEdgeData, f))
+SAME(sizeof(edge_data), sizeof(CUgraphEdgeData))
+SAME_PLACE(from_port) SAME_PLACE(to_port) SAME_PLACE(type)
+
+#define edge_data CUgraphEdgeData
 #define kernel_node CUDA_KERNEL_NODE_PARAMS_v1
 #define V1(name, ...) \
     _Static_assert(__builtin_types_compatible_p(__typeof__(name), CUresult(__VA_ARGS__)), #name);
@@ -25,3 +30,4 @@ SAME_FIELD(sharedMemBytes) SAME_FIELD(kernelParams) SAME_FIELD(extra)
 #define SAME_FUNCTION(name, version, ...) version(name, __VA_ARGS__)
 DRIVER_FUNCTIONS(SAME_FUNCTION)
 GRAPH_FUNCTIONS(SAME_FUNCTION)
+EDGE_FUNCTIONS(SAME_FUNCTION)

@@ -36,6 +36,7 @@ static struct {
 } overwritten;
 
 void reset_for_block(void) {
+    forget_waits();
     memset(shared, POISON, block.shared_bytes);
     overwritten.bytes = 0; /* a fault may have come between a write and its check */
 }
@@ -97,6 +98,7 @@ EXPORT char *ptx_global(address at, int size, int mode, int line) {
         return outside_device_memory(at, size, mode, line);
     if (mode == WRITE && near->is_constant) fault(ILLEGAL_ADDRESS, line, "write to constant memory");
     if (mode == WRITE && !near->history) near->history = zeroed((near->size / 4 + 1) * sizeof(struct history));
+    check_overlap(near->history ? near->history[(at - near->start) / 4].write.time : 0, mode, line);
     if (near->history) check_for_race("global", near->bytes, near->history, block.launched, at - near->start, size, mode, line);
     return near->bytes + (at - near->start);
 }

@@ -159,6 +159,7 @@ result check_function(const function *);
 typedef struct work {
     enum { LAUNCH, COPY, FILL, RECORD, WAIT } type;
     launch launch;
+    bool is_programmatic; /* it may start before the launch that it follows has ended */
     address to, from; /* a copy with `data` takes its bytes from there */
     size_t size;
     uint32_t pattern, pattern_size;
@@ -177,6 +178,10 @@ result submit(stream *, work *);
 result synchronize(stream *);
 void finish_context(context *);
 result perform_transfer(const work *);
+
+/* ---- overlap.c ---- */
+
+result run_node(const work *);
 
 /* ---- translation.c ---- */
 

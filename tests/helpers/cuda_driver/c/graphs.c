@@ -50,6 +50,31 @@ API(cuGraphAddKernelNode, 10000, NEEDS_CONTEXT, (work **node, graph *to, work *c
     return SUCCESS;
 }
 
+typedef struct {
+    unsigned char from_port, to_port, type, reserved[5];
+} edge_data;
+
+/* Only for one edge, to a node that has no other. */
+API(cuGraphAddDependencies_v2, 12030, NEEDS_INIT, (graph *in, work *const *from, work *const *to, const edge_data *edge, size_t count),
+    (in, from, to, edge, count)) {
+    static const edge_data FULL, PROGRAMMATIC = {.from_port = 1, .type = 1};
+    TRY(check_handle(in, GRAPH));
+    REQUIRE(count == 1 && from && to && *from != *to);
+    bool is_programmatic = edge && !memcmp(edge, &PROGRAMMATIC, sizeof *edge);
+    REQUIRE(!edge || is_programmatic || !memcmp(edge, &FULL, sizeof *edge));
+    work *source = in->first, **place = &in->first;
+    while (source && source != *from) source = source->next;
+    while (*place && *place != *to) place = &(*place)->next;
+    if (!source || !*place) return refuse(INVALID_VALUE, "an end of the edge is not a node of this graph");
+    work *moved = *place;
+    *place = moved->next;
+    moved->next = source->next;
+    source->next = moved;
+    moved->is_programmatic = is_programmatic;
+    for (in->last = moved; in->last->next;) in->last = in->last->next;
+    return SUCCESS;
+}
+
 API(cuGraphExecKernelNodeSetParams, 10010, NEEDS_CONTEXT, (graph *changed, work *node, const launch *asked), (changed, node, asked)) {
     TRY(check_handle(changed, GRAPH_EXEC));
     bool is_live = false;
@@ -61,6 +86,7 @@ API(cuGraphExecKernelNodeSetParams, 10010, NEEDS_CONTEXT, (graph *changed, work 
         return refuse(INVALID_VALUE, "the node is not a kernel of the graph that this was made from");
     TRY(prepare_launch(asked, &fresh));
     fresh->node = node;
+    fresh->is_programmatic = (*place)->is_programmatic;
     fresh->next = (*place)->next;
     free(*place);
     *place = fresh;

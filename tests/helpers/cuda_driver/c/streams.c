@@ -50,7 +50,7 @@ static void perform(context *owner, const work *next) {
         next->event->stream = NULL;
     } else if (!owner->fault) {
         double start = thread_milliseconds();
-        owner->fault = next->type == LAUNCH ? run_grid(&next->launch, next->data) : perform_transfer(next);
+        owner->fault = next->type == LAUNCH ? run_node(next) : perform_transfer(next);
         clock_milliseconds += thread_milliseconds() - start;
     }
 }

@@ -46,6 +46,8 @@ extern thread *running;
 _Noreturn void fault(result, int line, const char *format, ...) __attribute__((format(printf, 3, 4)));
 void wait_for_warp(collective *, int variant, uint32_t members, bool must_converge, uint32_t *values, int line);
 void reset_for_block(void);
+void forget_waits(void);
+void check_overlap(uint64_t written, int mode, int line);
 void check_last_write(void);
 char *ptx_shared(address, int size, int mode, int line);
 enum { READ, WRITE, ATOMIC, CACHED_READ }; /* as in ptx/memory.py */

@@ -19,6 +19,13 @@ def _trap(f, i):
     f.call("void", "ptx_trap", f"i32 {f.line}")
 
 
+@rule("griddepcontrol")
+def _depend_on_grids(f, i):
+    f.require(90, 78)
+    if i.take("wait", "launch_dependents", required=True) == "wait":
+        f.call("void", "ptx_wait_for_grids")
+
+
 @rule("bar", "barrier")
 def _barrier(f, i):
     if i.opcode == "bar" and i.take("warp"):

@@ -13,6 +13,7 @@ except OSError as error:
     raise ImportError(str(error)) from None
 
 device_attribute = SimpleNamespace(L2_CACHE_SIZE=38)
+function_attribute = SimpleNamespace(MAX_DYNAMIC_SHARED_SIZE_BYTES=8)
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 
 
@@ -107,14 +108,17 @@ class _Function:
     def __init__(self, handle):
         self._handle = handle
 
+    def set_attribute(self, which, value):
+        _call("cuFuncSetAttribute", self._handle, which, value)
+
     def prepare(self, types):
         self._count = len(types)
 
-    def prepared_call(self, grid, block, *arguments):
+    def prepared_call(self, grid, block, *arguments, shared_size=0):
         values = (ctypes.c_uint64 * self._count)(*arguments)
         places = [ctypes.addressof(values) + 8 * n for n in range(self._count)]
         parameters = (ctypes.c_void_p * self._count)(*places)
-        _call("cuLaunchKernel", self._handle, *grid, 1, *block, 0, None, parameters, None)
+        _call("cuLaunchKernel", self._handle, *grid, 1, *block, shared_size, None, parameters, None)
 
 
 class Event:
