@@ -351,3 +351,29 @@ def test_an_operator_that_has_changed_names_the_opset_to_save(op, body, older_ru
     packager.build(tmp_path / "m.onnx", tmp_path / "out")
     error = refusal("verify", tmp_path / "m.onnx", tmp_path / "out")
     assert (f"a new form of {op}" in error, "save the model with opset 28" in error) == (1, 1)
+
+
+MEASURED_USES = {
+    "table": "y = Gather(kept, i)",
+    "rows": "j = Unsqueeze(i, one) y = GatherND(kept, j)",
+    "moved": "p = NonZero(i) q = Transpose(p) r = Concat<axis = 0>(q, q) y = Gather(x, r)",
+    "summed": "b = Cast<to = 9>(i) c = Compress(i, b) t = ReduceSum(c) y = Gather(x, t)",
+    "sequence": "g = Gather(x, i) y = SequenceConstruct(g, kept)",
+}
+
+
+@pytest.mark.parametrize("use", MEASURED_USES)
+def test_demands_pass_through_sizes_that_depend_on_the_data(use, tmp_path, capsys):
+    model = parse(f"""g (float[64] x, int64[3] i) => (y) <int64[1] one = {{1}}, float z = {{0}}> {{
+        positive = Greater(x, z)  kept = Compress(x, positive)  {MEASURED_USES[use]} }}""")
+    variant = {
+        "inputs": [
+            {"name": "x", "dtype": "float32", "shape": [64]},
+            {"name": "i", "dtype": "int64", "shape": [3]},
+        ],
+        "outputs": [{"name": "y.0" if use == "sequence" else "y"}],
+        "constants": {},
+    }
+    highs = {"table": 0, "rows": 0, "moved": np.inf, "summed": 21, "sequence": 63}
+    assert np.max(find_demands(saved(model, tmp_path / "m.onnx"), variant)["i"].high) == highs[use]
+    assert not capsys.readouterr().err

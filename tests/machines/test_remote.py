@@ -13,7 +13,9 @@ import onnx
 import psutil
 import pytest
 from command_line import refusal, succeeds
+from onnx_text import parse
 from sshd import running_board
+from stateful_models import CACHE, DIM, decoder, expected_runs, token_feed, token_feeds, tokens
 from support import Net, assert_close, reference
 from tuning_support import COMMAND
 from watching import drivers, wait_until
@@ -110,6 +112,57 @@ def test_run_verify_and_bench_over_ssh_with_one_login_each(board, files, tmp_pat
         assert timing["cpu"] == cpu_name_in(cpuinfo.read()) != ""
     assert board.logins == logins + 3
     assert not any(board.temporary.iterdir())
+
+
+@pytest.fixture(params=["host", *emulation.ARM])
+def elsewhere(request, monkeypatch):
+    """A target, and the flags that run it: this machine's over ssh, the others under qemu."""
+    for name in ("WARM_UP_SECONDS", "SECONDS", "PROBE_SECONDS"):
+        monkeypatch.setattr(f"packager.commands.bench.{name}", 0.01)
+    if request.param != "host":
+        return request.param, ("--runner", emulation.runner(request.param))
+    request.getfixturevalue("board")
+    return "host", ("--ssh", "board")
+
+
+@pytest.mark.slow
+def test_a_state_is_kept_elsewhere(elsewhere, tmp_path):
+    (target, flags), model, out = elsewhere, decoder(), tmp_path / "out"
+    onnx.save(model, path := tmp_path / "model.onnx")
+    packager.build(path, out, target=target, state=CACHE, dim=DIM | {"batch": "1..2"})
+    feeds = token_feeds(tokens(24, batch=2), [7, 1, 12, 4])
+    places = {"runner": None, "ssh": None, flags[0].lstrip("-"): flags[1]}
+    with open_bundle(out, 2, **places) as bundle:
+        for _ in range(2):
+            for feed, expected in zip(feeds, expected_runs(model, feeds), strict=True):
+                assert_close(bundle.run(feed)["logits"], expected["logits"])
+            with pytest.raises(packager.RequestError, match="24"):
+                bundle.run(token_feed(tokens(1, batch=2), 24))
+            assert bundle.state_length == 24
+            bundle.reset()
+    assert "matches" in succeeds("verify", path, out, "--dim", "past=0,9", *flags).out
+    timing = succeeds("bench", out, "--profile", "--dim", "past=9", "--dim", "new=1", *flags).out
+    assert "past=9" in timing
+
+
+@pytest.mark.slow
+def test_ranged_and_measured_sizes_run_elsewhere(elsewhere, tmp_path):
+    (target, flags), out = elsewhere, tmp_path / "out"
+    model = parse("""g (float[n, 3] x) => (y, rows) <float zero = {0}> {
+        y = Gemm<transB = 1>(x, x)  positive = Greater(x, zero)  rows = NonZero(positive) }""")
+    onnx.save(model, path := tmp_path / "model.onnx")
+    packager.build(path, out, target=target, dim={"n": "1..20"})
+    for x in (Net().randn(17, 3), -np.ones((2, 3), np.float32)):
+        np.savez(tmp_path / "in.npz", x=x)
+        files = "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz"
+        succeeds("run", out, *files, *flags)
+        with np.load(tmp_path / "out.npz") as actual:
+            for name, expected in reference(model, {"x": x}).items():
+                assert_close(actual[name], expected)
+    assert "matches" in succeeds("verify", path, out, *flags).out
+    timing = succeeds("bench", out, "--profile", "--dim", "n=3,20", *flags).out
+    assert "n=3" in timing
+    assert "n=20" in timing
 
 
 def test_the_runner_is_run_on_the_board_with_its_words_unexpanded(board, files, tmp_path):

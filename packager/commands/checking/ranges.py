@@ -16,6 +16,7 @@ from typing import TypeAlias
 import numpy as np
 
 from packager.commands.checking.integer_flow import ORDERING, REARRANGING, IntegerFlow
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, TensorType, Value
 from packager.topi.folding import fold
@@ -106,6 +107,11 @@ def _within(low: _Bound, high: _Bound) -> Demand:
     return Demand(low, high, low, high)
 
 
+def _least(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """An index must fit a measured extent whatever that is, unless it is 0."""
+    return tuple(max(sizes.lower(n), 1) if sizes.is_ranged(n) else n for n in shape)
+
+
 def _own_demands(node: Node) -> _Demands:
     """What an operator asks of its operands, whatever reads its output."""
     if not node.operands:
@@ -113,26 +119,30 @@ def _own_demands(node: Node) -> _Demands:
     x, attrs = node.operands[0], node.attrs
     named = dict(zip(OPERATORS[node.op].inputs, node.inputs, strict=False))
     second = node.operands[min(1, len(node.operands) - 1)]
+    shape, made = _least(x.shape), _least(node.output.shape)
     match node.op:
         case "Gather" | "GatherElements" | "ScatterElements" | "Scatter":
-            yield second, _within(0, x.shape[attrs.get("axis", 0)] - 1)
+            yield second, _within(0, shape[attrs.get("axis", 0)] - 1)
         case "GatherND" | "ScatterND":
-            extents = x.shape[attrs.get("batch_dims", 0) :][: second.shape[-1]]
+            extents = shape[attrs.get("batch_dims", 0) :][: second.shape[-1]]
             yield second, _within(0, np.array(extents) - 1.0)
         case "OneHot":
-            yield x, _within(0, node.output.shape[attrs.get("axis", -1)] - 1)
+            yield x, _within(0, made[attrs.get("axis", -1)] - 1)
         case "MaxUnpool":
-            yield second, _within(0, node.output.type.size - 1)
+            yield second, _within(0, math.prod(made) - 1)
         case "RoiAlign":
-            yield named["batch_indices"], _within(0, x.shape[0] - 1)
+            yield named["batch_indices"], _within(0, shape[0] - 1)
         case "TensorScatter":
             axis = attrs.get("axis", -2)
-            yield named.get("write_indices"), _within(0, x.shape[axis] - second.shape[axis])
+            yield (
+                named.get("write_indices"),
+                _within(0, shape[axis] - sizes.upper(second.shape[axis])),
+            )
         case "ReverseSequence" | "RNN" | "GRU" | "LSTM":
             axis = attrs.get("time_axis", attrs.get("layout", 0))
-            yield named.get("sequence_lens"), _within(1, x.shape[axis])
+            yield named.get("sequence_lens"), _within(1, shape[axis])
         case "Trilu":
-            yield named.get("k"), Demand(first=-x.shape[-2], last=x.shape[-1])
+            yield named.get("k"), Demand(first=-shape[-2], last=shape[-1])
         case "BitShift":
             yield second, _within(0, 8 * x.dtype.size - 1)
         case "Div" | "Mod" if x.dtype.is_integer:
@@ -179,6 +189,8 @@ def _is_range(data: np.ndarray) -> bool:
 def _passed_back(node: Node, demand: Demand, flow: IntegerFlow) -> _Demands:
     """What the operands must be, for the first output to meet `demand`."""
     x = node.operands[0]
+    if node.is_ranged:  # where an element goes depends on the data
+        demand = _unbroadcast(demand, ())
     if has_trait(node, Trait.RESHAPE):
         spread = (np.broadcast_to(b, node.output.shape) if np.ndim(b) else b for b in demand.bounds)
         yield x, demand.with_bounds(np.reshape(b, x.shape) if np.ndim(b) else b for b in spread)
@@ -219,6 +231,7 @@ def _passed_back(node: Node, demand: Demand, flow: IntegerFlow) -> _Demands:
         whole = _unbroadcast(demand, ())
         axis = int(np.ravel(node.attrs.get("axis", 0))[0])
         terms = x.shape[axis] if node.op == "CumSum" else x.type.size // node.output.type.size
+        terms = sizes.upper(terms)
         least = np.clip(whole.low, 0, 1) if np.isfinite(whole.low) else whole.low
         yield x, Demand(least, np.maximum(whole.high / terms, 1))
     elif node.output.dtype.is_integer and node.op not in _POSITIONS:
@@ -241,7 +254,8 @@ def _kept_small(node: Node, demand: Demand) -> _Demands:
 
 def _moved_back(node: Node, sources: Sequence[Value], demand: Demand) -> _Demands:
     """Runs the operator on the elements' numbers, to see where each of them goes."""
-    if not demand.is_binding and not any(map(np.ndim, demand.bounds)):  # as on most activations
+    is_free = not demand.is_binding and not any(map(np.ndim, demand.bounds))  # as most activations
+    if is_free or node.is_ranged:
         yield from ((value, demand) for value in sources)
         return
     ends = np.cumsum([value.type.size for value in sources]) + 1  # 0 is for padding
@@ -345,7 +359,9 @@ def _unbroadcast(demand: Demand, shape: tuple[int, ...]) -> Demand:
     for merge, free, bound in zip(_MERGES, FREE.bounds, demand.bounds, strict=True):
         rank = np.ndim(bound)
         extents = ((1,) * rank + shape)[len(shape) :]
-        axes = tuple(axis for axis in range(rank) if extents[axis] == 1)
+        axes = tuple(
+            axis for axis in range(rank) if extents[axis] == 1 or sizes.is_ranged(extents[axis])
+        )
         known = np.where(np.isnan(bound), free, bound)  # NaN comes of a factor of zero, or of NaN
         merged = merge.reduce(known, axes, keepdims=True, initial=free)
         bounds.append(np.reshape(merged, np.shape(merged)[max(0, rank - len(shape)) :]))

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
+from packager.commands.checking.labels import add_elements
 from packager.commands.checking.opsets import all_nodes
 from packager.commands.checking.ranges import FREE, Demand, input_demands
 from packager.commands.checking.ties import QUANTISERS
@@ -124,6 +125,7 @@ def _demands(
         + [state["output"] for state in states_of(variant)],
         max_size={ANY_TENSOR: max(bounds, default=1)},
     )
+    add_elements(model.graph, bindings.output_names)
     with silenced():  # the build has given its warnings
         attempt = attempt_import(model, path, bindings)
     if attempt.causes:
