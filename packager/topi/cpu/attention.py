@@ -219,11 +219,11 @@ class AttentionNest:
         position[axis] += lane
         return Emitter.at(self.k).across(lane).vector(x.broadcast(position))
 
-    def prefetch(self, slot: int, head: Position, *position: Index) -> None:
+    def prefetch(self, slot: int, head: Position, *position: Index, level: int = 1) -> None:
         view = self.template.view(slot)
         if slot and self.template.group > 1:
             head = (*head[:-1], head[-1] // self.template.group)
-        self.k.prefetch(view.buffer, view.offset((*head, *position)[-len(view.shape) :]), 1)
+        self.k.prefetch(view.buffer, view.offset((*head, *position)[-len(view.shape) :]), level)
 
 
 class _BlockNest(AttentionNest):

@@ -70,9 +70,11 @@ class RowAttention(Attention):
         arithmetic = keys * (scoring + weighing + schedule.heads * _SOFTMAX_CYCLES / target.lanes)
         tasks, stored = math.prod(self.heads) // schedule.heads * queries, self.cache_bytes
         reads = self.group // schedule.heads * queries
-        cold = 1 + (reads - 1) * cost.l2_misses(target, stored)
-        memory = stored * cold / reads / target.stream_bytes_per_cycle
-        return cost.in_tasks(tasks * cost.overlapped(arithmetic, memory), tasks, self.threads)
+        # A task that finds its head in L2 hides no other's wait for memory.
+        cold = (1 + (reads - 1) * cost.l2_misses(target, stored)) / reads
+        waiting = cost.overlapped(arithmetic, stored / target.stream_bytes_per_cycle)
+        each = cold * waiting + (1 - cold) * arithmetic
+        return cost.in_tasks(tasks * each, tasks, self.threads)
 
     def rounding(self, schedule: Any) -> Hashable:
         return block_rounding(schedule, self.ranged.extents[1])
@@ -122,6 +124,9 @@ class _RowNest(AttentionNest):
         with k.loop(k.lanes) as lane:
             key = e.minimum(first + lane, self.keys - 1)
             self._prefetch_row(1, key, self.depth)
+            # The values too, since weighing them is too quick to hide their wait.
+            for channel in range(0, self.channels, k.target.cache_line // FLOAT_BYTES):
+                self.prefetch(2, self._head(), key, channel, level=2)
             totals = [k.local(k.vector(0)) for _ in range(self.rows)]
             for start, counts in each_group(k, self.depth, 8 * k.lanes):
                 for n, count in enumerate(counts):

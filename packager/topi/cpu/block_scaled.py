@@ -32,6 +32,7 @@ from packager.topi.operators.weight_blocks import SCALE_COLUMNS
 from packager.topi.template import Needs
 
 _STEPS = 4  # that the micro-kernel unrolls, so that each shifts its words by a constant
+_UNROLLED_CODES = 32
 
 
 class BlockScaledDense(Dense):
@@ -61,8 +62,8 @@ class BlockScaledDense(Dense):
             if self.rows > 1 or vectors * self.target.lanes <= self.target.panel:
                 yield vectors, rows
 
-    def panels(self, k: Kernel) -> WordPanels:
-        return WordPanels(k, self.view(1), self.attrs["bits"], self.dot.a.size)
+    def panels(self, k: Kernel, *, keeps: bool = False) -> WordPanels:
+        return WordPanels(k, self.view(1), self.attrs["bits"], self.dot.a.size, keeps=keeps)
 
     def write_tile(
         self, k: Kernel, tile: Tile, epilogue: Epilogue, prefetcher: PanelPrefetcher | None = None
@@ -119,13 +120,16 @@ class BlockScaledDense(Dense):
     def _block_sums(
         self, k: Kernel, tile: Tile, start: Expr, length: int, prefetcher: PanelPrefetcher | None
     ) -> Accumulators:
-        m, panels, unrolled = self.matrices, self.panels(k), _STEPS * self.dot.depth
+        m, unrolled, is_one_row = self.matrices, _STEPS * self.dot.depth, tile.run.size == 1
+        panels = self.panels(k, keeps=is_one_row)
         sums = Accumulators(k, tile.run.size, len(tile.counts), length, self.dot)
 
         def a(first: Expr, row: int, depth: Expr) -> tuple[Buffer, Expr]:
             return m.a.buffer, m.a_offset(0, tile.start + row, first + depth)
 
         run = math.lcm(unrolled, panels.codes_in_word)
+        if is_one_row:  # its steps are so short that a loop's own instructions count
+            run = math.lcm(run, math.gcd(length, _UNROLLED_CODES))
         with k.loop(length // run) as trip:
             for within in range(0, run, unrolled):
                 first = start + trip * run + within

@@ -139,10 +139,11 @@ class QuantizedPanels(PackedPanels):
 class WordPanels(PackedPanels):
     """The words of a BlockScaledMatMul, which become a dot instruction's codes in registers."""
 
-    def __init__(self, k: Kernel, words: View, bits: int, size: int) -> None:
-        """`size` is that of an activation."""
+    def __init__(self, k: Kernel, words: View, bits: int, size: int, *, keeps: bool) -> None:
+        """`size` is that of an activation. `keeps`: a register is free to hold a word."""
         super().__init__(k, words.buffer, words.shape[1], words.shape[0])
         self._bits, self._size, self.codes_in_word = bits, size, words.buffer.dtype.bits // bits
+        self._read = k.load if keeps else k.reload
 
     def length(self, weights: int) -> int:
         return math.ceil(weights / self.codes_in_word)
@@ -152,9 +153,12 @@ class WordPanels(PackedPanels):
 
     def vector(self, matrix: Index, column: Expr, depth: Index) -> Expr:
         bits, size, word_bits = self._bits, self._size, self.buffer.dtype.bits
-        words = self.k.reload(self.buffer, self.offset(matrix, column, depth), self.k.lanes)
-        shift = e.cast(code_shift(depth, bits, size, word_bits), DType.INT32)
-        return words >> shift & sum((1 << bits) - 1 << n for n in range(0, word_bits, 8 * size))
+        words = self._read(self.buffer, self.offset(matrix, column, depth), self.k.lanes)
+        shift = code_shift(depth, bits, size, word_bits)
+        if size == 2 and shift.low == shift.high == 16 - bits:  # a short's top code needs no mask
+            return e.reinterpret(e.reinterpret(words, DType.UINT16) >> shift.low, DType.INT32)
+        mask = sum((1 << bits) - 1 << n for n in range(0, word_bits, 8 * size))
+        return words >> e.cast(shift, DType.INT32) & mask
 
 
 class PanelPrefetcher:
