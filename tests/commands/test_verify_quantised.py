@@ -12,6 +12,7 @@ from onnxruntime import quantization
 from support import Net, slow_unless
 
 import packager
+from packager.commands.checking.reference import reference_outputs
 
 SLOW = pytest.mark.slow
 FORMATS = quantization.QuantFormat
@@ -138,6 +139,36 @@ def test_four_bit_weights_are_held_as_tightly_as_their_activations_allow(tmp_pat
     model = _four_bits(tmp_path / "model.onnx", level)
     assert _verify(model, tmp_path)[0].status == 0
     assert _verify(_scaled(model, "MatMulNBits", 2, factor), tmp_path)[0].status == 1
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_the_references_products_do_not_saturate(is_external, tmp_path):
+    """onnxruntime's own do on x86 without VNNI, with codes as large as these."""
+    net, contrib = Net(), {"domain": "com.microsoft"}
+    codes = net.rng.integers(128, 256, (8, 64)).astype(np.uint8)
+    codes[0, 0], weights = 255, net.rng.integers(60, 128, (64, 32))
+    a, w, one = net.input("a", codes), net.const(weights, np.int8), net.const(1)
+    zero, w_zero, step = net.const(0, np.uint8), net.const(3, np.int8), 8192
+    grids = one, zero, w, one, w_zero
+    real, image = net.op("Cast", a, to=1), net.op("Reshape", a, net.ints(8, 64, 1, 1))
+    filters = net.const(weights.T[..., None, None], np.int8)
+    units = {
+        net.op("MatMulInteger", a, w, zero, w_zero): 1,
+        net.op("MatMulIntegerToFloat", a, w, one, one, zero, w_zero, **contrib): 1,
+        net.op("DynamicQuantizeMatMul", real, w, one, w_zero, **contrib): 1,
+        net.op("QGemm", a, *grids, **contrib): 1,
+        net.op("QLinearMatMul", a, *grids, net.const(step), zero): step,
+        net.op("QLinearConv", image, one, zero, filters, one, w_zero, net.const(step), zero): step,
+    }
+    plain = net.op("MatMulInteger", a, w)
+    model, path = net.model(*units, plain, w), tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=is_external)
+    outputs = reference_outputs(path, net.feeds, [*units, plain, w], {})
+    for name, unit in units.items():
+        expected = np.rint(codes @ (weights - 3) / unit)
+        np.testing.assert_array_equal(outputs[name].reshape(8, 32), expected, name)
+    np.testing.assert_array_equal(outputs[plain], codes @ weights)
+    np.testing.assert_array_equal(outputs[w], weights)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

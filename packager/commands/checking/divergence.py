@@ -15,7 +15,7 @@ from packager.commands.checking.case_reference import CaseReference
 from packager.commands.checking.comparison import Difference, compare
 from packager.commands.checking.distances import distances
 from packager.commands.checking.labels import add_elements
-from packager.commands.checking.reference import names_read, varying_tensors
+from packager.commands.checking.slices import names_read, varying_tensors
 from packager.commands.checking.ties import QUANTISERS
 from packager.commands.running.cases import Case, specs_of
 from packager.commands.running.history import replay

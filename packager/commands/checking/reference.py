@@ -17,18 +17,17 @@ from packager.commands.checking.half_models import element_types, widen
 from packager.commands.checking.labels import add_elements, as_indices, drop_zip_maps
 from packager.commands.checking.opsets import all_nodes, lower_opsets
 from packager.commands.checking.ports import pass_as_float32, small_types
+from packager.commands.checking.shortcuts import turn_off_shortcuts
+from packager.commands.checking.slices import cut, drop_unused_functions, start_at, varying_tensors
 from packager.commands.checking.ties import add_noise_inputs, rankings, stepped_operands
 from packager.errors import PackagerError, quote
-from packager.import_.cuts import inferred_types, make_inputs, tensor_names
+from packager.import_.cuts import tensor_names
 from packager.import_.model_file import read_model
 from packager.import_.schemas import OLDEST_OPSET
 from packager.import_.source import resolve_data_files
-from packager.import_.survey import nested_nodes
 from packager.runtime.manifest import constant_numbers
 
 _LOG_ONLY_FATAL = 4
-# A reference should not round a matmul's input, nor evict from a cache that a bundle lets grow.
-_SHORTCUTS = {"MatMulNBits": "accuracy_level", "GroupQueryAttention": "sliding_window_cache"}
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -66,10 +65,10 @@ class Reference:
         model = read_model(path)
         add_elements(model.graph, output_names)
         _check_names(model.graph, [*inputs, *constants], output_names, path)
-        _start_at(model, inputs, constants)
+        start_at(model, inputs, constants)
         types = small_types(model)
-        _cut(model.graph, output_names)
-        _drop_unused_functions(model)
+        cut(model.graph, output_names)
+        drop_unused_functions(model)
         drop_zip_maps(model)
         self._labels = labels or {}
         self._path, self._output_names = path, list(output_names)
@@ -97,7 +96,7 @@ class Reference:
             if is_unrounded:
                 self._noise |= unround(model.graph, self.varying)
                 self._types = {}
-            _turn_off_shortcuts(model)
+            turn_off_shortcuts(model)
             self._renamed = pass_as_float32(model.graph, types)
             self._session = _session(model, folder)
 
@@ -154,8 +153,6 @@ def _session(model: onnx.ModelProto, data_folder: Path) -> Any:
     options.add_session_config_entry(_DATA_FOLDER, os.fsencode(data_folder))
     # The bundle runs between two of its runs, and needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # On x86 without VNNI, its products of 8-bit integers saturate by default.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     # Its sums of trees depend on the threads, and so does the winner of a tied vote.
     if any(node.op_type.startswith("TreeEnsemble") for node in all_nodes(model)):
         options.intra_op_num_threads = 1
@@ -191,24 +188,6 @@ def _reads(ir_version: int, opsets: Mapping[str, int]) -> bool:
     return True
 
 
-def _turn_off_shortcuts(model: onnx.ModelProto) -> None:
-    for node in (each for each in all_nodes(model) if each.op_type in _SHORTCUTS):
-        for attribute in (each for each in node.attribute if each.name == _SHORTCUTS[node.op_type]):
-            attribute.i = 0
-
-
-def _drop_unused_functions(model: onnx.ModelProto) -> None:
-    """They may hold operators that onnxruntime lacks."""
-    unused = {(f.domain, f.name, f.overload): n for n, f in enumerate(model.functions)}
-    pending = [model.graph.node]
-    while pending:
-        for node in nested_nodes(pending.pop()):
-            if (number := unused.pop((node.domain, node.op_type, node.overload), None)) is not None:
-                pending.append(model.functions[number].node)
-    for number in sorted(unused.values(), reverse=True):
-        del model.functions[number]
-
-
 def _check_names(
     graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str], path: Path
 ) -> None:
@@ -220,68 +199,6 @@ def _check_names(
             f"{path} lacks the bundle's {', '.join(missing)}\n"
             "  give the model that the bundle was built from"
         )
-
-
-def _start_at(
-    model: onnx.ModelProto, inputs: Mapping[str, np.ndarray], constants: Mapping[str, Any]
-) -> None:
-    """For a bundle that `--input-names` began inside the model."""
-    declared = {value.name for value in model.graph.input}
-    infos = {
-        name: onnx.helper.make_tensor_value_info(
-            name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
-        )
-        for name, array in inputs.items()
-        if name not in declared
-    }
-    if fixed := constants.keys() - declared:
-        infos |= {name: info for name, info in inferred_types(model).items() if name in fixed}
-    make_inputs(model.graph, infos)
-
-
-def _cut(graph: onnx.GraphProto, output_names: Sequence[str]) -> None:
-    """Keep only what these tensors depend on: the bundle may lack the rest's inputs."""
-    producers = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
-    needed, pending, kept = set(output_names), list(output_names), set()
-    while pending:
-        position = producers.get(pending.pop())
-        if position is not None and position not in kept:
-            kept.add(position)
-            reads = list(names_read(graph.node[position]))
-            needed.update(reads)
-            pending += reads
-    for position in reversed(range(len(graph.node))):
-        if position not in kept:
-            del graph.node[position]
-    for position in reversed(range(len(graph.input))):
-        if graph.input[position].name not in needed:
-            del graph.input[position]
-    for position in reversed(range(len(graph.initializer))):
-        if graph.initializer[position].name not in needed:
-            del graph.initializer[position]
-    # Declared shapes may be stale, or replaced by --input-shapes. onnxruntime infers its own.
-    del graph.value_info[:]
-    del graph.output[:]
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in output_names)
-
-
-def names_read(node: onnx.NodeProto) -> Iterator[str]:
-    """Yield the node's inputs, and the names that its subgraphs may take from outside."""
-    yield from node.input
-    for attribute in node.attribute:
-        for subgraph in (attribute.g, *attribute.graphs):
-            yield from (value.name for value in subgraph.output)
-            for inner in subgraph.node:
-                yield from names_read(inner)
-
-
-def varying_tensors(graph: onnx.GraphProto, inputs: Collection[str]) -> set[str]:
-    """Those that depend on the inputs' values. The others are weights and shapes."""
-    varying = set(inputs)
-    for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(names_read(node)):
-            varying.update(name for name in node.output if name)
-    return varying
 
 
 def _open_extents(graph: onnx.GraphProto, names: Collection[str]) -> None:
