@@ -14,7 +14,7 @@ from packager.passes.queries import Uses
 from packager.topi.registry import Trait, has_trait
 
 # A tuple is an operator and its operands, a list is a choice, a number is that constant, and a
-# string names any value. A reduction is over the last axes, which are the same each time.
+# string names any value. A reduction keeps its axes, which are the same each time.
 _Pattern: TypeAlias = tuple[Any, ...] | list[Any] | float | str
 _Found: TypeAlias = Mapping[str, Any]
 
@@ -52,9 +52,13 @@ _MEAN: _Pattern = ("ReduceMean", "x")
 _CENTRED: _Pattern = ("Sub", "x", _MEAN)
 _GAIN: _Pattern = _quotient("scale", _rms(_CENTRED))
 # Without its maximum subtracted, it would overflow where Softmax does not.
-_EXPS: _Pattern = ("Exp", ("Sub", "x", ("ReduceMax", "x")))
+_LOWERED: _Pattern = ("Sub", "x", ("ReduceMax", "x"))
+_EXPS: _Pattern = ("Exp", _LOWERED)
 
-_SOFTMAX: _Pattern = _quotient(_EXPS, ("ReduceSum", _EXPS))
+_SOFTMAXES = {
+    "Softmax": _quotient(_EXPS, ("ReduceSum", _EXPS)),
+    "LogSoftmax": ("Sub", _LOWERED, ("Log", ("ReduceSum", _EXPS))),
+}
 _GELUS = {"none": _gated(_ERF), "tanh": _gated(_TANH)}
 # In this order, as the first is also the second of x less its mean.
 _NORMALIZATIONS = {
@@ -88,9 +92,12 @@ def _gelu(node: Node, producers: Mapping[Value, Node]) -> Node | None:
 
 
 def _softmax(node: Node, producers: Mapping[Value, Node]) -> Node | None:
-    for found in _decompositions(_SOFTMAX, node, producers):
-        attrs = {"opset": 11, "axis": found["axis"]}  # whose rows are all the axes from there on
-        return replace(node, op="Softmax", inputs=(found["x"],), attrs=attrs)
+    for op, pattern in _SOFTMAXES.items():
+        for found in _decompositions(pattern, node, producers):
+            axes = found["axes"]
+            if _are_last(axes) or len(axes) == 1:  # in opset 11, a row is all axes from one on
+                attrs = {"opset": 11 if _are_last(axes) else 13, "axis": axes[0]}
+                return replace(node, op=op, inputs=(found["x"],), attrs=attrs)
     return None
 
 
@@ -98,9 +105,9 @@ def _normalization(node: Node, producers: Mapping[Value, Node]) -> Node | None:
     for op, pattern in _NORMALIZATIONS.items():
         for found in _decompositions(pattern, node, producers):
             x, epsilon = found["x"], _number(found["epsilon"])
-            if epsilon is not None:
+            if epsilon is not None and _are_last(found["axes"]):
                 one = Value.constant(f"{node.name}.scale", np.ones((), x.dtype.numpy))
-                attrs = {"axis": found["axis"], "epsilon": epsilon}
+                attrs = {"axis": found["axes"][0], "epsilon": epsilon}
                 parameters = (found["scale"], found["bias"]) if "scale" in found else (one,)
                 return replace(node, op=op, inputs=(x, *parameters), attrs=attrs)
     return None
@@ -146,8 +153,8 @@ def _matches(
     elif node := producers.get(value):
         op, *operands = pattern
         if op == node.op and op.startswith("Reduce"):
-            if (axis := _first_reduced_axis(node)) is not None:
-                for agreed in _named("axis", axis, found):
+            if axes := _kept_axes(node):
+                for agreed in _named("axes", axes, found):
                     yield from _all_match(operands, node.operands, producers, agreed)
         elif op == node.op:
             yield from _all_match(operands, node.operands, producers, found)
@@ -187,10 +194,11 @@ def _is_constant(value: Value, number: float) -> bool:
     return math.isclose(given, number, rel_tol=epsilon) or given == float(np.float16(number))
 
 
-def _first_reduced_axis(node: Node) -> int | None:
-    """Counted from the end, if a reduction is over the last axes and keeps them."""
-    if not node.attrs.get("keepdims", 1):
-        return None
-    rank = len(node.output.shape)
-    axes = sorted({axis % rank for axis in node.attrs.get("axes") or ()})
-    return axes[0] - rank if axes and axes == list(range(axes[0], rank)) else None
+def _kept_axes(node: Node) -> list[int]:
+    """Counted from the end, those that a reduction names, if it keeps them."""
+    rank, is_kept = len(node.output.shape), node.attrs.get("keepdims", 1)
+    return sorted({axis % rank - rank for axis in node.attrs.get("axes") or () if is_kept})
+
+
+def _are_last(axes: Sequence[int]) -> bool:
+    return len(axes) == -axes[0]

@@ -140,10 +140,18 @@ def test_softmax_alone_and_within_attention():
     assert found == ["FusedAttention", "Softmax", "Softmax"]
 
 
+def test_log_softmax_and_an_axis_that_is_not_the_last():
+    net, x = start()
+    lowered = net.op("Sub", x, net.op("ReduceMax", x, axes=[0]))
+    total = net.op("ReduceSum", net.op("Exp", lowered), net.ints(0))
+    outputs = net.op("Sub", lowered, net.op("Log", total)), softmax(net, x, (1,), (-2,))
+    assert sorted(operators(net, *outputs)) == ["LogSoftmax", "Softmax"]
+
+
 def test_lookalikes_of_softmax_are_left():
     net, x = start()
     outputs = softmax(net, x, sum_axes=(1, 2)), softmax(net, x, peak_axes=(1,))
-    assert "Softmax" not in operators(net, *outputs)
+    assert "Softmax" not in operators(net, *outputs, softmax(net, x, (0, 2), (0, 2)))
 
 
 def test_the_pass_can_be_disabled():
