@@ -36,7 +36,8 @@ test: lint
 
 test-full: lint
 	$(BIN)/pytest -n 2
-	$(BIN)/python -m conformance -j 2
+	$(BIN)/python -m conformance -j 2 --at-least 99
+	$(BIN)/python -m conformance -j 2 --at-least 99 --fed
 
 test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST)

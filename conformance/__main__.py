@@ -6,12 +6,12 @@ import argparse
 import re
 import sys
 import textwrap
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
-from conformance.cases import MAX_SIZE, all_cases
-from conformance.runner import Verdict, run_cases
-from conformance.table import format_table, groups
+from conformance.cases import Case, all_cases, binds_inputs, fed
+from conformance.runner import Outcome, Verdict, run_cases
+from conformance.table import format_table, groups, passing_share
 
 
 def _arguments() -> argparse.Namespace:
@@ -31,38 +31,22 @@ def _arguments() -> argparse.Namespace:
         "--batch", type=int, default=24, metavar="N", help="cases that share a bundle (default 24)"
     )
     parser.add_argument("--table", type=Path, metavar="FILE", help="write the operator table")
+    parser.add_argument(
+        "--at-least", type=float, default=0, metavar="PERCENT", help="fail if fewer cases pass"
+    )
     arguments = parser.parse_args()
     if min(arguments.jobs, arguments.batch) < 1:
         parser.error("-j and --batch must be positive")
     if arguments.table and (arguments.k or arguments.op or arguments.no_expanded):
         parser.error("--table needs all cases")
-    if arguments.table and arguments.ranged:
-        parser.error("--table is for fixed shapes")
+    if arguments.table and (arguments.ranged or arguments.fed):
+        parser.error("--table is for fixed shapes, and runs the cases both bound and fed")
     return arguments
 
 
-def main() -> int:
-    arguments = _arguments()
-    operators = {name for names in arguments.op or () for name in names.split(",")}
-    cases = [
-        replace(case, max_size=MAX_SIZE) if arguments.fed else case
-        for case in all_cases()
-        if re.search(arguments.k, case.name)
-        and (not operators or case.operator in operators)
-        and not (arguments.no_expanded and "_expanded" in case.name)
-    ]
-    if arguments.list:
-        for case in cases:
-            print(case.name, case.operator, case.out_of_scope, sep="\t")
-        return 0
-    options = {"target": arguments.target, "runner": arguments.runner}
-    # Or a mistake in the flags would show as the refusal of every case, which is no failure.
-    # It runs in a child too, since CUDA does not work in the forks of a process that has used it.
-    relu = [case for case in all_cases() if case.name == "test_relu"]
-    ((_, trial),) = run_cases(relu, 0, 1, 1, ranged=False, **options)
-    if trial.verdict is Verdict.REFUSED:
-        sys.exit(f"error: {trial.detail}")
+def _run(cases: Sequence[Case], arguments: argparse.Namespace) -> list[tuple[Case, Outcome]]:
     results = []
+    options = {"target": arguments.target, "runner": arguments.runner}
     sharing = arguments.jobs, arguments.batch
     for case, outcome in run_cases(
         cases, arguments.opt_level, *sharing, ranged=arguments.ranged, **options
@@ -72,6 +56,30 @@ def main() -> int:
             note = f" (out of scope: {case.out_of_scope})" if case.out_of_scope else ""
             detail = textwrap.indent(outcome.detail, "    ")
             print(f"{outcome.verdict}: {case.name}{note}\n{detail}".rstrip(), flush=True)
+    return results
+
+
+def main() -> int:
+    arguments = _arguments()
+    operators = {name for names in arguments.op or () for name in names.split(",")}
+    cases = [
+        fed(case) if arguments.fed else case
+        for case in all_cases()
+        if re.search(arguments.k, case.name)
+        and (not operators or case.operator in operators)
+        and not (arguments.no_expanded and "_expanded" in case.name)
+    ]
+    if arguments.list:
+        for case in cases:
+            print(case.name, case.operator, case.out_of_scope, sep="\t")
+        return 0
+    # Or a mistake in the flags would show as the refusal of every case, which is no failure.
+    # It runs in a child too, since CUDA does not work in the forks of a process that has used it.
+    relu = [case for case in all_cases() if case.name == "test_relu"]
+    ((_, trial),) = run_cases(relu, 0, 1, 1, target=arguments.target, runner=arguments.runner)
+    if trial.verdict is Verdict.REFUSED:
+        sys.exit(f"error: {trial.detail}")
+    results = _run(cases, arguments)
     for title, counts in groups(results):
         print(
             f"{title}: {counts.total()} cases", *(f"{n} {v}" for v, n in counts.items()), sep=", "
@@ -79,9 +87,16 @@ def main() -> int:
     if arguments.ranged:
         kept = [outcome.is_ranged for _, outcome in results if outcome.verdict is Verdict.PASS]
         print(f"of the passes, {sum(kept)} stayed ranged and {kept.count(False)} have one size")
-    if arguments.table:
-        arguments.table.write_text(format_table(results, arguments.opt_level), encoding="utf-8")
-    return any(outcome.verdict in (Verdict.WRONG, Verdict.CRASH) for _, outcome in results)
+    again = []
+    if arguments.table:  # feeding changes only the cases that had an input bound
+        again = _run([fed(case) for case in cases if binds_inputs(case)], arguments)
+        latest = {case.name: (case, outcome) for case, outcome in (*results, *again)}
+        table = format_table(results, list(latest.values()), arguments.opt_level)
+        arguments.table.write_text(table, encoding="utf-8")
+    if (share := passing_share(results)) < arguments.at_least / 100:
+        sys.exit(f"error: {share:.2%} of the cases pass, not {arguments.at_least:g}%")
+    verdicts = {outcome.verdict for _, outcome in (*results, *again)}
+    return not verdicts.isdisjoint((Verdict.WRONG, Verdict.CRASH))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""ONNX's node cases whose inputs and outputs are tensors of fixed shapes and supported types."""
+"""ONNX's node cases whose inputs and outputs are all tensors of numbers or bool."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import pickle
 import tempfile
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,19 +18,16 @@ from onnx import TensorProto
 from packager.emit.cache import cache_entry
 from packager.import_.survey import nested_nodes
 from packager.ir.dtype import DType
-from packager.onnx_backend import as_array
+from packager.onnx_backend import as_array, shape_inputs
 
-_MAIN_TYPES = {TensorProto.FLOAT, TensorProto.BOOL} | {
-    getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)
-}
 _OTHER_FLOATS = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 _NARROW_TYPES = {dtype.value for dtype in DType if dtype.is_narrow}
 MAX_SIZE = 256  # above every computed extent of the cases
 RANDOM = "random"  # such a case expects the numbers that numpy drew
 _OUT_OF_SCOPE = {
-    "image decoding": {"ImageDecoder"},
-    RANDOM: {"Bernoulli", "RandomUniformLike"},
-    "optional type": {"OptionalGetElement", "OptionalHasElement"},
+    "ImageDecoder": "image decoding",
+    "Bernoulli": RANDOM,
+    "RandomUniformLike": RANDOM,
 }
 
 
@@ -44,7 +41,7 @@ class Case:
     rtol: float
     atol: float
     has_other_floats: bool  # float16, bfloat16 or float64: these cases are counted apart
-    out_of_scope: str  # why a compiler of static inference may refuse it, if it may
+    out_of_scope: str  # why no bundle can pass it, if none can
     has_narrow_types: bool = False  # float8, float4, int4 or int2: counted apart too
     opened: tuple[int, ...] = ()  # the extents of its inputs that are ranged dimensions
     max_size: int | None = None  # with one, the inputs that decide a shape are fed, not bound
@@ -77,10 +74,10 @@ def _generate() -> list[Case]:
         assert case.model and case.data_sets and unexpanded
         graph = case.model.graph
         ports = [info.type.tensor_type for info in (*graph.input, *graph.output)]
-        if not all(map(_is_static, ports)):
+        if any(port.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING) for port in ports):
             continue
         inputs, expected = (tuple(map(as_array, arrays)) for arrays in case.data_sets[0])
-        feeds = {info.name: array for info, array in zip(graph.input, inputs, strict=True)}
+        excuses = (_OUT_OF_SCOPE.get(node.op_type) for node in nested_nodes(graph.node))
         cases.append(
             Case(
                 name,
@@ -91,30 +88,18 @@ def _generate() -> list[Case]:
                 case.rtol,
                 case.atol,
                 any(port.elem_type in _OTHER_FLOATS for port in ports),
-                _out_of_scope(graph, feeds),
+                next(filter(None, excuses), ""),
                 any(port.elem_type in _NARROW_TYPES for port in ports),
             )
         )
     return cases
 
 
-def _is_static(tensor: onnx.TypeProto.Tensor) -> bool:
-    return (
-        tensor.elem_type in _MAIN_TYPES | _OTHER_FLOATS | _NARROW_TYPES
-        and tensor.HasField("shape")
-        and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
-    )
+def fed(case: Case) -> Case:
+    """With no input bound as a constant, and `--max-size` as its only flag."""
+    return replace(case, max_size=MAX_SIZE)
 
 
-def _out_of_scope(graph: onnx.GraphProto, feeds: dict[str, np.ndarray]) -> str:
-    for node in nested_nodes(graph.node):
-        if node.domain == "ai.onnx.preview.training":
-            return node.domain
-        for reason, operators in _OUT_OF_SCOPE.items():
-            if node.op_type in operators:
-                return reason
-        if node.op_type == "Dropout" and len(node.input) == 3:
-            ratio, training = (feeds.get(name) for name in node.input[1:])
-            if training and ratio != 0:
-                return RANDOM
-    return ""
+def binds_inputs(case: Case) -> bool:
+    """Unless it is `fed`."""
+    return bool(shape_inputs(onnx.ModelProto.FromString(case.model).graph))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -41,6 +41,7 @@ class Body:
     weights: Mapping[str, Weight]
     nodes: tuple[BodyNode, ...]
     captured: tuple[str, ...]  # the names that it reads and does not define
+    declared: tuple[onnx.ValueInfoProto, ...] = ()  # a graph's own outputs
 
 
 def malformed(fault: str) -> PackagerError:
@@ -59,7 +60,8 @@ def graph_body(graph: onnx.GraphProto, outputs: Sequence[str] = (), depth: int =
     outputs = outputs or [info.name for info in graph.output]
     if not all(outputs):
         raise malformed("an output has no name")
-    return _body(inputs, outputs, weights_of(graph), graph.node, depth)
+    body = _body(inputs, outputs, weights_of(graph), graph.node, depth)
+    return replace(body, declared=tuple(graph.output))
 
 
 def function_body(function: onnx.FunctionProto, wanted: Sequence[str]) -> Body:

@@ -19,8 +19,8 @@ from packager.ir.limits import NODES
 from packager.kernel import expr as e
 from packager.kernel.llvm.execute import local_kernel
 from packager.kernel.memory import Buffer, MemorySpace, View
-from packager.topi.folding import FoldingBudget
-from packager.topi.registry import Trait, define, has_trait, is_copy, placeholder
+from packager.topi.folding import FoldingBudget, check_constants
+from packager.topi.registry import Trait, define, has_trait, is_copy, may_fail, placeholder
 from packager.topi.tensor import Routine, require
 from packager.topi.widening import fold_widened, rounded
 
@@ -41,6 +41,8 @@ class GraphBuilder:
         self.predicate: Value | None = None
         self.labels: dict[Value, tuple[int | str, ...]] = {}  # of strings and maps: see labels.py
         self.notes: list[str] = []  # for the user
+        # Those that lack leading axes of 1 in some runs, and why only broadcasting may read them.
+        self.loose_ranks: dict[Value, str] = {}
         self._producers: dict[Value, Node] = {}
         self._types: dict[Hashable, tuple[TensorType, ...]] = {}
         self._from_constants: set[Value] = set()
@@ -73,7 +75,11 @@ class GraphBuilder:
                 return resolved
             else:
                 self._from_sizes.update(node.outputs)
-        return self._append(node)
+        outputs = self._append(node)
+        if self.guards and may_fail(node):  # now, while its branch can still be ruled out
+            check_constants(node, self.evaluate, self.budget)
+            self.evaluate(node.output)
+        return outputs
 
     def _append(self, node: Node) -> tuple[Value, ...]:
         self.nodes.append(node)
@@ -153,7 +159,7 @@ class GraphBuilder:
     @contextmanager
     def trial(self, *, keeps: bool = True) -> Iterator[None]:
         """What is added within is taken back after an error, and without `keeps` in any case."""
-        nodes, measured = len(self.nodes), len(self.measurements.found)
+        nodes, measured, notes = len(self.nodes), len(self.measurements.found), len(self.notes)
         counts = self.draws, self.open_trips
         is_kept = False
         try:
@@ -162,7 +168,7 @@ class GraphBuilder:
             is_kept = keeps
         finally:
             if not is_kept:
-                del self.nodes[nodes:], self.measurements.found[measured:]
+                del self.nodes[nodes:], self.measurements.found[measured:], self.notes[notes:]
                 self.draws, self.open_trips = counts
         for each in found if is_kept else ():
             sizes.demand(each.condition, each.reason)

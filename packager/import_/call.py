@@ -150,7 +150,7 @@ class OperatorCall:
         make = lambda: self._measured(entry, self._origin(part), (low, upper(most)), usual)
         return self.builder.shared((MEASURE, entry, low, upper(most)), make)
 
-    def extents(self, shape: Sequence[Any], most: int | None = None) -> list[int]:
+    def extents(self, shape: Sequence[Any], most: int | None = None, of: str = "axis") -> list[int]:
         """The first output's shape, with sizes for its `Unknown` entries.
 
         Their product is at most `most`. Without that, `--max-size` bounds each.
@@ -164,7 +164,7 @@ class OperatorCall:
         def measure_all() -> list[int]:
             found: list[int] = []
             for (axis, entry), high in zip(unknown.items(), highs, strict=True):
-                origin = self._origin(f"axis {axis}", is_flagged=most is None)
+                origin = self._origin(f"{of} {axis}", is_flagged=most is None)
                 usual = min(high // 4, int(limit ** (1 / len(highs))))
                 size = self._measured(entry, origin, (0, high), usual, joint)
                 if joint and found:  # by division, which cannot overflow

@@ -20,6 +20,7 @@ from packager.import_.call import Item, OperatorCall
 from packager.import_.size_arithmetic import Unknown
 from packager.import_.variants import resized
 from packager.ir import sizes
+from packager.ir.dtype import DType
 from packager.ir.graph import COUNTING, Value
 from packager.ir.limits import AXES_CHOICES
 from packager.topi.arguments import fixed
@@ -46,17 +47,20 @@ def _rule(op: str, *positions: int) -> Callable[[_Rule], _Rule]:
 def import_computed(
     call: OperatorCall, schema: OpSchema, inputs: Sequence[Item], ordinary: Ordinary
 ) -> Sequence[Item]:
-    def is_computed(position: int) -> bool:
-        value = inputs[position] if position < len(inputs) else None
-        return isinstance(value, Value) and call.is_computed(value)
+    def is_computed(item: Item) -> bool:
+        return isinstance(item, Value) and call.is_computed(item)
+
+    def with_any_axes(*given: Item) -> Sequence[Item]:
+        for position, (formal, item) in enumerate(zip(schema.inputs, given, strict=False)):
+            if formal.name in ("axis", "axes") and is_computed(item):
+                return _each_choice_of_axes(call, ordinary, list(given), position)
+        return ordinary(*given)
 
     positions, rule = _RULES.get(call.op, ((), None))
-    if rule and not schema.domain and any(map(is_computed, positions)):
-        return rule(call, ordinary, *inputs)
-    for position, formal in enumerate(schema.inputs):
-        if formal.name in ("axis", "axes") and is_computed(position):
-            return _each_choice_of_axes(call, ordinary, list(inputs), position)
-    return ordinary(*inputs)
+    lists = (item for position, item in enumerate(inputs) if position in positions)
+    if rule and not schema.domain and any(map(is_computed, lists)):
+        return rule(call, with_any_axes, *inputs)
+    return with_any_axes(*inputs)
 
 
 def _each_choice_of_axes(
@@ -104,12 +108,76 @@ def _max_unpool(
     return ordinary(x, indices, call.sizes(call.extents(call.entries(shape, "output_shape"))))
 
 
-@_rule("Col2Im", 1)
+@_rule("Col2Im", 1, 2)
 def _col2im(
     call: OperatorCall, ordinary: Ordinary, x: Value, shape: Value, block: Value
 ) -> Sequence[Item]:
     extents = call.extents([1, 1, *call.entries(shape, "image_shape")])
-    return ordinary(x, call.sizes(extents[2:]), block)
+    require(len(x.shape) == 3, f"the input {x.type} is no batch of columns")
+    taps = call.extents(call.entries(block, "block_shape"), x.shape[1], "the block's axis")
+    return ordinary(x, call.sizes(extents[2:]), call.sizes(taps))
+
+
+@_rule("AffineGrid", 1)
+def _affine_grid(
+    call: OperatorCall, ordinary: Ordinary, theta: Value, size: Value
+) -> Sequence[Item]:
+    entries = call.entries(size, "size")
+    require(len(entries) > 2 and theta.shape, f"its size does not fit {theta.type}")
+    batch, _, *image = entries
+    if isinstance(batch, Unknown):
+        batch = call.measure(batch, "axis 0", theta.shape[0])
+    return ordinary(theta, call.sizes([batch, 1, *call.extents([1, *image])[1:]]))
+
+
+@_rule("DFT", 1)
+def _dft(
+    call: OperatorCall, ordinary: Ordinary, x: Value, length: Value, axis: Value | None = None
+) -> Sequence[Item]:
+    along = call.attrs.get("axis", -2 if call.opset >= 20 else 1)
+    if axis and not call.is_computed(axis):
+        along = fixed(call.number(axis, "axis"))
+    before = x.shape[: normalize_axis(along, len(x.shape))]
+    extents = call.extents([*before, Unknown(call.sole(length, "dft_length"))])
+    return ordinary(x, call.sizes(extents[-1]), *filter(None, [axis]))
+
+
+@_rule("STFT", 1, 3)
+def _stft(
+    call: OperatorCall,
+    ordinary: Ordinary,
+    x: Value,
+    step: Value,
+    window: Value | None = None,
+    length: Value | None = None,
+) -> Sequence[Item]:
+    require(len(x.shape) > 1, f"the input {x.type} is no batch of signals")
+    samples = x.shape[1]
+    if call.is_computed(step):  # any longer one gives one frame too
+        hop = call.cast(call.sole(step, "frame_step"), DType.INT64)
+        hop = call.emit("Min", hop, call.sizes(sizes.upper(samples)))
+        step = call.sizes(call.measure(hop, "the frame_step", samples, low=1))
+    if length and call.is_computed(length):
+        most = window.type.size if window else samples
+        frame = call.measure(call.sole(length, "frame_length"), "the frame_length", most, low=1)
+        if window:  # which keeps the length fixed, for a fast transform
+            require(sizes.equal(frame, most), f"its window is not {frame} long")
+        length = None if window else call.sizes(frame)
+    return ordinary(x, step, window, length)
+
+
+@_rule("MelWeightMatrix", 0, 1)
+def _mel_weight_matrix(
+    call: OperatorCall, ordinary: Ordinary, bands: Value, length: Value, *frequencies: Value
+) -> Sequence[Item]:
+    if call.is_computed(bands):
+        bands = call.sizes(call.extents([1, Unknown(call.sole(bands, "num_mel_bins"))])[1])
+    if call.is_computed(length):
+        given = call.sole(length, "dft_length")
+        one, two = (call.constant(n, given.dtype) for n in (1, 2))
+        (rows,) = call.extents([Unknown(call.emit("Add", call.emit("Div", given, two), one))])
+        length = call.sizes(call.measure(given, "the dft_length", 2 * rows - 1))
+    return ordinary(bands, length, *frequencies)
 
 
 @_rule("OneHot", 1)
@@ -286,7 +354,13 @@ def _resize(call: OperatorCall, _: Ordinary, x: Value, *lists: Value | None) -> 
     attrs: dict[str, Any] = {**call.attrs, "opset": call.opset}
     roi = given.pop("roi", None)
     if roi and attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        attrs["roi"] = call.numbers(roi, "roi")
+        edges = call.entries(roi, "roi")
+        attrs["roi"] = tuple(
+            _crop_edge(call, edge, is_end=2 * n >= len(edges))
+            if isinstance(edge, Unknown)
+            else edge
+            for n, edge in enumerate(edges)
+        )
     attrs |= {name: call.entries(value, name) for name, value in given.items()}
     rank = len(x.shape)
     axes = [normalize_axis(axis, rank) for axis in attrs.get("axes") or range(rank)]
@@ -305,6 +379,13 @@ def _resize(call: OperatorCall, _: Ordinary, x: Value, *lists: Value | None) -> 
     if wanted or sizes.measured_in(scales):
         attrs |= {"scales": tuple(scales), "sizes": tuple(extents[axis] for axis in axes)}
     return resized(call, x, attrs)
+
+
+def _crop_edge(call: OperatorCall, edge: Unknown, *, is_end: bool) -> sizes.Ratio:
+    unit, number = parts.CROP_UNIT, call.emit(parts.CROP_EDGE, call.element(edge))
+    most = parts.WIDEST_CROP * unit
+    numerator = call.measure(number, "the roi", most, low=-most, typical=unit if is_end else 1)
+    return sizes.Ratio(numerator, unit)
 
 
 def _scaling(

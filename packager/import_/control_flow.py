@@ -14,9 +14,9 @@ import numpy as np
 
 from packager.errors import PackagerError
 from packager.import_.bodies import Body
-from packager.import_.branches import each_branch, needs_constant
+from packager.import_.branches import as_guard, each_branch, needs_constant
 from packager.import_.call import Item, OperatorCall, Tensors, handles, tensors
-from packager.import_.loops import Trip, rolled
+from packager.import_.loops import Trip, declared_rows, rolled
 from packager.import_.refusals import BlockedError, Refused
 from packager.import_.variants import DIVISIONS
 from packager.ir.dtype import DType
@@ -47,9 +47,7 @@ def if_(call: OperatorCall, condition: Value) -> Sequence[Item]:
         return call.run(branches[not call.number(condition, "condition")], (), "")
     if call.builder.measurements.is_gpu:
         return _both_branches(call, condition, branches)
-    if (known := call.builder.contents(condition)) is None:
-        taken = call.measure(condition, "the condition", 1)
-    elif not is_ranged(taken := known.item()):
+    if not is_ranged(taken := as_guard(call, condition)):
         return call.run(branches[not taken], (), "")
     arms = [functools.partial(call.run, branch, (), "") for branch in branches]
     return each_branch(call, condition, (taken, 1 - taken), arms)
@@ -253,8 +251,16 @@ def _unrolled_loop(
         rows.append(tensors(results[1 + len(state) :], "scan outputs"))
     if rows or not has_scan_outputs:
         return [*state, *(call.stack(column, 0) for column in zip(*rows, strict=True))]
-    samples = tensors(trip(0)[1 + len(state) :], "scan outputs")
+    samples = _samples(call, lambda: trip(0), 1 + len(state))
     return [*state, *(_stack_of_none(call, sample, 0) for sample in samples)]
+
+
+def _samples(call: OperatorCall, trip: Callable[[], Sequence[Item]], first: int) -> Tensors:
+    """The scan outputs of a trip that is thrown away. They start at the body's output `first`."""
+    try:
+        return tensors(trip()[first:], "scan outputs")
+    except BlockedError as blocked:
+        return declared_rows(call, blocked, first)
 
 
 def _truth(call: OperatorCall, condition: Value) -> bool | None:
@@ -275,7 +281,7 @@ def _keeps_condition(body: Body) -> bool:
 
 
 def _stack_of_none(call: OperatorCall, sample: Value, axis: int) -> Value:
-    """What a loop that never runs has collected. A trip that is thrown away gives the `sample`."""
+    """What a loop that never runs has collected."""
     shape = list(sample.shape)
     shape.insert(normalize_axis(axis, len(shape) + 1), 0)
     return call.fill(call.constant(0, sample.dtype), shape)
@@ -293,7 +299,7 @@ def scan(call: OperatorCall, *inputs: Value | None) -> Sequence[Item]:
     is_whole = (
         lengths is None or (call.known(lengths, "lengths") == fixed(batched[-1].shape[1])).all()
     )
-    require(is_whole, "its sequences must all have their full length")
+    require(is_whole, "its sequences must all have their full length\n  export it with opset 9")
     items = list(zip(*(call.unstack(value, 0) for value in batched), strict=True))
     results = [_scan(call, items[number]) for number in call.trips(len(items))]
     return [call.stack(column, 0) for column in zip(*results, strict=True)]
@@ -371,7 +377,7 @@ def _unrolled_scan(
             call.fill(call.constant(0, x.dtype), x.shape[:axis] + x.shape[axis + 1 :])
             for x, axis, _ in sources
         ]
-        samples = tensors(call.run(body, [*state, *blanks], "")[carried:], "results")
+        samples = _samples(call, lambda: call.run(body, [*state, *blanks], ""), carried)
         pairs = zip(samples, sinks, strict=True)
         return (*state, *(_stack_of_none(call, sample, axis) for sample, (axis, _) in pairs))
     columns = [call.unstack(x, axis)[:: -1 if flag else 1] for x, axis, flag in sources]

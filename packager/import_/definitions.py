@@ -50,7 +50,8 @@ def add_defined(
         defaults = {name.lower(): a for name, a in default_attributes(schema).items()}
         for name in unknown:
             default = name in defaults and [plain(onnx.helper.get_attribute_value(defaults[name]))]
-            require([attrs.pop(name)] == default, f"its attribute {name} is not supported")
+            reason = f"its attribute {name} is not supported\n  export the model without it"
+            require([attrs.pop(name)] == default, reason)
     outputs = list(call.outputs)
     while len(outputs) > 1 and not outputs[-1]:
         outputs.pop()

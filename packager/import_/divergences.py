@@ -63,10 +63,23 @@ def _reasons(node: Node) -> Iterator[str]:
         yield from _of_resize(node)
     elif node.attrs.get("auto_pad", "").startswith("SAME"):
         yield from _of_same_padding(node)
+    elif node.attrs.get("count_include_pad") and node.attrs.get("ceil_mode"):
+        yield from _of_overhang(node)
 
 
 def _among(node: Node, names: Mapping[str, object]) -> Any:
     return {name: sizes.at(value) for name, value in node.attrs.items() if name in names}
+
+
+def _of_overhang(node: Node) -> Iterator[str]:
+    extents, geometry = node.operands[0].shape[2:], _among(node, Geometry.__annotations__)
+    window = window_axes(extents, node.attrs["kernel_shape"], ceil_mode=1, **geometry)
+    fits = (s.source(s.steps - 1, s.taps - 1) < s.extent + s.after for s in window)
+    if any(axis.dilation > 1 for axis in window) and not all(map(sizes.is_sure, fits)):
+        yield (
+            "with dilations, count_include_pad counts what ceil_mode adds, as in ONNX's tests, "
+            "and onnxruntime's does not"
+        )
 
 
 def _of_same_padding(node: Node) -> Iterator[str]:

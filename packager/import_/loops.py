@@ -6,14 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from packager.errors import PackagerError
+from packager.import_.branches import as_guard, rule_out
 from packager.import_.call import OperatorCall, Tensors
+from packager.import_.inputs import declared_shape
+from packager.import_.refusals import BlockedError, sure_failure
 from packager.import_.size_arithmetic import Unknown
+from packager.import_.tensors import element_type
 from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import LOOP_START, REPEAT, Value
 from packager.topi.tensor import require
 
 _MOST_ROWS = 1 << 16  # a higher trip count only says "until the condition fails"
+_ONE_RANK = "export the model with one rank and type for each carried value"
 
 
 class Trip(NamedTuple):
@@ -47,6 +53,23 @@ def rolled(
                 return loop.add()
         except _WidenedError:
             pass
+        except BlockedError as blocked:
+            return loop.without_trips(blocked)
+
+
+def declared_rows(call: OperatorCall, blocked: BlockedError, first: int) -> Tensors:
+    """Stand-ins for the scan outputs of a body that is sure to fail. Open axes are empty."""
+    if not sure_failure(blocked.refused):
+        raise blocked
+    rows = []
+    for info in call.attrs["body"].declared[first:]:
+        try:
+            dtype = element_type(info.type.tensor_type.elem_type, info.name)
+        except PackagerError:
+            raise blocked from None
+        shape = [n if isinstance(n, int) else 0 for n in declared_shape(info) or ()]
+        rows.append(call.fill(call.constant(0, dtype), shape))
+    return tuple(rows)
 
 
 def is_true(call: OperatorCall, condition: Value) -> bool:
@@ -115,6 +138,19 @@ class _Loop:
             results.append(self._filled(number, stack, now, shift=1))
         return tuple(results)
 
+    def without_trips(self, blocked: BlockedError) -> Tensors:
+        """For a body that is sure to fail, which matters only if it has a first trip."""
+        call = self.call
+        rows = declared_rows(call, blocked, len(self.initial) + (call.op == "Loop"))
+        starts = call.reshape(self.going, ())
+        if self.limit:
+            zero = call.constant(0, DType.INT64)
+            starts = call.emit("And", starts, call.emit("Less", zero, call.reshape(self.limit, ())))
+        if not sizes.is_ranged(guard := as_guard(call, starts)):
+            raise blocked
+        rule_out(call, guard, sure_failure(blocked.refused))
+        return (*self.initial, *(call.fill(call.constant(0, x.dtype), (0, *x.shape)) for x in rows))
+
     def _of(self, result: int) -> OperatorCall:
         names = self.call.outputs[result : result + 1]
         return self.call.giving(next(filter(None, names), self.call.name))
@@ -146,7 +182,7 @@ class _Loop:
         for number, new in enumerate(results):
             old = state[number] if number < len(state) else None
             if old and (old.dtype, len(old.shape)) != (new.dtype, len(new.shape)):
-                require(False, f"a trip makes {new.type} of {old.type}")
+                require(False, f"a trip makes {new.type} of {old.type}\n  {_ONE_RANK}")
             for axis, extent in enumerate(new.shape):
                 each, most = _Axis(number, axis), max(sizes.upper(extent), 1)
                 if each in self.flagged or most <= self.bounds.get(each, 0):

@@ -10,21 +10,26 @@ from packager.import_.call import Item, OperatorCall, handles
 from packager.import_.tensors import element_type
 from packager.ir.dtype import DType
 from packager.ir.graph import SEED, Value
+from packager.topi.operators.dropout import DROPOUT_MASK
 from packager.topi.operators.random import RANDOM, RANDOM_KEY
 from packager.topi.tensor import require
 
 
-def _drawn(call: OperatorCall, shape: Sequence[int], like: DType, *, is_normal: bool) -> Value:
-    """In the type that arithmetic on `like` has."""
-    builder = call.builder
+def _next_draw(call: OperatorCall) -> int:
     require(
-        not builder.measurements.is_gpu,
+        not call.builder.measurements.is_gpu,
         "random operators are not supported on CUDA\n"
         "  build for a CPU, or feed the numbers with --input-names",
     )
-    builder.draws += 1
-    own = builder.draws << 32 | int(np.float32(call.attrs.get("seed", 0)).view(np.uint32))
-    key = call.emit(RANDOM_KEY, call.emit(SEED), call.constant(own, DType.INT64), *builder.counters)
+    call.builder.draws += 1
+    return call.builder.draws
+
+
+def _drawn(call: OperatorCall, shape: Sequence[int], like: DType, *, is_normal: bool) -> Value:
+    """In the type that arithmetic on `like` has."""
+    own = _next_draw(call) << 32 | int(np.float32(call.attrs.get("seed", 0)).view(np.uint32))
+    counters = call.constant(own, DType.INT64), *call.builder.counters
+    key = call.emit(RANDOM_KEY, call.emit(SEED), *counters)
     dtype = DType.FLOAT64 if like is DType.FLOAT64 else DType.FLOAT32
     return call.emit(RANDOM, key, shape=tuple(shape), to=dtype.value, is_normal=is_normal)
 
@@ -67,3 +72,31 @@ def multinomial(call: OperatorCall, logits: Value) -> Sequence[Item]:
     is_passed = call.emit("LessOrEqual", rest, call.emit("Mul", unit, total))
     passed = call.cast(is_passed, _output_type(call, DType.INT32))
     return [call.emit("ReduceSum", passed, axes=(2,), keepdims=0)]
+
+
+@handles("Dropout")
+def dropout(
+    call: OperatorCall, x: Value, ratio: Value | None = None, training: Value | None = None
+) -> Sequence[Item]:
+    builder = call.builder
+    mask = call.fill(call.constant(1, DType.BOOL if call.opset >= 10 else x.dtype), x.shape)
+    if training is None:
+        return [x, mask]
+    switches = (training, ratio or call.constant(0.5, DType.FLOAT32))
+    settings = [call.number(v, "setting") for v in switches if builder.is_constant(v)]
+    if not all(settings):
+        return [x, mask]
+    if len(settings) == len(switches):
+        builder.notes.append(
+            "Dropout is in training mode, so each run drops other elements\n"
+            "  unless that is meant, export the model for inference"
+        )
+    elif builder.measurements.is_gpu:
+        return [call.emit("Dropout", x, *switches), mask]
+    draw = _next_draw(call)
+    own = int(call.attrs.get("seed", draw << 16)) % (1 << 32)
+    seeding = call.emit(SEED), call.constant(own, DType.INT64), *builder.counters
+    mask, gain = call.emit_many(2, DROPOUT_MASK, *switches, *seeding, shape=x.shape)
+    wide = call.cast(x, x.dtype.arithmetic)
+    scaled = call.cast(call.emit("Mul", wide, call.cast(gain, wide.dtype)), x.dtype)
+    return [call.emit("Where", mask, scaled, call.constant(0, x.dtype)), mask]

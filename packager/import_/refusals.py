@@ -72,6 +72,7 @@ class Refused:
     cause: Cause | None = None
     earlier: tuple[Refused, ...] = ()
     is_data: bool = True  # false if it might have turned out to be known at build time
+    is_failure: bool = False  # whether its own cause would fail any runtime that got there
 
 
 class BlockedError(Exception):
@@ -83,17 +84,28 @@ class BlockedError(Exception):
 
 def causes(refused: Sequence[Refused]) -> list[Cause]:
     """Each one once, the earliest first."""
-    found: dict[Cause, None] = {}
+    return list(dict.fromkeys(each.cause for each in _origins(refused) if each.cause))
+
+
+def sure_failure(refused: Refused) -> str:
+    """What a run would fail with. Empty if the build has anything else against it."""
+    origins = _origins([refused])
+    is_failure = origins and all(each.is_failure for each in origins)
+    return str(origins[0].cause).partition("\n")[0] if is_failure else ""
+
+
+def _origins(refused: Sequence[Refused]) -> list[Refused]:
+    found: list[Refused] = []
     seen: set[Refused] = set()
     stack = [(each, False) for each in reversed(refused)]
     while stack:
         each, is_ready = stack.pop()
         if is_ready and each.cause is not None:
-            found[each.cause] = None
+            found.append(each)
         elif each not in seen:
             seen.add(each)
             stack += [(each, True), *((earlier, False) for earlier in reversed(each.earlier))]
-    return list(found)
+    return found
 
 
 def describe(found: Sequence[Cause]) -> list[str]:

@@ -138,18 +138,3 @@ def group_normalization(call: OperatorCall, x: Value, scale: Value, bias: Value)
     planes = call.reshape(unit, [batch, count, elements // maximum(count, 1)])
     columns = (call.reshape(each, [count, 1]) for each in (scale, bias))
     return [call.reshape(call.emit("ScaleShift", planes, *columns), x.shape)]
-
-
-@handles("Dropout")
-def dropout(
-    call: OperatorCall, x: Value, ratio: Value | None = None, training: Value | None = None
-) -> Sequence[Item]:
-    mask = call.fill(call.constant(1, DType.BOOL if call.opset >= 10 else x.dtype), x.shape)
-    if training is None:
-        return [x, mask]
-    switches = (training, ratio or call.constant(0.5, DType.FLOAT32))
-    settings = [call.number(v, "setting") for v in switches if call.builder.is_constant(v)]
-    if not all(settings):
-        return [x, mask]
-    require(len(settings) < len(switches), "it is in training mode\n  export for inference")
-    return [call.emit("Dropout", x, *switches), mask]

@@ -17,7 +17,7 @@ from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
 from packager.ir.limits import RANK, TENSOR
 from packager.ir.packing import packed_size, unpack_bits
-from packager.ir.sizes import is_ranged, upper
+from packager.ir.sizes import is_ranged, measured_in, upper
 from packager.topi.folding import FoldingBudget
 
 _DTYPES = {dtype.value: dtype for dtype in DType if dtype is not DType.INDEX}
@@ -48,6 +48,8 @@ def check_size(type_: TensorType, owner: str) -> None:
     RANK.check(len(type_.shape), f"{owner} has {{}} axes")
     # The other axes of an empty tensor count too, since strides are made from them.
     span = math.prod(filter(None, map(upper, type_.shape))) * type_.dtype.size
+    if span > TENSOR.most and measured_in(type_.shape):  # which may have a joint bound
+        span = upper(math.prod(filter(None, type_.shape))) * type_.dtype.size
     if span > TENSOR.most:
         largest = f", which takes up to {TENSOR.amount(span)}" * is_ranged(type_.shape)
         raise TENSOR.error(f"{owner} is {type_}{largest}")

@@ -30,10 +30,7 @@ def division(call: OperatorCall, a: Value, b: Value) -> Sequence[Item]:
     """The run checks an integer divisor, unless the build can tell that it holds no zero."""
     if b.dtype.is_float or ((known := call.builder.evaluate(b)) is not None and known.all()):
         return [call.emit(call.op, a, b, **call.attrs)]
-    predicate, guards = call.builder.predicate, call.builder.guards
-    if known is not None and guards and not predicate:  # only a run that gets here may fail
-        predicate = call.emit("Cast", call.sizes(guards[-1]), to=DType.BOOL.value)
-    if predicate:
+    if predicate := call.builder.predicate:
         b = call.emit("Where", predicate, b, call.constant(1, b.dtype))
     return [call.emit(call.op, a, b, **call.attrs, checked=True)]
 

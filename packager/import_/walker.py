@@ -18,6 +18,7 @@ from packager.import_ import (  # noqa: F401 - HANDLERS
     control_flow,
     labels,
     ml,
+    optimizers,
     random_draws,
     rotary,
     selections,
@@ -26,6 +27,7 @@ from packager.import_ import (  # noqa: F401 - HANDLERS
     variants,
 )
 from packager.import_.bodies import Body, BodyNode, function_body, graph_body, malformed
+from packager.import_.broadcasts import ignores_rank, stretched
 from packager.import_.builder import GraphBuilder
 from packager.import_.call import HANDLERS, Item, OperatorCall
 from packager.import_.computed_lists import import_computed
@@ -45,6 +47,7 @@ from packager.import_.tensors import DamagedTensorError
 from packager.ir.graph import Value
 from packager.ir.limits import LIST, NESTING, NODES, LimitError
 from packager.ir.sizes import RangeError, collect_requirements, demand
+from packager.topi.folding import SureFailureError
 from packager.topi.registry import OPERATORS
 from packager.topi.tensor import OperatorError, require
 
@@ -73,6 +76,10 @@ class _StopError(PackagerError):
     """Ends the walk at once, where other errors only refuse a node."""
 
 
+class _MisfitError(OperatorError):
+    """The node's inputs do not fit it. What Packager lacks is told apart by its way out."""
+
+
 class Walker:
     def __init__(
         self, model: onnx.ModelProto, path: Path | None, measurements: Measurements
@@ -89,7 +96,11 @@ class Walker:
         self._reasons: set[str] = set()
 
     def walk(self, body: Body, inputs: Mapping[str, Slot]) -> list[Slot]:
-        return self._run(body, inputs, _Scope(self._opsets))
+        return list(map(self._of_sure_rank, self._run(body, inputs, _Scope(self._opsets))))
+
+    def _of_sure_rank(self, item: Slot) -> Slot:
+        reason = isinstance(item, Value) and self.builder.loose_ranks.get(item)
+        return Refused(reason) if reason else item
 
     def _run(self, body: Body, arguments: Mapping[str, Slot], outer: _Scope) -> list[Slot]:
         self._check_room(self._min_nodes(body, outer.depth, outer.within))
@@ -202,16 +213,16 @@ class Walker:
             cause = NeedsFixedSize(f"{label}: {error}", error.dimensions)
             return Refused(cause, _refused_among(inputs))
         except OperatorError as error:
-            message = f"{label}: {error}"
+            message, is_failure = f"{label}: {error}", isinstance(error, _MisfitError)
         except PackagerError as error:
-            message = str(error)
+            message, is_failure = str(error), isinstance(error, SureFailureError)
         except _FAULTS as error:
             types = ", ".join(str(item.type) for item in inputs if isinstance(item, Value))
             raise _StopError(
                 f"internal error at {label}, with the inputs {types}: {error!r}\n"
                 "  report this as a bug; onnx.checker tells if the model is at fault too"
             ) from error
-        return Refused(message, _refused_among(inputs))
+        return Refused(message, _refused_among(inputs), is_failure=is_failure)
 
     def _import(
         self, node: BodyNode, inputs: Sequence[Slot], scope: _Scope
@@ -230,6 +241,8 @@ class Walker:
             return self._unsupported(node, inputs, scope)
         if schema.deprecated:
             opset = schema.since_version  # later opsets change nothing about it
+        if not ignores_rank(self.builder, proto.op_type, inputs):
+            inputs = list(map(self._of_sure_rank, inputs))
         items = [item for item in inputs if not isinstance(item, Refused)]
         if len(items) < len(inputs):
             return self._blocked(node, inputs, scope)
@@ -254,7 +267,10 @@ class Walker:
                 return handler(call, *given)
             return add_defined(call, schema, [x if isinstance(x, Value) else None for x in given])
 
-        results = import_computed(call, schema, items, ordinary)
+        try:
+            results = import_computed(call, schema, stretched(call, items), ordinary)
+        except OperatorError as error:
+            raise error if "\n" in str(error) else _MisfitError(str(error)) from None
         labels.pass_on(self.builder, proto.op_type, items, results)
         return results
 
@@ -278,6 +294,8 @@ class Walker:
             require(len(fed) == len(arguments), f"its subgraph must have {len(arguments)} inputs")
             inner = replace(scope, prefix=f"{name}{tag}/"[-_LONGEST_PREFIX:]) if tag else scope
             results = self._run(body, dict(zip(fed, arguments, strict=True)), inner)
+            if node.proto.op_type != "If":
+                results = list(map(self._of_sure_rank, results))
             if refused := _refused_among(results):
                 raise BlockedError(Refused(None, refused, any(r.is_data for r in refused)))
             items = [item for item in results if not isinstance(item, Refused)]

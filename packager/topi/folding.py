@@ -27,6 +27,10 @@ _NATIVE_SPEED_UP = 8  # of a routine's own code over numpy
 _SORT_WORK = 4  # for each element of a routine that is not quadratic: a sort at worst
 
 
+class SureFailureError(PackagerError):
+    """A node fails in every run that gets to it."""
+
+
 class FoldingBudget:
     """The memory and the work that are left for folding. Stored weights add to both."""
 
@@ -180,8 +184,8 @@ def _run_routine(node: Node, routine: Routine, inputs: Sequence[np.ndarray]) -> 
     return outputs
 
 
-def _failed(node: Node, reason: str) -> PackagerError:
-    return PackagerError(
+def _failed(node: Node, reason: str) -> SureFailureError:
+    return SureFailureError(
         f"{node.op} node {node.name!r} fails on the model's constants: {reason}\n"
         "  correct the model, or the values given with --const"
     )

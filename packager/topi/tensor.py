@@ -145,13 +145,18 @@ def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     result = []
     for extents in zip(*padded, strict=True):
-        long = sorted(dict.fromkeys(n for n in extents if n != 1), key=sizes.is_ranged)
+        long = sorted(dict.fromkeys(n for n in extents if n != 1), key=_looseness)
         first, *others = long or [1]
         for other in others:
             texts = " and ".join(str(list(shape)) for shape in shapes)
             require(_matches(first, other), f"the shapes {texts} do not broadcast")
         result.append(first)
     return tuple(result)
+
+
+def _looseness(extent: int) -> tuple[bool, bool]:
+    """Of extents that must be equal, the result takes the one with the tightest kind of bound."""
+    return sizes.is_ranged(extent), not any(each.joint for each in sizes.measured_in(extent))
 
 
 def _matches(first: int, other: int) -> object:
@@ -161,7 +166,7 @@ def _matches(first: int, other: int) -> object:
     """
     dimensions = sizes.dimensions_in(other)
     can_narrow = len(dimensions) == 1 and dimensions[0].allowed is not None
-    if can_narrow and not sizes.is_ranged(first):
+    if can_narrow and not (sizes.is_ranged(first) or sizes.measured_in(other)):
         either = sizes.equal((other - first) * (other - 1), 0)
         if not sizes.is_sure(either):
             return either

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 from packager.ir import sizes
 from packager.ir.limits import WINDOW
 from packager.kernel.expr import Expr, clamp
+from packager.topi.arguments import require_all
 from packager.topi.tensor import require, require_one_of
 
 
@@ -71,8 +72,8 @@ def window_axes(
         rank and len(kernel_shape) == len(strides) == len(dilations) == rank == len(pads) / 2,
         f"its kernel, strides, dilations and pads do not fit an input with {rank} spatial axes",
     )
-    require(
-        min(*kernel_shape, *strides, *dilations) > 0 and min(pads) >= 0,
+    require_all(
+        (*(n > 0 for n in (*kernel_shape, *strides, *dilations)), min(pads) >= 0),
         "its kernel, strides and dilations must be positive, and its pads not negative",
     )
     require_one_of("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))

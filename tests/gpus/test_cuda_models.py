@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from edge_cases import CASES
 from networks import mobilenet_v2, resnet18, retinaface, tensorflow_mobilenet, transformer
-from node_cases import KNOWN_REFUSALS, share
+from node_cases import CPU_ONLY, share
 from paths import ROOT
 from random_graphs import random_graph
 from support import Net, assert_close, check, reference, run, slow_unless
@@ -131,5 +131,5 @@ def test_onnxs_cases(one_in):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     passed = set(re.findall(r"^(?:pass|near miss): (\S+)", done.stdout, re.M))
-    needed = {c.name for c in cases if not c.out_of_scope and not c.name.startswith(KNOWN_REFUSALS)}
+    needed = {c.name for c in cases if not c.out_of_scope and not c.name.startswith(CPU_ONLY)}
     assert needed <= passed, done.stdout

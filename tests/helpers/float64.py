@@ -46,7 +46,8 @@ def pool(kind, x, *, kernel_shape, strides, dilations, pads, ceil_mode, count_in
     x = x.astype(np.float64)
     if kind == "MaxPool":
         return windows(x, -np.inf, -np.inf).max(axis=0)
-    return windows(x, 0, 0).sum(axis=0) / windows(np.ones_like(x), count_include_pad, 0).sum(axis=0)
+    counted = windows(np.ones_like(x), count_include_pad, count_include_pad * (max(dilations) > 1))
+    return windows(x, 0, 0).sum(axis=0) / counted.sum(axis=0)
 
 
 def sample(x, coordinates, padding="zeros"):

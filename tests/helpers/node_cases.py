@@ -1,12 +1,13 @@
-"""Shares of ONNX's node cases, and those in scope that we refuse."""
+"""Shares of ONNX's node cases, and those that a GPU refuses."""
 
 import zlib
 
 from conformance.cases import all_cases
 
-KNOWN_REFUSALS = (
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    "test_dequantizepacked_empty",
+# They measure a size or draw random numbers.
+CPU_ONLY = tuple(
+    f"test_{name}"
+    for name in ("compress", "nonmaxsuppression", "nonzero", "training_dropout", "unique")
 )
 
 

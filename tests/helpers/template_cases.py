@@ -199,8 +199,7 @@ class Cases:
         attrs["pads"] = np.minimum(attrs["pads"], np.tile(kernel, 2) - 1).tolist()
         attrs |= {"kernel_shape": kernel, "ceil_mode": self.pick((0, 1))}
         if kind == "AveragePool":
-            is_refused = attrs["ceil_mode"] and max(attrs["dilations"]) > 1  # see operators.md
-            attrs["count_include_pad"] = self.pick((0, 0) if is_refused else (0, 1))
+            attrs["count_include_pad"] = self.pick((0, 1))
         x = self.source((self.pick((1, 1, 2)), self.pick(CHANNELS), *extents), innermost=1)
         return self.op(float64.pool(kind, x.value, **attrs), kind, x, name=name, **attrs), 1
 

@@ -123,10 +123,10 @@ def test_a_branch_that_the_rest_does_not_fit_fails_only_the_runs_that_take_it(tm
         y = Gemm<transB = 1>(t, t)
     }""")
     packager.build(model, tmp_path)
-    assert "a run that takes that branch fails" in caplog.text
+    assert "a run that needs it fails" in caplog.text
     feeds = {"x": np.float32([[1, 0, 2], [0, 3, 4]]), "odd": np.array(False)}
     with packager.load(tmp_path) as bundle:
-        with pytest.raises(packager.RequestError, match=r"If node 't'.* this run takes that one"):
+        with pytest.raises(packager.RequestError, match=r"If node 't'.* does not fit the ranks"):
             bundle.run(feeds | {"odd": np.array(True)})
         assert_close(bundle.run(feeds)["y"], reference(model, feeds)["y"])
 

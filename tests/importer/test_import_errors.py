@@ -104,7 +104,6 @@ def test_output_names_cuts_a_model_before_what_is_refused():
         ("s = Constant<value_ints = [9999999, 9999999]>()  y = ConstantOfShape(s)", "s size is"),
         ("s = Constant<value = int64[2, 2] {1, 1, 2, 3}>()  y = Reshape(x, s)", "not a list"),
         ("s = Constant<value_int = 0>()  y = Range(s, s, s)", "never gets from 0 to 0"),
-        ("s = Constant<value = bool {1}>()  y = Dropout(x, , s)", "training mode"),
     ],
 )
 def test_malformed_graphs(nodes, message):

@@ -5,11 +5,13 @@ import dataclasses
 import numpy as np
 import onnx
 import pytest
-from node_cases import KNOWN_REFUSALS, share
+from node_cases import share
 
 from conformance.cases import all_cases
 from conformance.runner import Verdict, judge, run_case, run_cases
 from packager.onnx_backend import shape_inputs
+
+REFUSED = "test_image_decoder_decode_bmp_rgb"
 
 
 def named(name):
@@ -22,7 +24,7 @@ def test_a_share_of_the_cases(one_in, residue, level):
     faults = {c.name: o.detail for c, o in results if o.verdict in (Verdict.WRONG, Verdict.CRASH)}
     assert not faults
     refused = {c.name: o.detail for c, o in results if o.verdict is Verdict.REFUSED}
-    excused = {c.name for c, _ in results if c.out_of_scope or c.name.startswith(KNOWN_REFUSALS)}
+    excused = {c.name for c, _ in results if c.out_of_scope}
     assert refused.keys() <= excused, refused
     assert sum(o.verdict is Verdict.PASS for _, o in results) >= 0.9 * len(results)
 
@@ -43,11 +45,11 @@ def test_cases_that_need_no_input_or_no_kernel_pass_alone(name):
 def test_a_batch_hides_no_wrong_result():
     relu = named("test_relu")
     wrong = dataclasses.replace(relu, name="wrong", expected=(relu.expected[0] + 1,))
-    results = run_cases([wrong, relu, named("test_training_dropout")], 3, jobs=1, batch=3)
+    results = run_cases([wrong, relu, named(REFUSED)], 3, jobs=1, batch=3)
     assert {case.name: outcome.verdict for case, outcome in results} == {
         "wrong": Verdict.WRONG,
         "test_relu": Verdict.PASS,
-        "test_training_dropout": Verdict.REFUSED,
+        REFUSED: Verdict.REFUSED,
     }
 
 

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnx_text import parse
 from support import Net, assert_close, check, reference, run
 
@@ -134,3 +135,14 @@ def test_a_node_is_named_once_for_all_shapes(caplog, tmp_path):
     }""")
     packager.build(model, tmp_path, dim={"n": [1, 2]})
     assert caplog.text.count("MaxPool node 'y': with a stride larger than the kernel") == 1
+
+
+def test_a_dilated_average_counts_what_ceil_mode_adds(caplog):
+    net = Net()
+    attrs = {"kernel_shape": [3, 2], "strides": [2, 3], "dilations": [2, 1], "ceil_mode": 1}
+    x = net.input("x", net.randn(2, 19, 10, 7))
+    y = net.op("AveragePool", x, count_include_pad=1, pads=[1, 0, 1, 0], **attrs)
+    model = net.model(y, opset=19)
+    (expected,) = ReferenceEvaluator(model).run(None, net.feeds)
+    assert_close(run(model, net.feeds).outputs[y], expected)
+    assert "counts what ceil_mode adds" in caplog.text

@@ -6,7 +6,7 @@ import networks
 import pytest
 from emulation import ARM
 from guarded import Guarded
-from node_cases import KNOWN_REFUSALS
+from node_cases import CPU_ONLY
 from random_graphs import random_graph
 from support import RUNNABLE_TARGETS, Net, assert_close, reference
 from template_cases import Cases
@@ -88,7 +88,7 @@ def _has_control(case):
 @pytest.mark.parametrize("part", range(48))
 def test_every_operator_on_onnxs_cases(part):
     """Each part on another of this CPU's levels."""
-    cases = [c for c in all_cases() if not (c.out_of_scope or c.name.startswith(KNOWN_REFUSALS))]
+    cases = [c for c in all_cases() if not (c.out_of_scope or c.name.startswith(CPU_ONLY))]
     cases = [case for case in cases if "_expanded" not in case.name][part::48]
     cases = [case for case in cases if not _has_control(case)]
     model, feeds = joined(cases)

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from onnx_text import parse, refusal
+from onnx.reference import ReferenceEvaluator
+from onnx_text import feeds_for, parse, refusal
 
 import packager
 from packager.ir.dtype import DType
@@ -83,3 +84,40 @@ def test_a_gpu_build_names_the_operator():
     assert "Bernoulli node 'coins': random operators are not" in refusal(
         parse(MODEL), target="cuda"
     )
+
+
+DROPOUT = """g (float[7, 3, 41] x, float ratio, bool training) => (y, kept) {
+    y, kept = Dropout<seed = 20260>(x, ratio, training)
+}"""
+
+
+def test_dropout_starts_with_the_mask_of_onnxs_reference(tmp_path):
+    model = parse(DROPOUT)
+    feed = feeds_for(model) | {"ratio": np.array(0.3, np.float32), "training": np.array(True)}
+    y, kept = ReferenceEvaluator(model).run(None, feed)
+    packager.build(model, tmp_path)
+    with packager.load(tmp_path) as bundle:
+        first, second = bundle.run(feed), bundle.run(feed)
+        np.testing.assert_array_equal(first["kept"], kept)
+        np.testing.assert_allclose(first["y"], y, 1e-6)
+        assert 0.5 < (second["kept"] == kept).mean() < 0.66  # independent masks agree on 58%
+        bundle.seed(1)
+        assert 0.5 < (bundle.run(feed)["kept"] == kept).mean() < 0.66
+        idle = bundle.run(feed | {"training": np.array(False)})
+        assert idle["kept"].all()
+        np.testing.assert_array_equal(idle["y"], feed["x"])
+        with pytest.raises(packager.RequestError, match="at least 0 and below 1"):
+            bundle.run(feed | {"ratio": np.array(1, np.float32)})
+
+
+def test_dropout_that_always_trains_is_warned_of(tmp_path, caplog):
+    model = parse("""g (float16[n] x) => (float16[n] a, float16[n] b) <bool on = {1}> {
+        a = Dropout(x, , on)  b = Dropout(x, , on)
+    }""")
+    packager.build(model, tmp_path, dim={"n": "1..5000"})
+    assert "export the model for inference" in caplog.text
+    with packager.load(tmp_path) as bundle:
+        a, b = bundle.run({"x": np.ones(4000, np.float16)}).values()
+    assert set(a) == {0, 2}
+    np.testing.assert_allclose([a.mean(), (a == b).mean()], [1, 0.5], atol=0.05)
+    assert "not supported on CUDA" in refusal(model, dim={"n": 8}, target="cuda")

@@ -4,10 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support import run
 from sweep import SEEDS, Sweep
-
-from packager import PackagerError
 
 
 def geometry(g, *, dilated=True, automatic=("VALID", "SAME_UPPER", "SAME_LOWER")):
@@ -100,14 +97,6 @@ def test_pools(seed):
         g.case("AveragePool", x, **attrs)
         g.case("AveragePool", x, count_include_pad=1, **{**attrs, "dilations": None})
     g.verify()
-
-
-def test_an_average_that_has_no_agreed_divisor_is_refused():
-    g = Sweep()
-    attrs = {"kernel_shape": [3], "strides": [2], "dilations": [2], "ceil_mode": 1}
-    g.case("AveragePool", g.floats(1, 1, 8), count_include_pad=1, **attrs)
-    with pytest.raises(PackagerError, match="explicit pads"):
-        run(g.whole(), g.feeds)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -52,6 +52,13 @@ class RangeError(PackagerError):
         super().__init__(f"{need}\n  {fix}")
 
 
+def _exactly(op: str, a: int, b: int) -> int:
+    """Beyond int64 too, where sizes with a joint bound are each at their largest."""
+    if op in ("min", "max"):
+        return min(a, b) if op == "min" else max(a, b)
+    return divmod(a, max(b, 1))[op == "%"]
+
+
 class Atom:
     """A factor of a monomial: a dimension, or an operation that is no polynomial."""
 
@@ -63,8 +70,8 @@ class Atom:
         self.dimensions = dimensions_of(operands)
         self._table: np.ndarray | None = None  # its value at each size of its one dimension
         self.text = _spelled(op, operands) if operands else ""
-        self.typical = int(_OPERATIONS[op](*map(typical, operands))) if operands else 0
-        self.witness = int(_OPERATIONS[op](*map(_witness, operands))) if operands else 0
+        self.typical = _exactly(op, *map(typical, operands)) if operands else 0
+        self.witness = _exactly(op, *map(_witness, operands)) if operands else 0
 
     def at(self, sizes: Any) -> Any:
         """`sizes[n]` is that of dimension n: a number, or an array of them."""

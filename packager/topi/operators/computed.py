@@ -12,6 +12,7 @@ from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
 from packager.kernel import expr as e
+from packager.kernel.access import guard
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
 from packager.kernel.memory import View
@@ -19,15 +20,18 @@ from packager.topi.arguments import checked_index, sole_element
 from packager.topi.operators.movement import OPEN_ENDS
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.routine import each_true, put
-from packager.topi.tensor import Check, Routine, Tensor, compute, placed
+from packager.topi.tensor import Check, Routine, Tensor, compute, placed, require
 
 TRUE_POSITIONS, UNRAVEL = "TruePositions", "Unravel"
 SLICE_BOUNDS, DYNAMIC_SLICE = "SliceBounds", "DynamicSlice"
 RANGE_LENGTH, RESHAPED_EXTENTS, SCALING = "RangeLength", "ReshapedExtents", "Scaling"
 TILED_EXTENT, BY_AXIS, AXES_CHOICE = "TiledExtent", "ByAxis", "AxesChoice"
+STRETCHED, CROP_EDGE = "Stretched", "CropEdge"
 FINEST_SCALE = 1 << 30  # the largest numerator or denominator of a scale
 _LONGEST = 1 << 62
 _ROUND_DENOMINATOR = 2**6 * 3**2 * 5**4 * 7  # of the scales that people write
+CROP_UNIT = 8 * _ROUND_DENOMINATOR  # about as fine as float32 is near 1
+WIDEST_CROP = 64  # times the input's extent
 
 
 def _integer(x: Tensor, what: str) -> Expr:
@@ -104,6 +108,18 @@ def dynamic_slice(
     )
 
 
+@operator(STRETCHED, kind=Kind.MOVEMENT, traits=Trait.REPEATS | Trait.SELECTS)
+def stretched(x: Tensor, *, axis: int, extent: int) -> Tensor:
+    """Broadcasts an axis in the runs in which it is 1."""
+    own, shape = x.shape[axis], (*x.shape[:axis], extent, *x.shape[axis + 1 :])
+    fits = sizes.equal((own - 1) * (own - extent), 0)
+    require(fits, f"the shapes {list(x.shape)} and {list(shape)} do not broadcast")
+    is_whole = e.index(own) > 1
+    return compute(
+        shape, x.dtype, lambda *i: guard(is_whole, x.stored(i), x.stored(placed(i, [axis], [0])))
+    )
+
+
 @operator(RANGE_LENGTH, kind=Kind.MOVEMENT)
 def range_length(start: Tensor, limit: Tensor, delta: Tensor, *, check: Check) -> list[Tensor]:
     """One that int64 cannot hold comes out as a number beyond any bound."""
@@ -156,6 +172,17 @@ def scaling(scale: Tensor, *, extent: int, check: Check) -> list[Tensor]:
         is_meant = e.equal(e.cast(n / d, factor.dtype), factor) & (n <= FINEST_SCALE)
         up, down = e.select(is_meant, n, up), e.select(is_meant, d, down)
     return _scalars(new, up, down)
+
+
+@operator(CROP_EDGE, kind=Kind.MOVEMENT)
+def crop_edge(edge: Tensor, *, check: Check) -> list[Tensor]:
+    """An entry of Resize's roi, as a numerator over `CROP_UNIT`."""
+    given = sole_element(edge, "roi")
+    reason = f"its roi is outside the range {-WIDEST_CROP} to {WIDEST_CROP}"
+    wide = e.cast(e.select(check(abs(given) <= WIDEST_CROP, reason), given, 0), DType.FLOAT64)
+    coarse, fine = (e.unary("round", wide * unit) for unit in (_ROUND_DENOMINATOR, CROP_UNIT))
+    is_meant = e.equal(e.cast(coarse / _ROUND_DENOMINATOR, given.dtype), given)
+    return _scalars(e.select(is_meant, coarse * (CROP_UNIT // _ROUND_DENOMINATOR), fine))
 
 
 @operator(TILED_EXTENT, kind=Kind.MOVEMENT)

@@ -230,7 +230,7 @@ def col2im(
     block_shape: Sequence[int],
     **geometry: Unpack[Geometry],
 ) -> Tensor:
-    window = window_axes(image_shape, list(map(fixed, block_shape)), **geometry)
+    window = window_axes(image_shape, block_shape, **geometry)
     blocks, size = [axis.steps for axis in window], math.prod(block_shape)
     misfit = f"the input {x.type} does not hold {math.prod(blocks)} blocks of {list(block_shape)}"
     require(x.rank == 3, misfit)

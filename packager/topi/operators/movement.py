@@ -42,12 +42,12 @@ def identity(x: Tensor) -> Tensor:
 
 @operator("Dropout", kind=Kind.MOVEMENT)
 def dropout(x: Tensor, training: Tensor, ratio: Tensor, *, check: Check) -> Tensor:
-    """Only where the model leaves it to the run whether anything is dropped."""
+    """On a GPU, where the model leaves it to the run whether anything is dropped."""
     require_equal(
         (training.size, ratio.size), (1, 1), "its ratio and training mode must be scalars"
     )
     drops = training[[0] * training.rank] & ~e.equal(ratio[[0] * ratio.rank], 0)
-    reason = "training mode is not supported"
+    reason = "training mode is not supported on CUDA"
     return compute(x.shape, x.dtype, lambda *i: guard(check(~drops, reason), x.stored(i), 0))
 
 

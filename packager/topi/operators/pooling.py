@@ -11,7 +11,6 @@ from packager.kernel import expr as e
 from packager.kernel.access import guard, identity, reduce
 from packager.kernel.expr import Expr
 from packager.kernel.maths.power import power
-from packager.topi.arguments import require_all
 from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Position, Tensor, compute, require
 from packager.topi.wide_sums import from_sum
@@ -66,7 +65,12 @@ def _from_window_sums(
 def averaged_count(
     window: Sequence[WindowAxis], steps: Sequence[Expr], count_include_pad: int
 ) -> Expr:
-    """An average's divisor. What `ceil_mode` adds beyond the padding never counts."""
+    """An average's divisor. What `ceil_mode` adds beyond the padding counts only with dilations.
+
+    That is how ONNX's tests have it, and no framework has both.
+    """
+    if count_include_pad and any(axis.dilation > 1 for axis in window):
+        return e.index(math.prod(axis.taps for axis in window))
     count = e.index(1)
     for axis, step in zip(window, steps, strict=True):
         low = -axis.before if count_include_pad else 0
@@ -116,12 +120,6 @@ def average_pool(
     window = _window(x, kernel_shape, ceil_mode, geometry)
     if x.dtype.is_integer:
         x = compute(x.shape, DType.FLOAT32, lambda *i, codes=x: codes[i])
-    if count_include_pad and x.size and any(axis.dilation > 1 for axis in window):
-        require_all(
-            (s.source(s.steps - 1, s.taps - 1) < s.extent + s.after for s in window),
-            "with dilations, ONNX's tests and onnxruntime disagree on whether count_include_pad "
-            "counts what ceil_mode adds\n  give explicit pads in place of ceil_mode",
-        )
 
     def average(total: Expr, i: Position) -> Expr:
         return total / e.cast(averaged_count(window, i[2:], count_include_pad), total.dtype)

@@ -28,6 +28,7 @@ from packager.ir.sizes import (
     is_sure,
     lower,
     maximum,
+    measured_in,
     minimum,
     typical,
     upper,
@@ -102,9 +103,10 @@ class Stretch:
     old: int
     new: int
     scale: Fraction | Ratio  # not always new / old, since `new` is rounded
-    region: tuple[Fraction, Fraction]  # what tf_crop_and_resize crops, as fractions of the axis
+    region: tuple[Fraction | Ratio, ...]  # what tf_crop_and_resize crops, as fractions of the axis
     transformation: str
     rounding: str
+    rounds_up_to_shrink: bool = False  # in place of "floor", where only a run can tell
 
     @property
     def is_identity(self) -> bool:
@@ -112,7 +114,7 @@ class Stretch:
 
     @property
     def is_ranged(self) -> bool:
-        return is_ranged((self.old, self.new, self.scale))
+        return is_ranged((self.old, self.new, self.scale, self.region))
 
     @functools.cached_property
     def _line(self) -> tuple[int, int, int]:
@@ -148,6 +150,8 @@ class Stretch:
         """Of an array of output positions or, if `fits_int64`, of an expression. Not clamped."""
         start, stride, denominator = self._line
         exact = position if self.fits_int64 else position.astype(object)
+        if self.rounds_up_to_shrink:
+            start += indicator(self.scale.numerator < self.scale.denominator) * (denominator - 1)
         return ROUNDINGS[self.rounding](exact * stride + start, denominator)
 
     def covers(self, position: Expr) -> Expr:
@@ -183,7 +187,7 @@ class Stretch:
                 return 0, last, gaps
             case "tf_crop_and_resize":  # a lone sample lies in the middle
                 unit = math.lcm(*(edge.denominator for edge in self.region))
-                start, end = (int(edge * unit) for edge in self.region)
+                start, end = (edge.numerator * (unit // edge.denominator) for edge in self.region)
                 first = start + end - several * (end - start)
                 return first * last * gaps, 2 * several * (end - start) * last, 2 * unit * gaps
         raise OperatorError(
@@ -273,7 +277,8 @@ def stretches(
     roi = roi if roi and transformation == "tf_crop_and_resize" else [0] * count + [1] * count
     require(len(scales or sizes) == len(set(axes)) == count, "it needs one scale or size an axis")
     require(len(roi) == 2 * count, "its roi needs a start and an end for each axis")
-    require(all(abs(float(edge)) < 2**128 for edge in roi), "its roi must be finite in float32")
+    is_finite = all(is_ranged(edge) or abs(edge) < 2**128 for edge in roi)
+    require(is_finite, "its roi must be finite in float32")
     for scale in scales:
         is_positive = Ratio.of(scale).numerator > 0 if is_ranged(scale) else 0 < scale < math.inf
         require(is_positive, "its scales must be positive")
@@ -298,11 +303,11 @@ def stretches(
         sizes, ratios = [size for size, _ in scaled], [ratio for _, ratio in scaled]
     result = []
     for n, (axis, ratio) in enumerate(zip(axes, ratios, strict=True)):
-        region = _meant(roi[n]), _meant(roi[count + n])
-        rounding = nearest_mode
-        if opset < 11:
-            rounding = "ceil" if ratio.numerator < ratio.denominator else "floor"
-        result.append(Stretch(axis, old[n], sizes[n], ratio, region, transformation, rounding))
+        region = tuple(Ratio.of(x) if is_ranged(x) else _meant(x) for x in roi[n::count])
+        is_shrunk = opset < 11 and ratio.numerator < ratio.denominator
+        rounding = nearest_mode if opset >= 11 else "ceil" if is_sure(is_shrunk) else "floor"
+        sampling = region, transformation, rounding, is_ranged(is_shrunk)
+        result.append(Stretch(axis, old[n], sizes[n], ratio, *sampling))
     return [stretch for stretch in result if not stretch.is_identity]
 
 
@@ -362,6 +367,8 @@ class _Filter:
         if is_ranged(squeeze):
             squeeze = minimum(up, down) / down
         reach = math.ceil(self.radius / squeeze)
+        if measured_in(reach):  # a smaller scale leaves no output
+            reach = minimum(reach, 2 * self.radius * upper(stretch.old))
         WINDOW.check(2 * reach, "its filter has {} taps")
         first, count = (0, 1) if stretch.hits_samples and squeeze == 1 else (1 - reach, 2 * reach)
 

@@ -17,7 +17,7 @@ from packager.kernel import expr as e
 from packager.kernel.access import reduce
 from packager.kernel.expr import Expr
 from packager.topi.arguments import require_elements
-from packager.topi.registry import Kind, operator
+from packager.topi.registry import Kind, Trait, operator
 from packager.topi.tensor import Position, Tensor, compute, require, require_equal, require_one_of
 
 MAX_UNROLLED_TAPS = 16
@@ -190,3 +190,23 @@ def grid_sample(x: Tensor, grid: Tensor, **attrs: Unpack[_GridAttributes]) -> Te
         return e.clamp(value, x.dtype.lowest, x.dtype.highest) if may_overshoot else value
 
     return compute((*x.shape[:2], *samples.steps), x.dtype, element)
+
+
+@operator("AffineGrid", kind=Kind.MOVEMENT, traits=Trait.BLEND)
+def affine_grid(theta: Tensor, *, size: Sequence[int], align_corners: int = 0) -> Tensor:
+    """ONNX's own body fails on a batch of one. A lone pixel is in the middle, as in PyTorch."""
+    require(len(size) in (4, 5), f"its size is {list(size)}, which is no batch of images")
+    batch, _, *image = size
+    rank = len(image)
+    require_equal(theta.shape, (batch, rank, rank + 1), f"{theta.type} does not fit its size")
+
+    def element(n: Expr, *position: Expr) -> Expr:
+        *pixel, row = position
+        total = theta[n, row, rank]
+        for column, (i, extent) in enumerate(zip(pixel[::-1], image[::-1], strict=True)):
+            span = sizes.maximum(extent - bool(align_corners), 1)
+            at = e.cast(2 * i + 1 - extent, total.dtype) / span
+            total = e.fma(theta[n, row, column], at, total)
+        return total
+
+    return compute((batch, *image, rank), theta.dtype, element)

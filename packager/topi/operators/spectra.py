@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import TensorType
 from packager.ir.limits import TRANSFORM
@@ -15,7 +16,7 @@ from packager.kernel import expr as e
 from packager.kernel.access import guard, reduce
 from packager.kernel.builder import Kernel
 from packager.kernel.expr import Expr
-from packager.kernel.maths import mathlib
+from packager.kernel.maths import mathlib, trigonometry
 from packager.kernel.memory import View
 from packager.topi.arguments import fixed, numbered_type, require_all, sole_element, sole_number
 from packager.topi.registry import Kind, Trait, operator
@@ -38,7 +39,9 @@ _FINE_ROOTS = 1 << 11
 
 
 def _radices(length: int) -> list[int]:
-    """Prime factors, with pairs of twos as fours."""
+    """Prime factors, with pairs of twos as fours. A measured length counts as a prime."""
+    if sizes.is_ranged(length):
+        return [length]
     factors = []
     for factor in (4, *range(2, math.isqrt(length) + 1)):
         while length % factor == 0:
@@ -75,6 +78,24 @@ def _roots(length: int, inverse: bool) -> Tensor:
     return compute((2, length), DType.FLOAT64, element)
 
 
+def _computed_roots(k: Kernel, length: int, inverse: bool) -> Tensor:
+    """As `_roots`, for a measured length."""
+
+    def element(part: Expr, turn: Expr) -> Expr:
+        angle = e.cast(turn, DType.FLOAT64) / length * (math.tau if inverse else -math.tau)
+        value = e.select(part > 0, trigonometry.sin(angle), trigonometry.cos(angle))
+        return e.select(e.equal(turn * 4 % length, 0), e.unary("round", value), value)
+
+    roots = k.scratch([2, length], DType.FLOAT64)
+    fill(k, roots, element)
+    return from_view(roots)
+
+
+def _length(size: int) -> int:
+    """A range is refused, since a list of sizes in its place gets fast transforms."""
+    return size if sizes.measured_in(size) else fixed(size)
+
+
 @dataclass(frozen=True)
 class _Fft:
     """Stockham's FFT for any length, in double precision.
@@ -100,9 +121,10 @@ class _Fft:
     def _write(self, k: Kernel, outputs: Sequence[View]) -> None:
         lines = math.prod(self._lines)
         work = 8 * lines * self.length * sum(_radices(self.length))
-        roots = _roots(self.length, self.inverse)
-        run = _RUN if self.length * _RUN <= _MAX_VECTORISED_SAMPLES else 1
+        tabled = None if sizes.is_ranged(self.length) else _roots(self.length, self.inverse)
+        run = _RUN if sizes.upper(self.length) * _RUN <= _MAX_VECTORISED_SAMPLES else 1
         for box in tasks(k, [lines], work, run=run):
+            roots = tabled or _computed_roots(k, self.length, self.inverse)
             self._write_lines(k, outputs[0], box, roots)
 
     def _write_lines(self, k: Kernel, output: View, box: Box, roots: Tensor) -> None:
@@ -173,7 +195,7 @@ def dft(
         "a one-sided transform takes a real signal, and its inverse a complex one",
     )
     usual = 2 * (extent - 1) if is_to_real else extent
-    length = fixed(usual if dft_length is None else sole_number(dft_length, "dft_length"))
+    length = _length(usual if dft_length is None else sole_number(dft_length, "dft_length"))
     require(length > 0, f"its length is {length}")
 
     def sample(position: Position, part: Expr) -> Expr:
@@ -206,7 +228,7 @@ def stft(
     _require_signal(x)
     batch, samples, parts = x.shape
     usual = samples if window is None else window.size
-    length = fixed(usual if frame_length is None else sole_number(frame_length, "frame_length"))
+    length = _length(usual if frame_length is None else sole_number(frame_length, "frame_length"))
     hop = sole_number(frame_step, "frame_step")
     if window is not None:
         require_equal(window.shape, (length,), f"its window is not {length} long")
