@@ -145,11 +145,6 @@ def _replanned(shape: Lowered, appended: frozenset[str], options: LoweringOption
 
 
 def lower(model: PathLike | onnx.ModelProto | Source, options: LoweringOptions) -> Lowered:
-    if options.bindings.state and options.device.backend == CUDA:
-        raise PackagerError(
-            "--state is not supported on CUDA\n"
-            "  build for a CPU, or leave it out and pass each output back as an array on the GPU"
-        )
     passes = chosen_passes(options.opt_level, options.disable_pass, options.device)
     options.progress("importing", 0, 1)
     source = Source.of(model)

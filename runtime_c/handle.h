@@ -92,24 +92,6 @@ static inline int check_handle(const packager_program *opened, const packager_pr
                          opened ? "another library's" : "NULL");
 }
 
-/* As NAME_state_length. */
-static inline int tell_state_length(const packager_program *program, packager_held held,
-                                    const char *name, int64_t *length) {
-    if (!length) return packager_fail("length is NULL\n  pass the address of an int64_t");
-    *length = 0;
-    int64_t most = -1;
-    for (size_t i = 0; i < program->n_states; i++) {
-        const packager_state *each = &program->states[i];
-        int64_t capacity = each->axis < 0 ? 0 : each->info.shape[each->axis];
-        if (name ? strcmp(name, each->info.name) != 0 : capacity <= most) continue;
-        most = capacity;
-        *length = held_length(&held, each);
-    }
-    if (!name || most >= 0) return 0;
-    return packager_fail("the model has no state \"%.400s\"\n  give the name of its input, or NULL",
-                         packager_escape(name).text);
-}
-
 /* Turns what a step's kernel reported into the run's status. */
 static inline int report_step(const packager_program *program, const packager_step *step,
                               int32_t result) {

@@ -28,6 +28,7 @@ struct packager_model {
     packager_mapping memory; /* each thread's scratch, the caller's first, then the arena */
     char *arena;
     packager_carried state;
+    packager_mapping state_memory;
     packager_pool *pool;     /* NULL with one thread */
     packager_extent *extents;
     uint64_t seed[2]; /* as Region.SEED in plan/plan.py */
@@ -69,12 +70,24 @@ static uint64_t whole_pages(uint64_t bytes) {
     return (bytes + SMALL_PAGE - 1) / SMALL_PAGE * SMALL_PAGE;
 }
 
+/* Huge pages make a cache quicker to read, but the first token then makes all of it resident. */
+static int map_state(packager_model *model) {
+    size_t bytes = model->program->state_bytes;
+    if (model->program->n_states == 0) return 0;
+    if (bytes <= model->program->params_bytes ? packager_map(&model->state_memory, bytes, -1)
+                                              : packager_map_sparse(&model->state_memory, bytes))
+        return 0;
+    return packager_fail("cannot allocate %zu bytes for the state\n"
+                         "  raise the process's memory limit, or build for a shorter state",
+                         bytes);
+}
+
 static int acquire_memory_and_threads(packager_model *model) {
     const packager_needs most = largest_needs(model->program);
     model->extents = packager_allocate_extents(model->program);
     if (!model->extents) return packager_fail(NO_HOST_MEMORY);
     if (packager_sized_allocate(&model->sized, model->program)) return 1;
-    if (packager_state_allocate(&model->state, model->program)) return 1;
+    if (packager_state_allocate(&model->state, model->program) || map_state(model)) return 1;
 
     /* Whole pages, because hardware prefetch would pull in a neighbour's lines within one. */
     uint64_t scratch = whole_pages(most.scratch_bytes);
@@ -169,7 +182,8 @@ static void bind_tensors(packager_model *model, const packager_tensor *inputs,
     for (size_t i = first; i < end; i++) {
         const packager_address *address = &program->addresses[i];
         if (address->region == PACKAGER_STATE || address->region == PACKAGER_NEXT_STATE)
-            model->arguments[i] = packager_state_address(&model->state, program, address);
+            model->arguments[i] =
+                model->state_memory.data + packager_state_offset(&model->state, program, address);
         if (address->region != PACKAGER_INPUT && address->region != PACKAGER_OUTPUT) continue;
         char *data = (address->region == PACKAGER_INPUT ? inputs : outputs)[address->index].data;
         model->arguments[i] = data ? data + address->offset : NULL;
@@ -224,7 +238,10 @@ static int run_checked(packager_model *model, packager_pool *pool, const package
     float_mode callers_mode = enter_default_float_mode();
     if (model->bound != shape || !packager_is_sized(&model->sized, shape, sizes, steps))
         bind_shape(model, shape, sizes, steps);
-    packager_state_prepare(&model->state, shape, sizes);
+    for (size_t i = 0; i < shape->n_states; i++) {
+        size_t bytes = packager_state_blank_bytes(&model->state, &shape->states[i], sizes);
+        if (bytes > 0) memset(model->state_memory.data + shape->states[i].offset, 0, bytes);
+    }
     const packager_program *program = running(model);
     const bool has_control = program->ranges && program->ranges->controls;
     if (!has_control) bind_tensors(model, inputs, outputs, 0, program->n_addresses);
@@ -267,51 +284,23 @@ int packager_run_steps(const packager_program *best, packager_model *model,
     return status;
 }
 
-static int take_handle(const packager_program *best, packager_model *model) {
-    if (check_handle(model ? model->best : NULL, best)) return 1;
+packager_carried *packager_take_handle(const packager_program **program, packager_model *model) {
+    if (check_handle(model ? model->best : NULL, *program)) return NULL;
     lock_model(&model->lock, getpid());
-    return 0;
+    *program = model->program;
+    return &model->state;
 }
 
-static int release_handle(packager_model *model, int status) {
+int packager_release_handle(packager_model *model, int status) {
     unlock_model(&model->lock);
     return status;
 }
 
-int packager_reset(const packager_program *best, packager_model *model) {
-    if (take_handle(best, model)) return 1;
-    model->state.turn = 0;
-    model->state.is_frozen = false;
-    return release_handle(model, 0);
-}
-
 int packager_seed(const packager_program *best, packager_model *model, uint64_t seed) {
-    if (take_handle(best, model)) return 1;
+    if (!packager_take_handle(&best, model)) return 1;
     model->seed[0] = seed;
     model->seed[1] = 0;
-    return release_handle(model, 0);
-}
-
-int packager_freeze_state(const packager_program *best, packager_model *model) {
-    if (take_handle(best, model)) return 1;
-    model->state.is_frozen = true;
-    return release_handle(model, 0);
-}
-
-int packager_state_length(const packager_program *best, packager_model *model, const char *state,
-                          int64_t *length) {
-    if (take_handle(best, model)) return 1;
-    const packager_held held = packager_state_held(&model->state);
-    return release_handle(model, tell_state_length(model->program, held, state, length));
-}
-
-int packager_output_shape_before_run(const packager_program *best, packager_model *model,
-                                     const packager_tensor *inputs, size_t n_inputs, size_t output,
-                                     int64_t *shape) {
-    if (take_handle(best, model)) return 1;
-    const packager_held held = packager_state_held(&model->state);
-    return release_handle(
-        model, packager_output_shape(model->program, &held, inputs, n_inputs, output, shape));
+    return packager_release_handle(model, 0);
 }
 
 int packager_read_arena(const packager_model *model, size_t offset, size_t bytes, void *copy) {
@@ -328,6 +317,7 @@ void packager_close(packager_model *model) {
         packager_pool_abandon(model->pool);
     packager_unmap(&model->memory);
     packager_unmap(&model->params);
+    packager_unmap(&model->state_memory);
     packager_state_free(&model->state);
     packager_sized_free(&model->sized);
     free(model->extents);

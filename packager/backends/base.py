@@ -14,7 +14,6 @@ from packager.kernel.llvm.compiler import Compiled
 from packager.target import Target
 from packager.topi.selection import Choice
 from packager.topi.template import Template
-from packager.topi.versions import Version
 from packager.topi.workload import Workload
 
 
@@ -64,12 +63,6 @@ class Backend(ABC):
     @abstractmethod
     def manifest_fields(self, target: Target) -> dict[str, object]:
         """What it adds to graph.json."""
-
-    def other_versions(
-        self, mains: Sequence[tuple[Choice, int]], target: Target, *, has_state: bool
-    ) -> list[list[Version]]:
-        """For each of a model's kernels, given with its number of calls."""
-        return [[] for _ in mains]
 
     def multiplies(self, workload: Workload) -> str:
         """The type of a template's activations, where it picks the dot instruction."""

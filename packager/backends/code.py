@@ -11,6 +11,7 @@ from packager.kernel.access import Failure
 class Launch:
     """One grid of a step on a GPU. runtime_c/cuda/program.h gives its parameters."""
 
+    module: str  # its kernel's symbol
     entry: str
     blocks: int
     threads: int

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from packager.backends.base import Backend, Device
@@ -15,7 +14,6 @@ from packager.target import Target
 from packager.topi import cpu
 from packager.topi.selection import Choice
 from packager.topi.used_features import activation_types
-from packager.topi.versions import Version, other_versions
 from packager.topi.workload import Workload
 
 _WEIGHTS = {"fp32": DType.FLOAT32, "bf16": DType.BFLOAT16, "fp16": DType.FLOAT16}
@@ -58,11 +56,6 @@ class CpuBackend(Backend):
 
     def manifest_fields(self, target: Target) -> dict[str, object]:
         return {} if target.precision == "fp32" else {"precision": target.precision}
-
-    def other_versions(
-        self, mains: Sequence[tuple[Choice, int]], target: Target, *, has_state: bool
-    ) -> list[list[Version]]:
-        return other_versions(mains, target, has_state=has_state)
 
     def multiplies(self, workload: Workload) -> str:
         return next(iter(activation_types(workload)), "float32")

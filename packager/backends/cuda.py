@@ -16,7 +16,7 @@ from packager.topi import cuda
 from packager.topi.selection import Choice
 
 _MOST_ARGUMENTS = 510  # a launch takes 4 KiB of parameters, with the scratch and the status
-_CPU_ONLY = ("model.c", "pool.c", "state.c")
+_CPU_ONLY = ("model.c", "pool.c")
 
 
 class CudaBackend(Backend):
@@ -47,7 +47,11 @@ class CudaBackend(Backend):
         text = ptx_module_text(k, symbol, unaligned)
         launches = tuple(
             Launch(
-                entry_name(symbol, n), launch.blocks, launch.threads, k.dynamic_shared_bytes(launch)
+                symbol,
+                entry_name(symbol, n),
+                launch.blocks,
+                launch.threads,
+                k.dynamic_shared_bytes(launch),
             )
             for n, launch in enumerate(k.launches)
         )

@@ -6,6 +6,7 @@ from packager.backends import CPU, CUDA, backend_of
 from packager.backends.code import Launch
 from packager.emit.c_literals import array, braces, designated, string
 from packager.ir.sizes import typical
+from packager.plan.graphs import graph_members
 from packager.plan.plan import Plan, Variant
 from packager.support.resources import fill_template
 
@@ -52,13 +53,14 @@ class _Modules(Kernels):
     def gpu_program(self, variant: Variant) -> str:
         gpu = variant.target.gpu
         assert gpu is not None
-        symbols = dict.fromkeys(step.symbol for step in variant.steps)
+        symbols = dict.fromkeys(each.symbol for step in variant.steps for each in step.kernels)
         numbers = {symbol: number for number, symbol in enumerate(symbols)}
         launches = [
-            braces((n, len(step.arguments), numbers[step.symbol], *_grid(launch)))
+            braces((n, len(step.arguments), numbers[launch.module], *_grid(launch)))
             for n, step in enumerate(variant.steps)
             for launch in step.launches
         ]
+        graphs = graph_members([each.blocks for step in variant.steps for each in step.launches])
         major, minor = gpu.oldest_cuda
         fields = {
             "capability": gpu.capability,
@@ -68,6 +70,8 @@ class _Modules(Kernels):
             "n_modules": len(symbols),
             "launches": array("packager_launch", launches),
             "n_launches": len(launches),
+            "graphs": array("char *const", [string("".join("01"[x] for x in g)) for g in graphs]),
+            "n_graphs": len(graphs),
         }
         return f"&(const packager_gpu_program){designated(fields)}"
 

@@ -144,7 +144,8 @@ def _requirement(requirement: Requirement) -> dict[str, object]:
 
 
 def _node(step: Step) -> dict[str, object]:
-    launches = [{"blocks": typical(go.blocks), "threads": go.threads} for go in step.launches]
+    own = (launch for launch in step.launches if launch.module == step.symbol)
+    launches = [{"blocks": typical(each.blocks), "threads": each.threads} for each in own]
     versions = [vars(each) | {"tasks": typical(each.tasks)} for each in step.versions]
     return {
         "name": step.name,

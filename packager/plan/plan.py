@@ -128,7 +128,8 @@ class Step:
     a kernel can reuse what it left in scratch. A result n > 0 ends the run with
     `failures[n - 1]`.
 
-    On a GPU, `symbol` names a PTX module, whose `launches` run in order. A task is a block.
+    On a GPU, `symbol` names a PTX module, and a task is a block. The `launches` are those of
+    its versions too, and all that have blocks run in order.
     """
 
     name: str

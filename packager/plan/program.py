@@ -13,7 +13,8 @@ from typing import TypeAlias
 import numpy as np
 
 from packager.backends import Backend, backend_of
-from packager.backends.code import Code
+from packager.backends.code import Code, Launch
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node
 from packager.ir.packing import pack_bits
@@ -31,7 +32,7 @@ from packager.support.notices import Progress, ignore_progress
 from packager.target import Target
 from packager.topi.selection import Choice, Chooser, needs_of
 from packager.topi.used_features import kernel_target
-from packager.topi.versions import Version
+from packager.topi.versions import Version, other_versions
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,15 @@ class _Function:
     @property
     def with_versions(self) -> list[_Function]:
         return [self, *(function for _, function in self.versions)]
+
+    def launches(self) -> Iterator[Launch]:
+        """Of all versions. At any sizes, only those of the first that applies have blocks."""
+        is_taken = 0
+        for applies, function in [*((v.applies, f) for v, f in self.versions), (1, self)]:
+            is_chosen = sizes.minimum(applies, 1 - is_taken)
+            is_taken = sizes.maximum(is_taken, applies)
+            for launch in function.code.launches:
+                yield replace(launch, blocks=launch.blocks * is_chosen)
 
 
 # By name, algorithm, schedule and the kernel's own target. Levels that agree on all share the code.
@@ -202,7 +212,8 @@ def _write_functions(
             settings.choose(workload, target), str(number), unaligned
         )
     mains = [(main.choice, distinct[key]) for key, main in functions.items()]
-    further = backend.other_versions(mains, target, has_state=bool(shapes[0].graph.states))
+    has_state = bool(shapes[0].graph.states)
+    further = other_versions(mains, target, has_state=has_state, has_threads=backend.has_threads)
     for number, (key, others) in enumerate(zip(distinct, further, strict=True)):
         by_schedule: dict[tuple[str, object], _Function] = {}
         versions = []
@@ -246,8 +257,8 @@ def _addresses(
             start = weights.add(allocation.value.data.transpose(allocation.value.layout), pack)
         offset = start + placement.offset * allocation.value.dtype.size
         addresses.append(Address(allocation.region, offset, index))
-    sizes = Address(Region.SIZES, call.first_size * DType.INT64.size)
-    return (*addresses, *[sizes] * call.workload.is_ranged)
+    run_sizes = Address(Region.SIZES, call.first_size * DType.INT64.size)
+    return (*addresses, *[run_sizes] * call.workload.is_ranged)
 
 
 def _step(
@@ -274,7 +285,7 @@ def _step(
         flops=function.flops,
         output_shape=node.output.shape,
         traffic=traffic(node, addresses, weights),
-        launches=function.code.launches,
+        launches=tuple(function.launches()),
         control=call.control,
         multiplies=backend.multiplies(choice.workload) if choice.template else "float32",
         versions=tuple(

@@ -39,13 +39,15 @@ class Version:
 
 
 def other_versions(
-    mains: Sequence[tuple[Choice, int]], target: Target, *, has_state: bool
+    mains: Sequence[tuple[Choice, int]], target: Target, *, has_state: bool, has_threads: bool
 ) -> list[list[Version]]:
     """For each of a model's kernels, given with its number of calls."""
     single = (_for_one_row(main, target) if has_state else None for main, _ in mains)
     larger_scales = _LARGER_WITH_STATE if has_state else _LARGER
     smaller, larger = (_for_sizes(mains, target, scales) for scales in (_SMALLER, larger_scales))
-    wide = (_for_many_threads(m, m.template) if m.template else None for m, _ in mains)
+    wide = (
+        _for_many_threads(m, m.template) if m.template and has_threads else None for m, _ in mains
+    )
     # Sizes first: the last version rounds as the main schedule does, and these need not.
     return [list(filter(None, each)) for each in zip(single, smaller, larger, wide, strict=True)]
 

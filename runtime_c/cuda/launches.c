@@ -2,30 +2,25 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
+
+#include "graph.h"
 
 #define EXTRA_PARAMETERS 2 /* the scratch and the status */
 #define MOST_BLOCKS INT32_MAX
-
-typedef struct {
-    kernel_node kernel;
-    CUdeviceptr *values; /* what kernel.kernelParams points at */
-    CUgraphNode node;
-    bool is_stale; /* the graph holds other values, or another grid */
-    bool is_empty; /* this run's sizes leave it no blocks */
-} bound_launch;
 
 struct packager_launches {
     const packager_device *device;
     const packager_program *program;
     const packager_gpu_memory *memory;
     const packager_address *addresses; /* the program's, or those for this run's sizes */
-    bool has_empty_launch;             /* which a graph cannot hold */
+    char *has_work;                    /* '1' or '0' for each launch, at this run's sizes */
     CUmodule *modules;
     bound_launch *bound;
     CUdeviceptr *values; /* of all launches */
     void **parameters;   /* likewise */
-    CUgraph graph;       /* kept, since its nodes name those of `replay` */
-    CUgraphExec replay;  /* NULL if the driver has no graphs, or the program no kernels */
+    packager_graph *graphs;
+    size_t n_graphs; /* none if the driver has no graphs */
 };
 
 static CUdeviceptr resolve(const packager_launches *all, const packager_address *address) {
@@ -37,6 +32,9 @@ static CUdeviceptr resolve(const packager_launches *all, const packager_address 
         return memory->params + address->offset;
     case PACKAGER_SIZES:
         return memory->sizes;
+    case PACKAGER_STATE:
+    case PACKAGER_NEXT_STATE:
+        return memory->state + packager_state_offset(memory->carried, all->program, address);
     case PACKAGER_INPUT:
         return memory->ports[address->index].address + address->offset;
     default:
@@ -48,12 +46,8 @@ static void bind_arguments(packager_launches *all, size_t index) {
     const packager_program *program = all->program;
     const packager_launch *launch = &program->gpu->launches[index];
     const packager_address *first = &all->addresses[program->steps[launch->step].first_argument];
-    bound_launch *bound = &all->bound[index];
-    for (uint32_t i = 0; i < launch->n_arguments; i++) {
-        CUdeviceptr value = resolve(all, first + i);
-        bound->is_stale |= value != bound->values[i];
-        bound->values[i] = value;
-    }
+    for (uint32_t i = 0; i < launch->n_arguments; i++)
+        all->bound[index].values[i] = resolve(all, first + i);
 }
 
 static int load_module(packager_launches *all, size_t index) {
@@ -89,12 +83,14 @@ static int prepare_launches(packager_launches *all) {
         const packager_launch *launch = &gpu->launches[i];
         bound_launch *bound = &all->bound[i];
         bound->values = all->values + used;
+        bound->n_values = launch->n_arguments + EXTRA_PARAMETERS;
+        all->has_work[i] = '1';
         unsigned blocks = launch->blocks ? launch->blocks : 1; /* a ranged run sets its own */
         bound->kernel = (kernel_node){
             NULL, blocks, 1, 1, launch->threads, 1, 1, launch->shared_bytes,
             all->parameters + used, NULL,
         };
-        for (uint32_t n = 0; n < launch->n_arguments + EXTRA_PARAMETERS; n++, used++)
+        for (size_t n = 0; n < bound->n_values; n++, used++)
             all->parameters[used] = &all->values[used];
         bind_arguments(all, i);
         bound->values[launch->n_arguments] = all->memory->scratch;
@@ -105,43 +101,6 @@ static int prepare_launches(packager_launches *all) {
             allow_shared_memory(all->device, &bound->kernel))
             return 1;
     }
-    return 0;
-}
-
-static bool overlaps(const packager_launches *all) {
-    const char *wish = getenv("PACKAGER_CUDA_PDL");
-    return all->program->gpu->may_overlap && all->device->driver.has_edge_data &&
-           !(wish && *wish == '0');
-}
-
-/* With a programmatic edge, the GPU sets a launch up while the one before it runs. */
-static int add_node(const packager_driver *driver, CUgraph graph, const CUgraphNode *before,
-                    bool is_programmatic, const kernel_node *kernel, CUgraphNode *node) {
-    static const edge_data edge = {.from_port = OUR_CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
-                                   .type = OUR_CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
-    if (!before || !is_programmatic)
-        return CALL(driver, cuGraphAddKernelNode, node, graph, before, before != NULL, kernel);
-    return CALL(driver, cuGraphAddKernelNode, node, graph, NULL, 0, kernel) ||
-           CALL(driver, cuGraphAddDependencies, graph, before, node, &edge, 1);
-}
-
-/* A chain, because steps reuse each other's memory. Built node by node, since capturing a stream
- * would forbid calls that the host program's other threads may be making. */
-static int build_graph(packager_launches *all) {
-    const packager_driver *driver = &all->device->driver;
-    CUgraph graph;
-    CUgraphExec replay;
-    if (CALL(driver, cuGraphCreate, &graph, 0)) return 1;
-    all->graph = graph;
-    for (size_t i = 0; i < all->program->gpu->n_launches; i++) {
-        bound_launch *bound = &all->bound[i];
-        if (add_node(driver, graph, i ? &bound[-1].node : NULL, overlaps(all), &bound->kernel,
-                     &bound->node))
-            return 1;
-        bound->is_stale = false;
-    }
-    if (CALL(driver, cuGraphInstantiate, &replay, graph, NULL, NULL, 0)) return 1;
-    all->replay = replay;
     return 0;
 }
 
@@ -161,22 +120,30 @@ int packager_launches_create(const packager_device *device, const packager_progr
     all->bound = calloc(gpu->n_launches, sizeof *all->bound);
     all->values = calloc(n_values, sizeof *all->values);
     all->parameters = calloc(n_values, sizeof *all->parameters);
-    if (!all->modules || !all->bound || !all->values || !all->parameters)
+    all->has_work = calloc(gpu->n_launches, 1);
+    all->graphs = calloc(gpu->n_graphs + 1, sizeof *all->graphs);
+    if (!all->modules || !all->bound || !all->values || !all->parameters || !all->has_work ||
+        !all->graphs)
         return packager_fail(NO_HOST_MEMORY);
     for (size_t i = 0; i < gpu->n_modules; i++)
         if (load_module(all, i)) return 1;
-    return prepare_launches(all) || (device->driver.has_graphs && build_graph(all));
+    if (prepare_launches(all)) return 1;
+    for (size_t i = 0; device->driver.has_graphs && i < gpu->n_graphs; i++)
+        if (packager_graph_create(&all->graphs[all->n_graphs++], device, gpu, gpu->graphs[i],
+                                  all->bound))
+            return 1;
+    return 0;
 }
 
 void packager_launches_destroy(packager_launches *all, bool has_context) {
     if (!all) return;
     const packager_driver *driver = &all->device->driver;
-    if (has_context) {
-        if (all->replay) driver->cuGraphExecDestroy(all->replay);
-        if (all->graph) driver->cuGraphDestroy(all->graph);
-        for (size_t i = 0; all->modules && i < all->program->gpu->n_modules; i++)
-            if (all->modules[i]) driver->cuModuleUnload(all->modules[i]);
-    }
+    for (size_t i = 0; i < all->n_graphs; i++)
+        packager_graph_destroy(&all->graphs[i], all->device, has_context);
+    for (size_t i = 0; has_context && all->modules && i < all->program->gpu->n_modules; i++)
+        if (all->modules[i]) driver->cuModuleUnload(all->modules[i]);
+    free(all->graphs);
+    free(all->has_work);
     free(all->modules);
     free(all->bound);
     free(all->values);
@@ -186,50 +153,38 @@ void packager_launches_destroy(packager_launches *all, bool has_context) {
 
 int packager_launches_resize(packager_launches *all, const packager_sized *sized) {
     all->addresses = sized->program.addresses;
-    all->has_empty_launch = false;
     for (size_t i = 0; i < all->program->gpu->n_launches; i++) {
-        bound_launch *bound = &all->bound[i];
         int64_t blocks = sized->values[all->program->ranges->grids[i]];
         if (blocks > MOST_BLOCKS)
             return packager_fail("at these sizes a kernel needs %" PRId64 " blocks, and a GPU's "
                                  "grid has at most %d\n  pass smaller inputs", blocks, MOST_BLOCKS);
-        bound->is_empty = blocks <= 0;
-        all->has_empty_launch |= bound->is_empty;
-        if (bound->is_empty) continue;
-        bound->is_stale |= blocks != bound->kernel.gridDimX;
-        bound->kernel.gridDimX = (unsigned)blocks;
+        all->has_work[i] = blocks > 0 ? '1' : '0';
+        if (blocks > 0) all->bound[i].kernel.gridDimX = (unsigned)blocks;
     }
     return 0;
 }
 
 static int launch_alone(packager_launches *all, size_t index) {
     const kernel_node *kernel = &all->bound[index].kernel;
-    if (all->bound[index].is_empty) return 0;
-    bind_arguments(all, index);
+    if (all->has_work[index] != '1') return 0;
     return CALL(&all->device->driver, cuLaunchKernel, kernel->func, kernel->gridDimX, 1, 1,
                 kernel->blockDimX, 1, 1, kernel->sharedMemBytes, all->device->stream,
                 kernel->kernelParams, NULL);
 }
 
-static int update_node(packager_launches *all, size_t index) {
-    bound_launch *bound = &all->bound[index];
-    bind_arguments(all, index);
-    if (bound->is_stale && CALL(&all->device->driver, cuGraphExecKernelNodeSetParams, all->replay,
-                                bound->node, &bound->kernel))
-        return 1;
-    bound->is_stale = false;
-    return 0;
-}
-
 int packager_launches_queue(packager_launches *all, packager_steps steps) {
     const packager_gpu_program *gpu = all->program->gpu;
+    for (size_t i = 0; i < gpu->n_launches; i++)
+        if (all->has_work[i] == '1') bind_arguments(all, i);
     bool is_whole = steps.first == 0 && steps.end >= all->program->n_steps;
-    bool replays = all->replay && is_whole && !all->has_empty_launch;
+    for (size_t i = 0; is_whole && i < all->n_graphs; i++)
+        if (!memcmp(all->graphs[i].members, all->has_work, gpu->n_launches))
+            return packager_graph_queue(&all->graphs[i], all->device, all->bound);
     for (size_t i = 0; i < gpu->n_launches; i++) {
-        if (gpu->launches[i].step < steps.first || gpu->launches[i].step >= steps.end) continue;
-        if (replays ? update_node(all, i) : launch_alone(all, i)) return 1;
+        size_t step = gpu->launches[i].step;
+        if (step >= steps.first && step < steps.end && launch_alone(all, i)) return 1;
     }
-    return replays && CALL(&all->device->driver, cuGraphLaunch, all->replay, all->device->stream);
+    return 0;
 }
 
 /* Event n comes before step n, and there is one more after the last. */

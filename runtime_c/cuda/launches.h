@@ -1,12 +1,14 @@
-/* A program's kernels on a GPU, and the graph that replays them. */
+/* A program's kernels on a GPU, and the graphs that replay them. */
 #ifndef PACKAGER_CUDA_LAUNCHES_H
 #define PACKAGER_CUDA_LAUNCHES_H
 
 #include "../sizes.h"
+#include "../state.h"
 #include "ports.h"
 
 typedef struct {
-    CUdeviceptr params, arena, scratch;
+    CUdeviceptr params, arena, scratch, state;
+    const packager_carried *carried; /* which says where in `state` a run reads and writes */
     CUdeviceptr statuses; /* an int32_t for each step */
     CUdeviceptr sizes;    /* an int64_t for each ranged dimension */
     packager_port *ports; /* the inputs, then the outputs */

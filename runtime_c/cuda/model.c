@@ -12,11 +12,12 @@
 struct packager_model {
     const packager_program *program; /* first, as on the CPU, to know another library's handle */
     packager_device device;
-    packager_gpu_memory memory; /* the params, and one arena with all the rest */
+    packager_gpu_memory memory; /* the params, the state, and one arena with all the rest */
     packager_launches **launches; /* for each of the program's shapes */
     int32_t *statuses;            /* the host's copy */
     packager_extent *extents;
     packager_sized sized; /* the latest run's, if its shape has ranges */
+    packager_carried state;
     bool owns_stream;
     pid_t opener;
     _Atomic uint32_t lock;
@@ -59,6 +60,7 @@ static int allocate_arena(packager_model *model) {
     memory->statuses = memory->arena + statuses;
     memory->sizes = memory->arena + sizes;
     memory->ports = model->ports;
+    memory->carried = &model->state;
     for (size_t i = 0; i < count_ports(program); i++)
         model->ports[i].address = model->ports[i].staging += memory->arena;
     return 0;
@@ -89,6 +91,8 @@ static int move_in(packager_model *model, const packager_options *options, const
         packager_device_enter(device))
         return 1;
     int status = choose_stream(model, options->stream) || allocate_arena(model) ||
+                 packager_device_allocate(device, model->program->state_bytes, "state",
+                                          &model->memory.state) ||
                  upload_params(model, payload);
     packager_launches **launches = model->launches;
     FOR_EACH_SHAPE(each, model->program)
@@ -104,7 +108,9 @@ static int acquire_resources(packager_model *model, const char *params_path,
     model->extents = packager_allocate_extents(program);
     if (!model->launches || !model->statuses || !model->extents)
         return packager_fail(NO_HOST_MEMORY);
-    if (packager_sized_allocate(&model->sized, program)) return 1;
+    if (packager_sized_allocate(&model->sized, program) ||
+        packager_state_allocate(&model->state, program))
+        return 1;
     packager_mapping params = {0};
     if (packager_map_params(program, params_path, options->flags, ON_THIS_THREAD, &params))
         return 1;
@@ -140,6 +146,18 @@ static int queue_sizes(packager_model *model, packager_launches *launches) {
                 bytes, model->device.stream);
 }
 
+static int queue_blank_state(packager_model *model, const packager_program *program,
+                             const packager_sizes *sizes) {
+    for (size_t i = 0; i < program->n_states; i++) {
+        const packager_state *each = &program->states[i];
+        size_t words = (packager_state_blank_bytes(&model->state, each, sizes) + 3) / 4;
+        if (words > 0 && CALL(&model->device.driver, cuMemsetD32Async,
+                              model->memory.state + each->offset, 0, words, model->device.stream))
+            return 1;
+    }
+    return 0;
+}
+
 static int queue_run(packager_model *model, const packager_program *program,
                      packager_launches *launches, const packager_tensor *inputs,
                      const packager_tensor *outputs, packager_steps steps, double *seconds) {
@@ -173,11 +191,14 @@ static int run_locked(packager_model *model, const packager_program *shape,
                       const packager_tensor *outputs, packager_steps steps, double *seconds) {
     const packager_device *device = &model->device;
     packager_launches *launches = model->launches[shape_number(model->program, shape)];
-    const packager_program *program = packager_resize(&model->sized, shape, sizes, steps);
+    /* The arena is not packed, so that a node keeps its addresses from one size to the next. */
+    const packager_program *program =
+        packager_resize(&model->sized, shape, sizes, (packager_steps){0, shape->n_steps});
     if (packager_check_overlap(program, inputs, outputs, model->extents) ||
         packager_device_enter(device))
         return 1;
-    int status = queue_run(model, program, launches, inputs, outputs, steps, seconds);
+    int status = queue_blank_state(model, shape, sizes) ||
+                 queue_run(model, program, launches, inputs, outputs, steps, seconds);
     status = packager_device_leave(device, packager_device_finish(device, status));
     /* Steps after a failed one have run too, on whatever it left, so the first is the cause. */
     for (size_t i = 0; program->failures && i < program->n_steps && status == 0; i++)
@@ -191,47 +212,37 @@ static int check_process(const packager_model *model) {
                          "  fork first and open it in the child, or spawn a new process");
 }
 
+packager_carried *packager_take_handle(const packager_program **program, packager_model *model) {
+    if (check_handle(model ? model->program : NULL, *program)) return NULL;
+    lock_model(&model->lock, getpid());
+    return &model->state;
+}
+
+int packager_release_handle(packager_model *model, int status) {
+    unlock_model(&model->lock);
+    return status;
+}
+
 int packager_run_steps(const packager_program *program, packager_model *model,
                        const packager_tensor *inputs, size_t n_inputs,
                        const packager_tensor *outputs, size_t n_outputs, packager_steps steps,
                        packager_report report) {
-    if (check_handle(model ? model->program : NULL, program) || check_process(model)) return 1;
+    if (!packager_take_handle(&program, model)) return 1;
+    if (check_process(model)) return packager_release_handle(model, 1);
+    const packager_held held = packager_state_held(&model->state);
     packager_sizes sizes;
-    program = packager_check_tensors(program, NULL, inputs, n_inputs, outputs, n_outputs, &sizes);
-    if (!program) return 1;
-    lock_model(&model->lock, model->opener);
-    int status = run_locked(model, program, &sizes, inputs, outputs, steps, report.seconds);
-    unlock_model(&model->lock);
-    if (status == 0) packager_tell_shapes(program, sizes.of, report.shapes);
-    return status;
+    program = packager_check_tensors(program, &held, inputs, n_inputs, outputs, n_outputs, &sizes);
+    if (!program || run_locked(model, program, &sizes, inputs, outputs, steps, report.seconds))
+        return packager_release_handle(model, 1);
+    packager_tell_shapes(program, sizes.of, report.shapes);
+    if (IS_WHOLE_RUN(steps)) packager_state_advance(&model->state, program, &sizes, sizes.of);
+    return packager_release_handle(model, 0);
 }
 
 /* A build for a GPU refuses random operators. */
 int packager_seed(const packager_program *program, packager_model *model, uint64_t seed) {
     (void)seed;
     return check_handle(model ? model->program : NULL, program);
-}
-
-/* A build for a GPU refuses state, so these four have none to look at. */
-int packager_reset(const packager_program *program, packager_model *model) {
-    return check_handle(model ? model->program : NULL, program);
-}
-
-int packager_freeze_state(const packager_program *program, packager_model *model) {
-    return check_handle(model ? model->program : NULL, program);
-}
-
-int packager_state_length(const packager_program *program, packager_model *model, const char *state,
-                          int64_t *length) {
-    return check_handle(model ? model->program : NULL, program) ||
-           tell_state_length(program, (packager_held){NULL}, state, length);
-}
-
-int packager_output_shape_before_run(const packager_program *program, packager_model *model,
-                                     const packager_tensor *inputs, size_t n_inputs, size_t output,
-                                     int64_t *shape) {
-    return check_handle(model ? model->program : NULL, program) ||
-           packager_output_shape(program, NULL, inputs, n_inputs, output, shape);
 }
 
 int packager_read_arena(const packager_model *model, size_t offset, size_t bytes, void *copy) {
@@ -265,6 +276,7 @@ void packager_close(packager_model *model) {
         CUcontext popped;
         if (model->memory.params) driver->cuMemFree(model->memory.params);
         if (model->memory.arena) driver->cuMemFree(model->memory.arena);
+        if (model->memory.state) driver->cuMemFree(model->memory.state);
         if (model->owns_stream) driver->cuStreamDestroy(device->stream);
         driver->cuCtxPopCurrent(&popped);
     }
@@ -272,6 +284,7 @@ void packager_close(packager_model *model) {
     free(model->launches);
     free(model->statuses);
     free(model->extents);
+    packager_state_free(&model->state);
     packager_sized_free(&model->sized);
     free(model);
 }

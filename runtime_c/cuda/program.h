@@ -25,6 +25,8 @@ typedef struct packager_gpu_program {
     size_t n_modules;
     const packager_launch *launches; /* in order, so by step */
     size_t n_launches;
+    const char *const *graphs; /* each has '1' for a launch that is in it, and '0' for the others */
+    size_t n_graphs;
 } packager_gpu_program;
 
 /* The name of the GPU that the model runs on. */

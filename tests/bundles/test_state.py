@@ -15,8 +15,11 @@ from stateful_models import (
     STREAM,
     VOCABULARY,
     audio_feeds,
+    check_runs,
     decoder,
     expected_runs,
+    in_place,
+    refusal,
     streaming,
     token_feed,
     token_feeds,
@@ -25,27 +28,9 @@ from stateful_models import (
 from support import assert_close, slow_unless
 
 import packager
-from packager.runtime.manifest import read_manifest, variants_of
+from packager.runtime.manifest import read_manifest
 
 PIECES = (5, 1, 1, 7, 1)
-
-
-def check_runs(bundle, model, feeds, tolerance=1e-4):
-    for feed, expected in zip(feeds, expected_runs(model, feeds), strict=True):
-        actual = bundle.run(feed)
-        assert list(actual) == list(expected)
-        for name, array in expected.items():
-            assert_close(actual[name], array, tolerance)
-
-
-def in_place(folder):
-    return {s["in_place"] for each in variants_of(read_manifest(folder)) for s in each["states"]}
-
-
-def refusal(bundle, feed):
-    with pytest.raises(packager.RequestError) as caught:
-        bundle.run(feed)
-    return str(caught.value)
 
 
 @pytest.fixture(scope="module")

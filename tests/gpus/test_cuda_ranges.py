@@ -243,7 +243,28 @@ def test_sizes_alternate_with_and_without_graphs(stand_in, cache, version):
             feeds = net.feeds_at(n=n)
             assert_outputs(bundle.run(feeds), model, feeds)
         assert (stand_in.live(), stand_in.calls("cuMemAlloc_v2")) == opened
-    assert stand_in.calls("cuGraphLaunch") == (5 if version > 10000 else 0)
+    assert stand_in.calls("cuGraphLaunch") == (7 if version > 10000 else 0)
+
+
+def test_a_run_that_no_graph_fits_launches_kernel_by_kernel(stand_in, tmp_path, monkeypatch):
+    monkeypatch.setattr("packager.plan.graphs._MOST_GRAPHS", 1)
+    net = OpenNet()
+    model = net.model(net.op("Neg", net.open("x", "n")), net.op("Abs", net.open("fixed", 2)))
+    check_sizes(net, model, tmp_path, {"n": "0..9@4"}, [(3,), (0,), (9,)], target="cuda")
+    assert (stand_in.calls("cuGraphLaunch"), stand_in.calls("cuLaunchKernel")) == (2, 1)
+
+
+@pytest.mark.slow
+def test_each_version_of_a_kernel_has_its_own_graph(stand_in, tmp_path):
+    net = OpenNet()
+    model = net.model(net.op("MatMul", net.open("x", "n", 256), net.weight(256, 256)))
+    runs = [(n,) for n in (1, 300, 2, 40, 1)]
+    (node,) = check_sizes(
+        net, model, tmp_path, {"n": "1..8000@2"}, runs, target="jetson-tx2-gpu", target_host="host"
+    )
+    assert node["versions"]
+    assert stand_in.calls("cuGraphCreate") == 1 + len(node["versions"])
+    assert (stand_in.calls("cuGraphLaunch"), stand_in.calls("cuLaunchKernel")) == (len(runs), 0)
 
 
 def test_device_tensors_are_as_long_as_the_run_needs(driver, cache):

@@ -13,12 +13,14 @@ from command_line import cli
 from faulty_templates import GPU_FAULTS, FaultyOnGpu
 from gpu_model import lookup_model
 from paths import HELPERS
+from stateful_models import CACHE, DIM, check_runs, decoder, token_feeds, tokens
 from support import Net, check
 from tuning_support import PADDED, lines_of, tasks_of, tuned_nodes
 
 import packager
 from packager import PackagerError
 from packager.backends import CUDA
+from packager.runtime.manifest import read_manifest
 from packager.topi.selection import CUDA_TEMPLATES
 from packager.tune.measure.gpu_harness import STALL_PTX
 from packager.tune.measure.local import LocalRunner
@@ -140,6 +142,23 @@ def test_no_driver(pycuda, monkeypatch, tmp_path):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     with pytest.raises(PackagerError, match="needs NVIDIA's driver, which cannot be loaded"):
         packager.autotune(MODEL, tmp_path / "a.log", **SHORT)
+
+
+@pytest.mark.slow
+def test_a_decoder_with_ranges_and_state(driver, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(HELPERS / "small_pycuda")
+    log, options = tmp_path / "a.log", {"state": CACHE, "dim": DIM, "target": "cuda"}
+    with (
+        mock.patch.dict("packager.tune.evidence.WINS_BELOW", search=1e9, confirm=1e9, model=1e9),
+        mock.patch("packager.tune.session._SLOWER_MODEL", 1e9),
+    ):
+        report = packager.autotune(decoder(), log, cost_model="random", trials=6, **options)
+        packager.build(decoder(), tmp_path / "out", tuning_log=log, **options)
+    assert "whole model: " in report
+    assert {line["status"] for line in lines_of(log)} == {"ok"}
+    assert tuned_nodes(read_manifest(tmp_path / "out"))
+    with packager.load(tmp_path / "out") as bundle:
+        check_runs(bundle, decoder(), token_feeds(tokens(14), [12, 1, 1]))
 
 
 def test_no_pycuda(monkeypatch, tmp_path):

@@ -5,8 +5,12 @@ import string
 
 import numpy as np
 import onnx
+import pytest
 from onnx import helper
-from support import Net, reference
+from support import Net, assert_close, reference
+
+import packager
+from packager.runtime.manifest import read_manifest, variants_of
 
 VOCABULARY, WIDTH, HEADS, KV_HEADS, HEAD = 40, 32, 4, 2, 8
 CACHE = {"past_key_values.*": "present.*"}
@@ -177,3 +181,21 @@ def expected_runs(model, feeds):
             for name in state
         }
     return results
+
+
+def check_runs(bundle, model, feeds, tolerance=1e-4):
+    for feed, expected in zip(feeds, expected_runs(model, feeds), strict=True):
+        actual = bundle.run(feed)
+        assert list(actual) == list(expected)
+        for name, array in expected.items():
+            assert_close(actual[name], array, tolerance)
+
+
+def in_place(folder):
+    return {s["in_place"] for each in variants_of(read_manifest(folder)) for s in each["states"]}
+
+
+def refusal(bundle, feed):
+    with pytest.raises(packager.RequestError) as caught:
+        bundle.run(feed)
+    return str(caught.value)

@@ -56,7 +56,6 @@ def test_a_malformed_flag_is_wrong_usage(text):
         ({"dim": DIM | {"past": [0, 4]}}, "starts empty and grows"),
         ({"const": {"past_key_values.0.key": 0}}, "which --state carries"),
         ({"output_names": ["present.0.key"]}, "a run would give nothing"),
-        ({"target": "sm_80"}, "--state is not supported on CUDA"),
         ({"dim": DIM | {"past": "0..20000000"}, "target": "armv7"}, "too large for the 32-bit"),
         ({"state": ["past"]}, "give a dict"),
         ({"state": {"past": 1}}, "give names"),
