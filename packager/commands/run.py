@@ -37,9 +37,9 @@ def main(
     from packager.commands.reports.outputs import print_outputs
     from packager.commands.running.array_files import write_arrays
     from packager.commands.running.cases import each_case
-    from packager.commands.running.history import replay
     from packager.commands.running.opening import open_bundle
     from packager.support.files import Use, bundle_files, refuse_overwriting
+    from packager.support.history import replay
 
     if outputs is not None:
         read = [*bundle_files(bundle), Use(inputs, "the file of --inputs")]

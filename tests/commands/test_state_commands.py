@@ -22,9 +22,10 @@ from stateful_models import (
 from support import assert_close, slow_unless
 
 import packager
-from packager.commands.running.history import earlier_sizes
 from packager.runtime.manifest import read_manifest
 from packager.runtime.ranges import Ranges
+from packager.support.history import earlier_sizes
+from packager.tune.measure.race import race_bundles
 
 ELSEWHERE = [slow_unless(True, ()), slow_unless(False, ("--runner", "env"))]
 
@@ -62,6 +63,11 @@ def chat(tmp_path_factory):
 def quick_bench(monkeypatch):
     for name in ("WARM_UP_SECONDS", "SECONDS", "PROBE_SECONDS"):
         monkeypatch.setattr(f"packager.commands.bench.{name}", 0.01)
+
+
+def test_the_tuner_races_whole_models_on_a_filled_state(chat):
+    race = race_bundles(chat[1], chat[1], threads=1, seconds=0)
+    assert len(race.steps) == len(read_manifest(chat[1])["nodes"])
 
 
 def test_a_state_is_filled_by_prompts_and_then_tokens(chat):

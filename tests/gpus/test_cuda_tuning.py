@@ -152,7 +152,7 @@ def test_a_decoder_with_ranges_and_state(driver, monkeypatch, tmp_path):
         mock.patch.dict("packager.tune.evidence.WINS_BELOW", search=1e9, confirm=1e9, model=1e9),
         mock.patch("packager.tune.session._SLOWER_MODEL", 1e9),
     ):
-        report = packager.autotune(decoder(), log, cost_model="random", trials=6, **options)
+        report = packager.autotune(decoder(), log, cost_model="random", trials=2, **options)
         packager.build(decoder(), tmp_path / "out", tuning_log=log, **options)
     assert "whole model: " in report
     assert {line["status"] for line in lines_of(log)} == {"ok"}

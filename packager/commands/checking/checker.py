@@ -19,10 +19,10 @@ from packager.commands.checking.divergence import inner_tensors
 from packager.commands.checking.ties import Arrays, break_ties, inexact, noises
 from packager.commands.console.terminal import plural, report
 from packager.commands.running.cases import Case
-from packager.commands.running.history import replay
 from packager.errors import PackagerError, quote
 from packager.runtime.manifest import last_rows_of, precision_of
 from packager.runtime.model import Model
+from packager.support.history import replay
 from packager.support.tolerance import BFLOAT_MODEL, BY_PRECISION, HALF_MODEL, SINGLE, Accuracy
 
 

@@ -18,12 +18,12 @@ from packager.commands.checking.labels import add_elements
 from packager.commands.checking.slices import names_read, varying_tensors
 from packager.commands.checking.ties import QUANTISERS
 from packager.commands.running.cases import Case, specs_of
-from packager.commands.running.history import replay
 from packager.errors import PackagerError
 from packager.import_.model_file import read_model
 from packager.runtime.manifest import COPY_AGAIN, GRAPH_FILE
 from packager.runtime.model import Model, read_arena, run_steps
 from packager.runtime.signature import buffer_elements, is_integral, tensor_info
+from packager.support.history import replay
 from packager.support.tolerance import Accuracy
 
 _MOST_TIES = 0.01  # of a tensor's elements

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from packager.commands.running.history import earlier_sizes
 from packager.runtime.manifest import states_of
 from packager.runtime.ranges import Dimension, Ranges
+from packager.support.history import earlier_sizes
 from packager.support.run_sizes import nearest_sizes, usual_sizes
 
 _VECTOR_WIDTHS = (4, 8, 16)  # floats, in any CPU's register

@@ -34,12 +34,12 @@ from packager.commands.running.cases import (
     running_shapes,
     specs_of,
 )
-from packager.commands.running.history import unmasked
 from packager.commands.running.inputs import announce_random_inputs
 from packager.commands.running.opening import open_bundle
 from packager.errors import PackagerError, quote
 from packager.runtime.manifest import read_manifest
 from packager.runtime.model import Model, signature_index
+from packager.support.history import unmasked
 from packager.support.run_sizes import fixed_at
 
 _MOST_LAYERS_SHOWN = 12

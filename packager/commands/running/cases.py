@@ -12,18 +12,18 @@ import numpy as np
 
 from packager.commands.console.flags import Sizes
 from packager.commands.console.labels import range_texts, shape_label
-from packager.commands.running.history import (
-    adding_dimensions,
-    earlier_sizes,
-    states_after,
-    unmasked,
-)
 from packager.commands.running.inputs import announce_random_inputs, read_inputs, safe_inputs
 from packager.errors import PackagerError
 from packager.runtime.manifest import MEASURED, describe_dim, read_manifest, shapes_of, states_of
 from packager.runtime.model import Model, variant_index
 from packager.runtime.ranges import Ranges
 from packager.runtime.signature import TensorInfo, sized, tensor_info
+from packager.support.history import (
+    adding_dimensions,
+    earlier_sizes,
+    states_after,
+    unmasked,
+)
 from packager.support.run_sizes import fixed_at, usual_sizes
 
 

@@ -8,9 +8,9 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from packager.commands.running.history import replay
 from packager.commands.running.timing import cpu_name, repeat, seconds_of
 from packager.runtime.model import Model, profile
+from packager.support.history import replay
 
 
 class Clock(Protocol):

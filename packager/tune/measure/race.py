@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from packager.runtime.model import Model, load, profile
 from packager.runtime.signature import RangedSignature, Signature, TensorInfo, is_integral
+from packager.support.history import earlier_sizes, replay
 from packager.support.run_sizes import usual_sizes
 from packager.tune.measure.runner import Race
 
@@ -42,20 +43,31 @@ def _take_turns(
 ) -> list[list[np.ndarray]]:
     with load(untuned, threads) as first, load(tuned, threads) as second:
         rng = np.random.default_rng(0)
-        feeds = [{i.name: _random(i, rng) for i in _typical(s).inputs} for s in first.signatures]
+        runs = [_typical_runs(signature, rng) for signature in first.signatures]
         turns: list[list[np.ndarray]] = []
+
+        def turn(model: Model) -> Iterator[np.ndarray]:
+            for *history, feed in runs:
+                if len(runs) > 1 or not turns:
+                    replay(model, history)
+                yield _turn(model, feed)
+
         deadline = time.monotonic() + seconds
         while len(turns) < (_MAX_TURNS if time.monotonic() < deadline else _MIN_TURNS):
-            turns.append([np.hstack([_turn(m, feed) for feed in feeds]) for m in (first, second)])
+            turns.append([np.hstack(list(turn(model))) for model in (first, second)])
         return turns
 
 
-def _typical(signature: Signature) -> Signature:
+def _typical_runs(signature: Signature, rng: np.random.Generator) -> list[dict[str, np.ndarray]]:
+    """The inputs of the runs that fill the state, and last of the one to time."""
     if not isinstance(signature, RangedSignature):
-        return signature
+        return [{each.name: _random(each, rng) for each in signature.inputs}]
     ranges = signature.ranges
-    shapes = (port["shape"] for port in ranges.inputs)
-    return signature.at(ranges.shapes(shapes, usual_sizes(ranges, {})))
+    earlier, own = earlier_sizes(ranges, usual_sizes(ranges, {}), ())
+    shapes = [port["shape"] for port in ranges.inputs]
+    least = int(bool(ranges.growing))  # a mask over the state must be all ones
+    sized = (signature.at(ranges.shapes(shapes, sizes)) for sizes in (*earlier, own))
+    return [{each.name: _random(each, rng, least) for each in run.inputs} for run in sized]
 
 
 def _turn(model: Model, inputs: dict[str, np.ndarray]) -> np.ndarray:
@@ -68,7 +80,9 @@ def _paired(seconds: np.ndarray) -> tuple[float, float]:
     return untuned, untuned * float(np.median(seconds[:, 1] / seconds[:, 0]))
 
 
-def _random(info: TensorInfo, rng: np.random.Generator) -> np.ndarray:
+def _random(info: TensorInfo, rng: np.random.Generator, least: int = 0) -> np.ndarray:
     is_whole = is_integral(info.dtype)
-    values = rng.integers(2, size=info.shape) if is_whole else rng.standard_normal(info.shape)
+    values = (
+        rng.integers(least, 2, size=info.shape) if is_whole else rng.standard_normal(info.shape)
+    )
     return np.asarray(values).astype(info.dtype)
