@@ -106,7 +106,7 @@ class _Lowering:
         elif node.op != BRANCH:
             self._append(node, guards)
             is_movement = all(kind_of(member) is Kind.MOVEMENT for member in node.members)
-            if is_movement and not self._views.isdisjoint(node.operands):
+            if is_movement and node.op != "Concat" and not self._views.isdisjoint(node.operands):
                 self._views.update(node.outputs)
 
     def _repeat(self, node: Node, guards: Guards) -> None:
@@ -122,6 +122,8 @@ class _Lowering:
             if new is not old
         ]
         for variable, value in changes:
+            if value not in following:  # that copy needs memory of its own, or it would be a view
+                self.flow.variables[value] = value
             self.flow.variables[self._copy(node, value, guards)] = variable
         self.flow.loops[self.nodes[-1]] = self._starts[variables[-1]]
         self.finals.update(zip(node.outputs, variables, strict=False))

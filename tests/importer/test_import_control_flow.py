@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx_text import feeds_for, parse, refusal
-from support import assert_close, check, reference, run
+from support import LEVELS, assert_close, check, reference, run, slow_unless
 
 import packager
 
@@ -99,6 +99,21 @@ def test_only_the_chosen_branch_must_be_supported():
     model = parse(BRANCHES % "Mystery")
     assert run(model, {"x": feeds_for(model)["x"]}, const={"use_cache": 1}).outputs["y"].size == 9
     assert "Mystery: 'r'" in refusal(model, const={"use_cache": 0})
+
+
+@pytest.mark.parametrize("level", [slow_unless(level == 3, level) for level in LEVELS])
+def test_a_loops_variables_all_change_at_once(level):
+    """One takes another's old value, and one its own transpose."""
+    model = parse("""g (float[5, 5] a, float[5, 5] b, float[5, 5] c) => (x, y, z) <int64 n = {3}> {
+        x, y, z = Loop(n, , a, b, c) <body = l (int64 i, bool on, u, v, w) => (go, p, q, r) {
+            go = Identity(on)  p = Add(u, v)  q = Identity(u)  r = Transpose(w)
+        }>
+    }""")
+    feeds = feeds_for(model)
+    a, b, c = feeds.values()
+    outputs = run(model, feeds, opt_level=level).outputs
+    for actual, expected in zip(outputs.values(), (3 * a + 2 * b, 2 * a + b, c.T), strict=True):
+        assert_close(actual, expected)
 
 
 def test_branches_that_differ_in_shape_name_const_on_a_gpu():

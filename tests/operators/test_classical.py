@@ -49,6 +49,14 @@ def test_probit_keeps_its_digits_near_a_half_and_in_the_tails():
     np.testing.assert_allclose(run(finished(net, [y]), net.feeds).outputs[y][:, 0], expected, 1e-5)
 
 
+def test_an_infinite_feature_is_far_from_every_support_vector():
+    net = Net()
+    x = net.input("x", np.float32([[0, 1], [np.inf, 1], [3e38, -np.inf]]))
+    vectors = {"n_supports": 3, "support_vectors": net.randn(6), "coefficients": net.randn(3)}
+    kernel = {"kernel_type": "RBF", "kernel_params": [0.5, 0, 3]}
+    check(finished(net, [ml(net, "SVMRegressor", x, rho=[0.25], **vectors, **kernel)]), net.feeds)
+
+
 def with_batch(name):
     model, feeds = made(name)
     return opened(model, dict.fromkeys(feeds, ("batch",))), feeds

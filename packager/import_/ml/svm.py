@@ -18,6 +18,7 @@ from packager.topi.tensor import require, require_one_of
 # Up to this exponent between a support vector and their mean, a GEMM's cancellation costs the
 # kernel's value about 1e-5 of itself.
 _MOST_SPREAD = 32
+_FAR = 1e18  # a feature beyond it could give ∞ - ∞, where the kernel's value is 0
 _LEAST_PROBABILITY = 1e-7
 
 
@@ -47,7 +48,8 @@ def _exponents(call: OperatorCall, rows: Value, vectors: np.ndarray, gamma: floa
     if not np.abs(spreads).max() <= _MOST_SPREAD:
         distances = with_number(call, SQUARED_DISTANCES, rows, np.ascontiguousarray(vectors.T))
         return with_number(call, "Mul", distances, -gamma)
-    rows = with_number(call, "Sub", rows, centre)
+    ends = (call.constant(n, DType.FLOAT32) for n in (-_FAR, _FAR))
+    rows = call.emit("Clip", with_number(call, "Sub", rows, centre), *ends)
     own = with_number(call, "Mul", call.emit("ReduceSumSquare", rows, axes=(1,)), gamma)
     return call.emit("Sub", product(call, rows, 2 * gamma * centred.T, -spreads), own)
 
