@@ -96,6 +96,19 @@ def test_a_token_has_its_own_version(tmp_path):
             assert_close(bundle.run(feed)["logits"], expected["logits"], 1e-5)
 
 
+def test_a_token_streams_its_int8_weights_a_panel_at_a_time(tmp_path):
+    net = Net()
+    codes = net.rng.integers(0, 256, (1, 192), np.uint8)
+    weights = net.const(net.rng.integers(-64, 64, (192, 200)), np.int8)
+    model = net.model(net.op("MatMulInteger", net.input("x", codes), weights))
+    check(model, net.feeds, 0)
+    packager.build(model, tmp_path / "out", target="x86-64-v3", dump_ir=tmp_path / "ir")
+    (node,) = json.loads((tmp_path / "out/graph.json").read_text())["nodes"]
+    assert node["algorithm"] == "dense"
+    assert node["schedule"]["vectors"] == 2
+    assert (tmp_path / f"ir/{node['symbol']}.s").read_text().count("prefetcht1") > 2
+
+
 @pytest.mark.parametrize(("first", "is_rotation"), [(8, True), (7, False)])
 def test_a_rotary_embedding_is_one_kernel(first, is_rotation):
     net = Net()

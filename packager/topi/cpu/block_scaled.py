@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -55,12 +54,6 @@ class BlockScaledDense(Dense):
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         return pack_panels(weights.T, self.target)
-
-    def register_tiles(self) -> Iterator[tuple[int, int]]:
-        """One row takes a panel at a time. They are short, and memory is quickest in one stream."""
-        for vectors, rows in super().register_tiles():
-            if self.rows > 1 or vectors * self.target.lanes <= self.target.panel:
-                yield vectors, rows
 
     def panels(self, k: Kernel, *, keeps: bool = False) -> WordPanels:
         return WordPanels(k, self.view(1), self.attrs["bits"], self.dot.a.size, keeps=keeps)

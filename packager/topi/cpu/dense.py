@@ -37,6 +37,7 @@ from packager.topi.window import WindowAxis
 
 _MANY_COLUMNS = 64  # from here, A is read often enough to repay making it contiguous along K
 _MANY_ROWS = 16  # with fewer, the time goes to reading the weights however the loops are cut
+_BROKEN_STREAM = 1.3  # blocks of K read each panel in pieces
 
 
 class Dense(GemmTemplate):
@@ -145,7 +146,8 @@ class BlockedDense(Dense):
         return self._blocked.space()
 
     def cycles(self, schedule: Any) -> float:
-        return self._blocked.cycles(schedule, self.threads)
+        slowdown = _BROKEN_STREAM if self.gemm.is_streamed else 1
+        return slowdown * self._blocked.cycles(schedule, self.threads)
 
     def rounding(self, schedule: Any) -> Hashable:
         return int(schedule.depth)

@@ -91,6 +91,15 @@ class GemmShape:
         return _WIDENING[self.weight_size] if self.dot.depth == 1 else 1  # a shift and a mask
 
     @property
+    def is_streamed(self) -> bool:
+        """Whether it is one row of integers, as a quantised decoder's token is.
+
+        Its panels are too short for the hardware's prefetcher, so it reads them one at a time, in
+        the order of memory, and prefetches the next.
+        """
+        return self.lines * self.along.steps == 1 and self.dot.sums.is_integer
+
+    @property
     def column_bytes(self) -> float:
         return self.depth * self.weight_size
 
@@ -151,6 +160,8 @@ class GemmTemplate(Template[GemmSchedule]):
         """The (vectors, rows) worth trying. For each count of vectors, the most rows come last."""
         g = self.gemm
         for vectors, most in register_tile_shapes(self.target, g.columns, g.dot):
+            if g.is_streamed and vectors * self.target.lanes > self.target.panel:
+                continue
             # Without a constant stride, each row of A needs an address register.
             choices = tile_sizes(g.along.steps, most if g.row_stride is not None else min(most, 8))
             yield from ((vectors, rows) for rows in choices[len(choices) // 2 :])
@@ -263,7 +274,7 @@ class GemmTemplate(Template[GemmSchedule]):
             prefetcher = None
             # One tile asks for its weights soon enough, unless it spends its time widening them.
             has_time = sizes.typical(steps) > sizes.typical(g.depth) or g.widening
-            if panels and g.matrices * groups > 1 and has_time:
+            if panels and g.matrices * groups > 1 and (has_time or g.is_streamed):
                 length = width * g.depth
                 following = column + (len(counts) * k.lanes + k.target.panel - 1)
                 first = panels.offset(matrix, following - following % k.target.panel)
