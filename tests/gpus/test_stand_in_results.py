@@ -75,6 +75,11 @@ EXACT = {
     ),
     "__brev(a)": ("u4", "u4", each(lambda a, b: int(f"{a:032b}"[::-1], 2))),
     "min(a, b) + abs(b >> 1)": ("i1", "i4", each(lambda a, b: min(a, b) + abs(b >> 1))),
+    "__dp4a(a, b, 7)": (
+        "i4",
+        "i4",
+        lambda a, b: (a.view("i1").astype("i4") * b.view("i1")).reshape(-1, 4).sum(1) + 7,
+    ),
     "max(a, b)": ("u8", "u8", np.maximum),
     "a < b ? a : -1": ("u2", "i8", lambda a, b: np.where(a < b, a.astype("i8"), -1)),
     "a * b": ("i2", "i1", lambda a, b: (a * b).astype("i1")),
@@ -215,3 +220,41 @@ def test_cutlass_products_on_tensor_cores(driver, order, depth):
     product = kernel(driver, TENSOR_CORES, f"by_{order}_{depth}", 80)
     driver.launch(product, 1, 64, driver.upload(a), stored_b, c)
     assert_close(c.get(), a.astype("f8") @ b.astype("f8"), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["tf32_8", "s8_16", "s8_32"])
+def test_cutlass_products_in_other_types(driver, name):
+    rng = np.random.default_rng(0)
+    if name == "tf32_8":  # half has the same digits
+        (a, b), sums = np.float32(np.float16(rng.standard_normal((2, 64, 32)))), "f4"
+    else:
+        (a, b), sums = rng.integers(-128, 128, (2, 64, 128), np.int8), "i4"
+    c = driver.empty((64, 64), sums)
+    driver.launch(kernel(driver, TENSOR_CORES, name, 80), 1, 64, *map(driver.upload, (a, b)), c)
+    assert_close(c.get(), (a.astype("f8") @ b.T.astype("f8")).astype(sums), 1e-5)
+
+
+def test_rounding_to_tf32(driver):
+    source = (
+        '#include <mma.h>\nextern "C" __global__ void k(float *x) {'
+        " x[threadIdx.x] = nvcuda::wmma::__float_to_tf32(x[threadIdx.x]); }"
+    )
+    ulp = 2.0**-10
+    pairs = {1 + ulp / 2: 1 + ulp, -1 - ulp / 2: -1 - ulp, 1 + ulp / 3: 1, 2 - ulp / 4: 2}
+    x = driver.upload(np.float32([*pairs, np.inf, np.nan]))
+    driver.launch(kernel(driver, source, "k", 80), 1, 6, x)
+    np.testing.assert_array_equal(x.get(), [*pairs.values(), np.inf, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "conflicts", "sectors"),
+    [(4, 1, 1, 4), (4, 2, 2, 8), (4, 3, 1, 12), (4, 32, 32, 32), (16, 1, 1, 16), (16, 4, 4, 32)],
+)
+def test_bank_conflicts_and_sectors_are_counted(driver, stand_in, size, stride, conflicts, sectors):
+    stand_in.configure(traffic=1)
+    source, result = driver.upload(np.zeros(32 * 32 * 4, "f4")), driver.empty(32 * 4)
+    driver.launch(kernel(driver, BLOCKS, f"strided_{size}"), 1, 32, source, result, np.int32(stride))
+    result.get()
+    passes = 2 * size // 4  # a store and a load
+    expected = (conflicts * passes, passes, sectors, size, size, size)
+    assert stand_in.traffic() == {f"strided_{size}": expected}

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import cuda_driver
 import numpy as np
@@ -136,6 +138,17 @@ class DeviceArray:
         return array
 
 
+class Traffic(NamedTuple):
+    """What a kernel's accesses took, and the least that so many bytes could take."""
+
+    passes: int  # of shared memory's banks
+    least_passes: int
+    loaded: int  # sectors of global memory
+    least_loaded: int
+    stored: int
+    least_stored: int
+
+
 class StandIn:
     """Controls the stand-in. Settings reach child processes too; counts are this process's."""
 
@@ -143,9 +156,9 @@ class StandIn:
         self._driver, self._library, self._monkeypatch = driver, driver.library, monkeypatch
 
     def configure(self, **settings):
-        """devices=2, arch=61, version=10020 (CUDA 10.2), memory=BYTES."""
+        """devices=2, arch=61, version=10020 (CUDA 10.2), memory=BYTES, traffic=1."""
         for name, value in settings.items():
-            assert name in ("devices", "arch", "version", "memory")
+            assert name in ("devices", "arch", "version", "memory", "traffic")
             self._monkeypatch.setenv(f"CUDA_STAND_IN_{name.upper()}", str(value))
 
     def fail(self, call, nth=1, code=2):
@@ -158,6 +171,17 @@ class StandIn:
 
     def calls(self, name):
         return self._library.stand_in_calls(name.encode())
+
+    def traffic(self):
+        """Of each kernel that ran since the last call, with `traffic` configured."""
+        take, counts, found = self._library.stand_in_take_traffic, (ctypes.c_long * 6)(), {}
+        take.restype = ctypes.c_char_p
+        for nth in itertools.count():
+            if not (name := take(nth, counts)):
+                break
+            if any(counts):
+                found[name.decode()] = Traffic(*counts)
+        return found
 
     def live(self):
         """What was made and not freed, by kind. Kinds of which there is none are left out."""

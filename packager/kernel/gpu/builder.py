@@ -144,18 +144,31 @@ class GpuKernel(Kernel):
             self._block.append(Wait(pending))
 
     def load_matrices(self, buffer: Buffer, offset: Index, transposed: bool) -> tuple[Expr, ...]:
-        """`ldmatrix`: a warp reads four 8 by 8 matrices of halves. Each thread names a row."""
+        """`ldmatrix`: a warp reads four matrices of 8 rows of 16 bytes. Each lane names a row."""
         results = tuple(Expr("value", DType.INT32) for _ in range(4))
         self._block.append(LoadMatrices(results, buffer, e.index(offset), transposed))
         return results
 
     def multiply_matrices(
-        self, a: Sequence[Expr], b: Sequence[Expr], sums: Sequence[Expr]
+        self, dtype: DType, a: Sequence[Expr], b: Sequence[Expr], sums: Sequence[Expr]
     ) -> Sequence[Expr]:
-        """`mma.sync`: a warp multiplies 16 by 16 and 16 by 8 halves into float32 accumulators."""
-        is_shallow = self.gpu.capability < AMPERE  # sm_75 takes K = 8 at a time
-        for factors in ((*a[:2], b[0]), (*a[2:], b[1])) if is_shallow else ((*a, *b),):
-            results = tuple(Expr("value", DType.FLOAT32) for _ in sums)
-            self._block.append(MultiplyMatrices(results, factors, tuple(sums)))
-            sums = results
+        """`mma.sync`: a warp adds the product of A, 16 rows of 8 words, and B, 8 such columns.
+
+        A word is two halves, four int8 or a tf32. Lane 4g + t holds words t and t + 4 of A's rows
+        g and g + 8 and of B's column g, and the sums of those rows in columns 2t and 2t + 1.
+        """
+
+        def instruction(factors: Sequence[Expr], addends: Sequence[Expr]) -> Sequence[Expr]:
+            results = tuple(Expr("value", each.dtype) for each in addends)
+            self._block.append(MultiplyMatrices(results, dtype, tuple(factors), tuple(addends)))
+            return results
+
+        if self.gpu.capability >= AMPERE:
+            return instruction((*a, *b), sums)
+        # sm_75 takes four words at a time, and of int8 only eight rows.
+        for (upper, lower), right in zip((a[:2], a[2:]), b, strict=True):
+            if dtype is DType.INT8:
+                sums = (*instruction((upper, right), sums[:2]), *instruction((lower, right), sums[2:]))
+            else:
+                sums = instruction((upper, lower, right), sums)
         return sums

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.builder import DeviceStatement, Statement
 from packager.kernel.expr import Expr
@@ -51,6 +52,7 @@ class LoadMatrices(DeviceStatement):
 @dataclass(frozen=True)
 class MultiplyMatrices(DeviceStatement):
     results: tuple[Expr, ...]
+    dtype: DType  # of the factors, where float32 stands for tf32
     factors: tuple[Expr, ...]  # the words of A, then those of B
     sums: tuple[Expr, ...]
 

@@ -13,7 +13,7 @@ from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.gpu import statements as gpu
 from packager.kernel.gpu.builder import GpuKernel
-from packager.kernel.gpu.hardware import WIDEST_ACCESS
+from packager.kernel.gpu.hardware import WARP, WIDEST_ACCESS
 from packager.kernel.llvm.control import ControlWriter, stored_type, table_text
 from packager.kernel.llvm.legalize import fits_word
 from packager.kernel.llvm.values import type_name
@@ -21,6 +21,7 @@ from packager.kernel.memory import Buffer, MemorySpace
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _HALVES = "<2 x half>"
+_MMA_TYPES = {DType.FLOAT16: "f32.f32", DType.FLOAT32: "tf32", DType.INT8: "s8"}
 _MAX_UNROLLED = 160  # statements, in a loop that is unrolled in full
 _NARROWEST_COPY = 4  # bytes
 # Once the launch before has ended, the next may start and come as far as this.
@@ -148,13 +149,22 @@ class _EntryWriter(ControlWriter):
             case gpu.LoadMatrices(results, buffer, offset, is_transposed):
                 name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * is_transposed}.b16.p3"
                 self._results(results, name, [self._address(buffer, offset)])
-            case gpu.MultiplyMatrices(results, factors, sums):
-                pairs = [self.assign(f"bitcast {self.typed(x)} to {_HALVES}") for x in factors]
-                operands = [(_HALVES, x) for x in pairs] + [("float", self.name(x)) for x in sums]
-                depth = 8 * len(factors) // 3
-                self._results(results, f"mma.m16n8k{depth}.row.col.f32.f32", operands)
+            case gpu.MultiplyMatrices():
+                self._multiply(statement)
             case _:
                 raise TypeError(f"a GPU has no {statement}")
+
+    def _multiply(self, product: gpu.MultiplyMatrices) -> None:
+        rows = 4 * len(product.sums)
+        depth = 4 * WARP * len(product.factors) // ((rows + 8) * product.dtype.size)
+        factors = self._operands(product.factors)
+        if product.dtype is DType.FLOAT16:
+            factors = [(_HALVES, self.assign(f"bitcast i32 {x} to {_HALVES}")) for _, x in factors]
+        name = f"mma.m{rows}n8k{depth}.row.col.{_MMA_TYPES[product.dtype]}"
+        self._results(product.results, name, factors + self._operands(product.sums))
+
+    def _operands(self, scalars: Sequence[Expr]) -> list[tuple[str, str]]:
+        return [(type_name(each.dtype), self.name(each)) for each in scalars]
 
     def _effect(self, intrinsic: str, operands: Sequence[tuple[str, str]]) -> None:
         self._instruction(self.call("void", f"nvvm.{intrinsic}", operands))
@@ -252,6 +262,8 @@ class _EntryWriter(ControlWriter):
             for lane, scalar in enumerate(map(self.typed, args)):
                 vector = self.assign(f"insertelement {kind} {vector}, {scalar}, i32 {lane}")
             return vector
+        if expr.op == "intrinsic":
+            return self.assign(self.call(kind, expr.payload, self._operands(args)))
         if expr.op == "cast" and DType.FLOAT16 in (expr.dtype, args[0].dtype):
             return self._convert_half(args[0], kind)
         if (narrow := self._in_words(expr)) is not None:

@@ -151,7 +151,7 @@ class TensorTiles(Tiles):
                         sums[2 * pair :], (rights[:2], rights[2:]), strict=False
                     ):
                         k.set(
-                            local, packed(k.multiply_matrices(words, right, lanes_of(k.get(local))))
+                            local, packed(k.multiply_matrices(self.dtype, words, right, lanes_of(k.get(local))))
                         )
 
     def results(self, group: int) -> Iterator[tuple[Expr, Expr, Expr]]:

@@ -91,7 +91,7 @@ static char *outside_device_memory(address at, int size, int mode, int line) {
           near ? "not allocated" : "a host pointer or no pointer at all");
 }
 
-EXPORT char *ptx_global(address at, int size, int mode, int line) {
+static inline char *checked_global(address at, int size, int mode, int line) {
     check_alignment(at, size, mode, line);
     region *near = region_near(at);
     if (!near || near->context != block.context || !fits(at - near->start, size, near->size))
@@ -103,6 +103,11 @@ EXPORT char *ptx_global(address at, int size, int mode, int line) {
     return near->bytes + (at - near->start);
 }
 
+EXPORT char *ptx_global(address at, int size, int mode, int line) {
+    if (counts_traffic) note_access(mode == WRITE ? GLOBAL_STORE : GLOBAL_LOAD, at, size, line);
+    return checked_global(at, size, mode, line);
+}
+
 static inline void check_bounds(const char *space, address at, int size, size_t room, int mode, int line) {
     check_alignment(at, size, mode, line);
     if (!fits(at, size, room))
@@ -110,10 +115,15 @@ static inline void check_bounds(const char *space, address at, int size, size_t 
               VERBS[mode], size, (long)at, room, space);
 }
 
-EXPORT char *ptx_shared(address at, int size, int mode, int line) {
+static inline char *checked_shared(address at, int size, int mode, int line) {
     check_bounds("shared memory", at, size, block.shared_bytes, mode, line);
     check_for_race("shared", shared, shared_history, block.synchronized, at, size, mode, line);
     return shared + at;
+}
+
+EXPORT char *ptx_shared(address at, int size, int mode, int line) {
+    if (counts_traffic) note_access(IN_SHARED, at, size, line);
+    return checked_shared(at, size, mode, line);
 }
 
 EXPORT char *ptx_local(address at, int size, int mode, int line) {
@@ -147,8 +157,9 @@ EXPORT void ptx_start_copy(address to, address from, int size, uint32_t source_s
     *started = (struct copy){.to = to, .size = size, .group = running->copy_groups, .line = line};
     if (source_size) {
         check_alignment(from, size, READ, line);
-        ptx_global(from + source_size - 1, 1, READ, line);
-        memcpy(started->bytes, ptx_global(from, 1, READ, line), source_size);
+        if (counts_traffic) note_access(GLOBAL_LOAD, from, size, line);
+        checked_global(from + source_size - 1, 1, READ, line);
+        memcpy(started->bytes, checked_global(from, 1, READ, line), source_size);
     }
     memset(ptx_shared(to, size, WRITE, line), POISON, size);
 }
@@ -159,7 +170,7 @@ EXPORT void ptx_wait_for_copies(int groups_left) {
     struct copy *mine = copies[running->index];
     int done = 0;
     for (; done < running->copies && mine[done].group < running->copy_groups - groups_left; done++)
-        memcpy(ptx_shared(mine[done].to, mine[done].size, WRITE, mine[done].line), mine[done].bytes, mine[done].size);
+        memcpy(checked_shared(mine[done].to, mine[done].size, WRITE, mine[done].line), mine[done].bytes, mine[done].size);
     running->copies -= done;
     memmove(mine, mine + done, running->copies * sizeof *mine);
 }

@@ -141,6 +141,7 @@ static void run_warp(int warp, bool is_descending) {
             thread *next = &lanes[is_descending ? count - 1 - i : i];
             if (next->state <= READY) resume(next);
         }
+        if (counts_traffic) count_noted();
         may_go_on = false;
         for (int lane = 0; lane < count; lane++)
             if (lanes[lane].state == AT_WARP) may_go_on |= release_collective(lanes, count, &lanes[lane]);
@@ -199,6 +200,7 @@ result run_grid(const launch *asked, const char *parameters) {
     block.parameters = parameters;
     block.shared_bytes = block.kernel->shared_bytes + asked->dynamic_shared;
     block.launched = ++block.now;
+    start_counting(block.kernel->name);
     thread_count = asked->block[0] * asked->block[1] * asked->block[2];
     for (int i = 0; i < thread_count; i++) {
         special_registers *r = &threads[i].registers;

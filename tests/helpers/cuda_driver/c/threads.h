@@ -51,3 +51,9 @@ void check_overlap(uint64_t written, int mode, int line);
 void check_last_write(void);
 char *ptx_shared(address, int size, int mode, int line);
 enum { READ, WRITE, ATOMIC, CACHED_READ }; /* as in ptx/memory.py */
+
+typedef enum { IN_SHARED, GLOBAL_LOAD, GLOBAL_STORE, TRAFFIC_KINDS } traffic_kind;
+extern bool counts_traffic;
+void start_counting(const char *kernel);
+void note_access(traffic_kind, address, int size, int line);
+void count_noted(void);

@@ -66,8 +66,7 @@ static float half_at(const uint32_t *registers, int index) {
 
 /* m16n8k8 and m16n8k16 on f16, with f32 accumulators; `depth` is k. A lane's group is its row of A
    and C and its column of B, and its place in the group picks a pair along the other axis. */
-static void multiply_matrices(thread *lanes, uint32_t present, int depth) {
-    require_whole_warp(present);
+static void multiply_halves(thread *lanes, uint32_t present, int depth) {
     float a[16][16], b[8][16];
     int a_registers = depth / 4, b_registers = depth / 8;
     EACH_LANE(lane) {
@@ -85,6 +84,67 @@ static void multiply_matrices(thread *lanes, uint32_t present, int depth) {
             for (int k = 0; k < depth; k++)
                 sums[i] += a[lane / 4 + (i & 2 ? 8 : 0)][k] * b[lane % 4 * 2 + i % 2][k];
         memcpy(lanes[lane].values, sums, sizeof sums);
+    }
+}
+
+/* What lies below a tf32's ten bits of fraction is not read. */
+static float tf32_at(const uint32_t *registers, int index) {
+    uint32_t bits = registers[index] & 0xffffe000;
+    float number;
+    memcpy(&number, &bits, sizeof number);
+    return number;
+}
+
+/* m16n8k8 on tf32. */
+static void multiply_tf32(thread *lanes, uint32_t present) {
+    float a[16][8], b[8][8];
+    EACH_LANE(lane) {
+        int group = lane / 4, place = lane % 4;
+        for (int i = 0; i < 4; i++)
+            a[i == 0 || i == 2 ? group : group + 8][i < 2 ? place : place + 4] = tf32_at(lanes[lane].values, i);
+        for (int i = 0; i < 2; i++) b[i ? place + 4 : place][group] = tf32_at(lanes[lane].values + 4, i);
+    }
+    EACH_LANE(lane) {
+        float sums[4];
+        memcpy(sums, lanes[lane].values + 6, sizeof sums);
+        for (int i = 0; i < 4; i++)
+            for (int k = 0; k < 8; k++) sums[i] += a[lane / 4 + (i < 2 ? 0 : 8)][k] * b[k][lane % 4 * 2 + (i & 1)];
+        memcpy(lanes[lane].values, sums, sizeof sums);
+    }
+}
+
+/* m8n8k16 and m16n8k32 on s8. The s32 accumulators wrap, unless they saturate. */
+static void multiply_bytes(thread *lanes, uint32_t present, int rows, int depth, bool saturates) {
+    int8_t a[16][32], b[32][8];
+    int in_a = rows * depth / WARP, in_b = 8 * depth / WARP, in_c = rows * 8 / WARP;
+    EACH_LANE(lane) {
+        const int8_t *bytes = (const int8_t *)lanes[lane].values;
+        int group = lane / 4, place = lane % 4;
+        for (int i = 0; i < in_a; i++)
+            a[i < 4 || (8 <= i && i < 12) ? group : group + 8][place * 4 + (i & 3) + (i < 8 ? 0 : 16)] = bytes[i];
+        for (int i = 0; i < in_b; i++) b[place * 4 + (i & 3) + (i < 4 ? 0 : 16)][group] = bytes[in_a + i];
+    }
+    EACH_LANE(lane) {
+        int32_t sums[4];
+        memcpy(sums, lanes[lane].values + (in_a + in_b) / 4, 4 * in_c);
+        for (int i = 0; i < in_c; i++) {
+            int64_t sum = sums[i];
+            for (int k = 0; k < depth; k++) sum += a[lane / 4 + (i < 2 ? 0 : 8)][k] * b[k][lane % 4 * 2 + (i & 1)];
+            sums[i] = saturates && sum != (int32_t)sum ? (sum < 0 ? INT32_MIN : INT32_MAX) : (int32_t)sum;
+        }
+        memcpy(lanes[lane].values, sums, 4 * in_c);
+    }
+}
+
+static void multiply_matrices(thread *lanes, uint32_t present, int variant) {
+    enum { F16_K8, F16_K16, TF32_K8, S8_K16, S8_K32 };
+    require_whole_warp(present);
+    switch (variant / 2) {
+        case F16_K8: return multiply_halves(lanes, present, 8);
+        case F16_K16: return multiply_halves(lanes, present, 16);
+        case TF32_K8: return multiply_tf32(lanes, present);
+        case S8_K16: return multiply_bytes(lanes, present, 8, 16, variant % 2);
+        case S8_K32: return multiply_bytes(lanes, present, 16, 32, variant % 2);
     }
 }
 

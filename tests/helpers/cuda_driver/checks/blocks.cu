@@ -53,3 +53,14 @@ extern "C" __global__ void private_tallies(const int4 *picks, int *out) {
     tallies[mine.x]++, tallies[mine.y]++, tallies[mine.z]++;
     out[threadIdx.x] = tallies[mine.w] + WEIGHTS[mine.x % 4];
 }
+
+// Lane n reads element n * stride of global memory, and of shared memory.
+template <class T>
+__device__ void read_strided(const T *from, T *to, int stride) {
+    __shared__ T staged[32 * 32];
+    staged[threadIdx.x * stride] = from[threadIdx.x * stride];
+    __syncthreads();
+    to[threadIdx.x] = staged[(31 - threadIdx.x) * stride];
+}
+extern "C" __global__ void strided_4(const float *from, float *to, int stride) { read_strided(from, to, stride); }
+extern "C" __global__ void strided_16(const float4 *from, float4 *to, int stride) { read_strided(from, to, stride); }

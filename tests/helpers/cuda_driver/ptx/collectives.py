@@ -5,6 +5,14 @@ from .memory import address, take_space
 from .syntax import PtxError
 
 _WHOLE_WARP = -1
+# In c/warps.c's order: the oldest target and version, and a lane's registers of A, B and C.
+_PRODUCTS = {
+    ("m16n8k8", "f32.f16.f16.f32"): ((75, 65), (2, 1, 4)),
+    ("m16n8k16", "f32.f16.f16.f32"): ((80, 70), (4, 2, 4)),
+    ("m16n8k8", "f32.tf32.tf32.f32"): ((80, 70), (4, 2, 4)),
+    ("m8n8k16", "s32.s8.s8.s32"): ((75, 65), (1, 1, 2)),
+    ("m16n8k32", "s32.s8.s8.s32"): ((80, 70), (4, 2, 4)),
+}
 
 
 @rule("bra", "ret", "exit")
@@ -107,14 +115,19 @@ def _load_matrices(f, i):
 
 @rule("mma")
 def _multiply_matrices(f, i):
-    if i.types != ["f32", "f16", "f16", "f32"] or i.modifiers[-2:] != ["row", "col"]:
-        raise PtxError("the stand-in knows only .row.col.f32.f16.f16.f32")
+    if [word for word in i.modifiers if word in ("row", "col")] != ["row", "col"]:
+        raise PtxError("the stand-in knows only .row.col")
     _take_all(i, "sync", "aligned", "row", "col")
-    depth = 8 if i.take("m16n8k8", "m16n8k16", required=True) == "m16n8k8" else 16
-    f.require(*((75, 65) if depth == 8 else (80, 70)))
+    shape = i.take(*dict.fromkeys(shape for shape, _ in _PRODUCTS), required=True)
+    key = shape, ".".join(i.types)
+    if key not in _PRODUCTS:
+        raise PtxError(f"the stand-in knows no .{shape} of these types")
+    needs, (in_a, in_b, in_c) = _PRODUCTS[key]
+    f.require(*needs)
+    saturates = i.types[0] == "s32" and bool(i.take("satfinite"))
     d, a, b, c = i.expect(4)
-    names = [*elements(a, depth // 4), *elements(b, depth // 8), *elements(c, 4)]
-    words = [f.read(name, "b32") for name in names]
-    sums = _together(f, "multiply_matrices", depth, _WHOLE_WARP, words, 4)
-    for name, value in zip(elements(d, 4), sums, strict=True):
+    words = [f.read(x, "b32") for x in (*elements(a, in_a), *elements(b, in_b), *elements(c, in_c))]
+    variant = 2 * list(_PRODUCTS).index(key) + saturates
+    sums = _together(f, "multiply_matrices", variant, _WHOLE_WARP, words, in_c)
+    for name, value in zip(elements(d, in_c), sums, strict=True):
         f.write(name, "b32", value)

@@ -21,6 +21,8 @@ _INTEGER_TESTS = {
 
 @rule("cvt")
 def _convert(f, i):
+    if i.types == ["tf32", "f32"]:
+        return _to_tf32(f, i)
     if len(i.types) != 2 or any(type_[0] not in "suf" for type_ in i.types):
         raise PtxError("needs two numeric types")
     to, source = i.types
@@ -45,6 +47,17 @@ def _convert(f, i):
     else:
         value = f.resize(value, bits_of(source), bits_of(to), source[0] == "s")
     return f.write(destination, to, value, may_be_wider=True)
+
+
+def _to_tf32(f, i):
+    """To the nearest number with ten bits of fraction, and ties away from zero."""
+    f.require(80, 70)
+    i.take("rna", required=True)
+    (value,) = f.sources(i, "f32")
+    bits = f.value(f"bitcast float {value} to i32")
+    rounded = f.value(f"and i32 {f.value(f'add i32 {bits}, {1 << 12}')}, {-1 << 13}")
+    is_nan = f.value(f"fcmp uno float {value}, 0.0")
+    f.write(i.operands[0], "b32", f.select(is_nan, "i32", 0x7FFF_E000, rounded))
 
 
 def _to_float(f, i, to, source, value):

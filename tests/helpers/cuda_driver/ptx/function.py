@@ -9,7 +9,8 @@ SPECIAL_REGISTERS = [
     *("%laneid", "%warpid", "%dynamic_smem_size"),
 ]
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double", "f16x2": "<2 x half>"}
-_TYPES = {"pred", *_FLOATS, *(f"{kind}{bits}" for kind in "bsu" for bits in (8, 16, 32, 64))}
+_TYPES = {"pred", "tf32", *_FLOATS}
+_TYPES |= {f"{kind}{bits}" for kind in "bsu" for bits in (8, 16, 32, 64)}
 _INSTRUCTION = re.compile(r"(?:@(!?[%\w$]+)\s+)?([a-z][\w.:]*)\s*(.*)", re.S)
 _NUMBERED = re.compile(r"(.*?)(\d+)")
 RULES = {}  # by opcode: a function of (Function, Instruction)

@@ -118,6 +118,21 @@ def _count_bits(f, i):
     return f.write(i.operands[0], "u32", f.resize(count, bits, 32))
 
 
+@rule("dp4a")
+def _dot_of_bytes(f, i):
+    f.require(61, 50)
+    if len(i.types) != 2 or not set(i.types) <= {"s32", "u32"}:
+        raise PtxError("needs two types, each .s32 or .u32")
+    *words, total = f.sources(i, "b32", "b32", "b32")
+    for shift in range(0, 32, 8):
+        a, b = (
+            f.resize(f.resize(f.value(f"lshr i32 {word}, {shift}"), 32, 8), 8, 32, type_ == "s32")
+            for word, type_ in zip(words, i.types, strict=True)
+        )
+        total = f.value(f"add i32 {total}, {f.value(f'mul i32 {a}, {b}')}")
+    f.write(i.operands[0], "b32", total)
+
+
 @rule("prmt")
 def _permute(f, i):
     sources = f.sources(i, i.type(["b32"]), "b32", "b32")
