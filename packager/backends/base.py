@@ -30,6 +30,7 @@ class Device:
     activations: DType = DType.FLOAT32
     codes: DType = DType.UINT8  # the 8-bit activations that its dot instructions take
     has_short_dot: bool = True  # whether one multiplies pairs of 16-bit integers
+    sums_blocks: bool = True  # whether activations are rounded, to meet weights in blocks
     panel: int = 16  # as the target's
 
 

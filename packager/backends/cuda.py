@@ -7,6 +7,7 @@ from pathlib import Path
 from packager.backends.base import Backend, Device
 from packager.backends.code import Code, Launch
 from packager.errors import PackagerError
+from packager.ir.dtype import DType
 from packager.kernel.gpu.hardware import WIDEST_ACCESS
 from packager.kernel.llvm.compiler import Compiled
 from packager.kernel.llvm.ptx_module import entry_name, ptx_module_text
@@ -31,7 +32,14 @@ class CudaBackend(Backend):
     def device(self, target: Target) -> Device:
         is_half = target.precision == "fp16"
         winograd = cuda.HALF_WINOGRAD_TEMPLATES if is_half else cuda.WINOGRAD_TEMPLATES
-        return Device(self, cuda.PLAIN_TEMPLATES, winograd, stores_half=is_half)
+        return Device(
+            self,
+            cuda.PLAIN_TEMPLATES,
+            winograd,
+            stores_half=is_half,
+            codes=DType.INT8,
+            sums_blocks=False,
+        )
 
     def code(
         self, choice: Choice, target: Target, symbol: str, unaligned: tuple[int, ...] = ()

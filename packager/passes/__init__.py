@@ -27,8 +27,10 @@ from packager.passes import (
     layouts,
     lookups,
     matmuls,
+    norms,
     operands,
     precision,
+    projections,
     quantization,
     reductions,
     rewrites,
@@ -61,14 +63,15 @@ PASSES = (
     Pass(matmuls.expose_products, level=1),  # before folding, so that its transposes fold
     Pass(half_types.widen_half, level=0),  # once weights are matmul operands, and before folding
     Pass(last_rows.advance_last_rows, level=1),  # while operators are still ONNX's
-    Pass(quantization.lower_quantization, level=1, runs=on_cpu),  # before weights are folded
+    Pass(quantization.lower_quantization, level=1),  # before weights are folded
     Pass(constants.fold_constants, level=1),
     Pass(rewrites.simplify, level=1),  # after folding, as its patterns look at constants
     Pass(composites.recognize_composites, level=1),  # once simplify has merged repeated terms
-    Pass(heads.align_heads, level=2, runs=on_cpu),  # once a softmax is one operator
-    Pass(attention.recognize_attention, level=2, runs=on_cpu),
-    Pass(epilogues.advance_epilogues, level=3, runs=on_cpu),  # once attention has its scales
+    Pass(heads.align_heads, level=2),  # once a softmax is one operator
+    Pass(attention.recognize_attention, level=2),
+    Pass(epilogues.advance_epilogues, level=3),  # once attention has its scales
     Pass(batch_norm.fold_batch_norm, level=1),  # before fusion, which would hide the weights
+    Pass(projections.merge_projections, level=3, runs=on_gpu),  # once epilogues are in place
     Pass(algorithms.select_templates, level=1),  # once it is settled which weights are constant
     Pass(algorithms.winograd, level=3),
     Pass(operands.round_operands, level=0, runs=rounds_weights),  # of what Winograd has left
@@ -79,6 +82,7 @@ PASSES = (
     Pass(tied_weights.tie_embeddings, level=1, runs=on_cpu),  # once lookups are whole
     Pass(conversions.convert_layouts, level=0),  # late, so that no copy splits a fused group
     Pass(chains.chain_convolutions, level=3, runs=on_cpu),  # once no copy can come between
+    Pass(norms.fuse_norms, level=3, runs=on_gpu),  # likewise
     Pass(precision.store_half, level=0, runs=in_half),  # once it is settled what is stored
     Pass(reductions.select_reductions, level=1, runs=on_gpu),  # so that they fuse as ever
 )

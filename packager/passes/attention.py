@@ -10,9 +10,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from packager.backends import Device
 from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, Value
+from packager.passes.device import on_cpu
 from packager.passes.queries import Uses, is_row_softmax, permutation
 from packager.passes.replacement import Replacement
 from packager.topi.cpu.attention import FEW_QUERIES
@@ -23,8 +25,8 @@ _MAX_CHAIN_OPS = 12
 _SMALL_COPY = 1 << 18  # floats
 
 
-def recognize_attention(graph: Graph) -> Graph:
-    matcher = _AttentionMatcher(graph)
+def recognize_attention(graph: Graph, device: Device) -> Graph:
+    matcher = _AttentionMatcher(graph, device)
     found = {last: nodes for nodes, last in filter(None, map(matcher.attention, graph.nodes))}
     return graph.rewritten(part for node in graph.nodes for part in found.get(node, [node]))
 
@@ -65,8 +67,8 @@ def _without_division(node: Node) -> Node:
 
 
 class _AttentionMatcher:
-    def __init__(self, graph: Graph) -> None:
-        self._uses = Uses(graph)
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self._uses, self._device = Uses(graph), device
         self._order = {node: number for number, node in enumerate(graph.nodes)}
 
     def attention(self, matmul: Node) -> tuple[list[Node], Node] | None:
@@ -90,7 +92,7 @@ class _AttentionMatcher:
         # Each thread copies a head's keys and values, which must not outweigh what it saves.
         copied = values.shape[-2] * (matmul.operands[0].shape[-1] + shape[-1])
         is_large = sizes.upper(copied) > max(_SMALL_COPY, sizes.upper(matmul.output.type.size))
-        if is_large and sizes.lower(shape[-2]) >= FEW_QUERIES:
+        if on_cpu(self._device) and is_large and sizes.lower(shape[-2]) >= FEW_QUERIES:
             return None
 
         if sizes.is_ranged((matmul.operands[0].shape[-1], shape[-1])):
@@ -124,10 +126,9 @@ class _AttentionMatcher:
             "perm": perm,
             **({"group": group} if group > 1 else {}),
         }
-        return [
-            *added.nodes,
-            Node(ATTENTION, softmax.name, tuple(inputs), last.outputs, attrs),
-        ], last
+        fused = Node(ATTENTION, softmax.name, tuple(inputs), last.outputs, attrs)
+        has_template = any(each.needs(fused) for each in self._device.plain_templates)
+        return ([*added.nodes, fused], last) if has_template else None
 
     def _untransposed(self, keys: Value) -> Value | None:
         """The keys with a row for each, if they come so. Their other axes may be reordered."""

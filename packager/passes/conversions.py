@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from packager.ir.graph import LAYOUT_TRANSFORM, Graph, Node, Value, fused
 from packager.ir.layout import Layout, is_innermost, is_row_major, row_major, with_innermost
-from packager.topi.selection import needs_of
+from packager.topi.selection import ALL_TEMPLATES, needs_of
 
 
 def convert_layouts(graph: Graph) -> Graph:
     graph = _with_planar_outputs(graph)
-    converter = _Converter(set(graph.outputs.values()))
+    converter = _Converter(set(graph.inputs), set(graph.outputs.values()))
     for node in graph.nodes:
         converter.add(node)
     plain = {
@@ -37,9 +37,14 @@ def _writes_planes(node: Node) -> bool:
     return node.anchor is not None and needs_of(node.anchor).writes_planes
 
 
+def _reads_planes(anchor: Node) -> bool:
+    each_needs = (ALL_TEMPLATES[name].needs(anchor) for name in anchor.algorithms)
+    return all(needs and needs.reads_planes for needs in each_needs)
+
+
 class _Converter:
-    def __init__(self, outputs: set[Value]) -> None:
-        self._outputs = outputs
+    def __init__(self, inputs: set[Value], outputs: set[Value]) -> None:
+        self._inputs, self._outputs = inputs, outputs
         self.nodes: list[Node] = []
         self._copies: dict[tuple[Value, Layout], Value] = {}
 
@@ -69,7 +74,8 @@ class _Converter:
             inputs = list(member.inputs)
             for slot, value in enumerate(inputs):
                 if member is anchor:
-                    axis = needs.input_axes.get(slot)
+                    is_read_in_place = value in self._inputs and _reads_planes(anchor)
+                    axis = None if is_read_in_place else needs.input_axes.get(slot)
                 else:  # a residual
                     is_whole = value in outer and value and value.shape == output.shape
                     axis = needs.output_axis if is_whole else None

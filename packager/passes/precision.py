@@ -13,6 +13,8 @@ import numpy as np
 
 from packager.ir.dtype import DType
 from packager.ir.graph import Graph, Node, TensorType, Value, fused
+from packager.topi.operators.attention import ATTENTION
+from packager.topi.operators.weight_blocks import BLOCK_MATMUL
 from packager.topi.registry import Kind, Trait, has_trait, kind_of
 from packager.topi.selection import ALL_TEMPLATES
 
@@ -35,11 +37,13 @@ def _chosen(graph: Graph) -> set[Value]:
     alike: defaultdict[Value, list[Value]] = defaultdict(list)
     for node in graph.nodes:
         for member in node.members:
-            if has_trait(member, Trait.GEMM):
-                operands = [v for v in member.operands[:2] if v in node.inputs]
+            if factors := _factors(member):
+                operands = [v for v in factors if v in node.inputs]
                 wanted.update((*operands, node.output))
                 if not all(v.dtype is DType.FLOAT16 or fits_half(v) for v in operands):
                     kept.add(node.output)  # its results will not fit either
+                if member.op == BLOCK_MATMUL and _may_outgrow_half(member):
+                    kept.update((factors[1], node.output))
             elif member.op == "Gather" and len(member.operands[0].shape) > 1:
                 wanted.update(v for v in member.operands[:1] if v.data is not None)  # embeddings
             if kind_of(member) is Kind.OPAQUE:
@@ -54,6 +58,20 @@ def _chosen(graph: Graph) -> set[Value]:
     return wanted - _spread(kept | {value for value in wanted if not fits_half(value)}, alike)
 
 
+def _factors(node: Node) -> list[Value]:
+    """What it multiplies as matrices. The scales stand for weights in blocks."""
+    if node.op == BLOCK_MATMUL:
+        return node.operands[0:3:2]
+    return node.operands[: 3 if node.op == ATTENTION else 2 * has_trait(node, Trait.GEMM)]
+
+
+def _may_outgrow_half(matmul: Node) -> bool:
+    codes, scales = matmul.operands[1:3]
+    assert scales.data is not None
+    largest = float(codes.dtype.info.max) if codes.dtype.is_float else 2 ** matmul.attrs["bits"]
+    return bool(largest * float(np.abs(scales.data).max()) > _WEIGHT_RANGE[1])
+
+
 def _logits(graph: Graph) -> set[Value]:
     """What a softmax reads, and what that is made from, back to the matmuls.
 
@@ -65,6 +83,8 @@ def _logits(graph: Graph) -> set[Value]:
             passes_on = kind_of(member) in (Kind.ELEMENTWISE, Kind.MOVEMENT)
             if has_trait(member, Trait.SOFTMAX) or (passes_on and member.output in logits):
                 logits.update(member.operands)
+            elif member.op == ATTENTION:
+                logits.update(member.operands[3:])
     return logits
 
 
@@ -112,7 +132,7 @@ def _converted(node: Node, halves: dict[Value, Value]) -> Node:
 
 def _with_half_weights(member: Node, halves: dict[Value, Value]) -> Node:
     """A template packs its weights, so it must have them as they are stored."""
-    if not member.algorithms or member.inputs[1] not in halves:
+    if not member.algorithms or member.op == ATTENTION or member.inputs[1] not in halves:
         return member
     x, weights, *rest = member.inputs
     assert weights is not None

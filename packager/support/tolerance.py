@@ -28,7 +28,7 @@ SINGLE = Accuracy(1e-3, headroom=16, least_scale=2**-8, unlikely_octaves=7)
 HALF = Accuracy(2e-2, headroom=16, least_scale=2**-3, unlikely_octaves=12)
 # With --precision bf16, an operand has 8 bits, not 11.
 BFLOAT = Accuracy(8e-2, headroom=16, least_scale=2**-3, unlikely_octaves=12)
-BY_PRECISION = {"fp16": HALF, "bf16": BFLOAT}
+BY_PRECISION = {"fp16": HALF, "tf32": HALF, "bf16": BFLOAT}  # tf32 has the digits of half
 # A model's own 16-bit floats: the reference rounds too, and 1e-3 is about one ulp.
 HALF_MODEL = Accuracy(1e-3, headroom=256, least_scale=1, unlikely_octaves=12)
 BFLOAT_MODEL = Accuracy(8e-3, headroom=256, least_scale=1, unlikely_octaves=12)

@@ -48,6 +48,10 @@ class Gpu:
         """Whether it has `mma.sync` on half. The form that sm_70 has is another."""
         return self.tensor_lanes > 0
 
+    @property
+    def has_tf32(self) -> bool:
+        return self.capability >= 80
+
 
 @dataclass(frozen=True)
 class Target:
@@ -71,7 +75,7 @@ class Target:
     # With a GPU, the fields above describe that, but for `link_triple`, which is the host's.
     gpu: Gpu | None = None
     host: Target | None = None  # the CPU beside the GPU
-    precision: str = "fp32"  # or fp16: how float32 tensors are stored between kernels
+    precision: str = "fp32"  # --precision: what convolutions and matmuls round their operands to
 
     @property
     def cpu(self) -> Target:

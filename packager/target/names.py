@@ -25,7 +25,7 @@ from packager.target.tvm import cuda_board, llvm_variants
 from packager.target.tvm_syntax import read_tvm_target
 
 LIBCS = ("glibc", "musl")
-PRECISIONS = ("fp32", "fp16", "bf16")
+PRECISIONS = ("fp32", "fp16", "bf16", "tf32")
 
 _NAMED = {
     **CPU_TAGS,
@@ -56,7 +56,7 @@ def resolve_variants(
         raise PackagerError(f"unknown C library {libc!r}\n  use --libc glibc or --libc musl")
     if precision not in PRECISIONS:
         raise PackagerError(
-            f"unknown precision {precision!r}\n  use --precision fp32, fp16 or bf16"
+            f"unknown precision {precision!r}\n  use --precision fp32, fp16, bf16 or tf32"
         )
     if board := _gpu_named(name):
         if precision == "bf16":
@@ -64,17 +64,28 @@ def resolve_variants(
                 f"the target {name!r} has no bf16 precision: only CPU targets do\n"
                 "  use --precision fp16"
             )
+        if precision == "tf32" and not board.gpu.has_tf32:
+            raise _no_tf32(name)
         cpu = _cpu_beside_gpu(host or _own_host(name) or board.host, libc)
         _check_own_host(name, cpu, "--target-host")
         return (gpu_target(board, cpu, precision),)
     targets = _cpu_variants(name, libc)
     _check_own_host(name, targets[0], "the rest of it")
+    if precision == "tf32":
+        raise _no_tf32(name)
     if host is not None:
         raise PackagerError(
             f"--target-host names the CPU beside a GPU, and the target {name!r} is a CPU\n"
             "  leave it out, or add --target cuda"
         )
     return tuple(replace(target, precision=precision) for target in targets)
+
+
+def _no_tf32(name: str) -> PackagerError:
+    return PackagerError(
+        f"the target {name!r} has no tf32 precision: only GPUs from sm_80 on do\n"
+        "  name one, as with --target cuda-sm_80, or use --precision fp32 or fp16"
+    )
 
 
 def _gpu_named(name: str) -> Board | None:

@@ -14,7 +14,6 @@ from packager.kernel.expr import Expr
 from packager.topi import cpu, cuda
 from packager.topi.common.convolution import CHANNELS
 from packager.topi.common.dense import is_matmul
-from packager.topi.cuda.template import has_ranged_b
 from packager.topi.nest import nests_of
 from packager.topi.registry import Kind, Trait, has_trait, kind_of
 from packager.topi.tensor import Routine
@@ -95,9 +94,7 @@ def _reason(node: Node, is_gpu: bool) -> str:
     device = "a GPU" if is_gpu else "a CPU"
     is_image = has_trait(node, Trait.IMAGE)
     if has_trait(node, Trait.QUANTIZED):
-        if is_gpu:
-            return "a GPU has no integer templates; build the float model with --precision fp16"
-        if len(w.shape) > 5:
+        if len(w.shape) > 5 and not is_gpu:
             return f"it is {len(w.shape) - 2}-D, and the templates are for up to 3-D"
         if any(value.data is None for value in node.operands[1:]):
             return "its weights, scales or zero points are not all constant"
@@ -114,9 +111,8 @@ def _reason(node: Node, is_gpu: bool) -> str:
         return "a template fits, but was not selected, as when packing would bloat its weights"
     if not (is_image or is_matmul(node)):
         return "an operand is a vector; reshape it to a matrix"
-    if is_gpu and has_ranged_b(node):
-        what, shape = ("filters are", w.shape) if is_image else ("K or N is", w.shape[-2:])
-        return f"its {what} ranged; {_listing(shape)}"
+    if is_gpu and is_image and sizes.is_ranged(w.shape):
+        return f"its filters are ranged; {_listing(w.shape)}"
     return _convolution_reason(node) if is_image and not is_gpu else f"it computes in {x.dtype}"
 
 

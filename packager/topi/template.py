@@ -34,6 +34,8 @@ class Needs:
     packed_input: int | None = None  # the constant that `pack` rearranges
     # It can also write a row-major output. A node's first template speaks for the others.
     writes_planes: bool = field(default=False, compare=False)
+    # It can also read the caller's row-major image, if all of the node's templates can.
+    reads_planes: bool = field(default=False, compare=False)
 
 
 class Template(ABC, Generic[Schedule]):

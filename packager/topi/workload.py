@@ -151,7 +151,12 @@ class Workload:
         return next((stage for stage in self.stages if stage.algorithms), None)
 
     def define(self, anchor_result: Tensor | None = None) -> Sequence[Tensor] | Routine:
-        """The outputs, by substituting each stage's definition into the next."""
+        """The outputs."""
+        tensors = self.tensors(anchor_result)
+        return tensors if isinstance(tensors, Routine) else tensors[-len(self.outputs) :]
+
+    def tensors(self, anchor_result: Tensor | None = None) -> Sequence[Tensor] | Routine:
+        """Each by its number, from substituting each stage's definition into the next."""
         tensors = list(self.input_tensors)
         for member, stage in enumerate(self.stages):
             if stage.algorithms and anchor_result is not None:
@@ -162,7 +167,7 @@ class Workload:
             if isinstance(result, Routine):
                 return result
             tensors.extend(result[: len(stage.outputs)])
-        return tensors[-len(self.outputs) :]
+        return tensors
 
     def result(self, anchor_result: Tensor | None = None) -> Tensor:
         """The first output of a workload that is not a routine."""

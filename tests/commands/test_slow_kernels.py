@@ -29,8 +29,8 @@ SLOW = {
     "int32": (_model("Einsum", *SQUARES, dtype=np.int32, equation="ij,jk"), {}),
     "groups": (_model("ConvTranspose", IMAGE[0], (16, 4, 5, 5), group=4, strides=[2, 2]), {}),
     "vector": (_model("MatMul", (1024, 1024), (1024,), inputs=2), {}),
-    "no integer templates": (
-        _model("MatMulInteger", *SQUARES, dtype=np.uint8),
+    "not all constant": (
+        _model("ConvInteger", *IMAGE, inputs=2, dtype=np.uint8),
         {"target": "cuda-sm_80"},
     ),
     "select_templates": (_model("Conv", *IMAGE), {"disable_pass": ["select_templates"]}),

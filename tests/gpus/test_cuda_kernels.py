@@ -18,6 +18,8 @@ ARCHITECTURES = (62, 75, 90)
 QUICK = {
     "implicit_gemm": [("fp32", 62), ("fp32", 90), ("fp16", 75)],
     "dense_cuda": [("fp32", 62), ("fp16", 90)],
+    "matvec_cuda": [("fp16", 90)],
+    "attention_cuda": [],
     "depthwise_cuda": [("fp32", 90), ("fp16", 75)],
     "winograd_f2_cuda": [("fp16", 90)],
     "winograd_f4_cuda": [("fp32", 62)],
@@ -41,6 +43,16 @@ class CudaCases(Cases):
 
     def dense_cuda(self, name):
         return self.dense(name)
+
+    def matvec_cuda(self, name):
+        outer = self.pick(((1,), (1,), (2,), (7,), (2, 3)))
+        depth, columns = self.pick((*CHANNELS, 300, 1100)), self.pick((*CHANNELS, 300))
+        a = self.source((*outer, depth), self.pick((0, len(outer), len(outer))))
+        b = self.constant(depth, columns, scale=depth**-0.5)
+        return self.op(a.value @ b.value, "MatMul", a, b, name=name), len(outer)
+
+    def attention_cuda(self, name):
+        return self.attention(name, self.pick((None, None, 1, 3)))
 
     def winograd_f2_cuda(self, name):
         kernel = self.pick([[3, 3]] * 4 + [[1, 3], [3, 1], [3], [2, 3]])
@@ -70,8 +82,9 @@ class CudaCases(Cases):
 def forced_cases():
     for algorithm in CUDA_TEMPLATES:
         has_half = algorithm not in ("winograd_f4_cuda", "reduction_cuda")
-        for precision in ("fp32", "fp16")[: 1 + has_half]:
-            for architecture in ARCHITECTURES:
+        has_tf32 = algorithm in ("implicit_gemm", "dense_cuda", "attention_cuda")
+        for precision in ("fp32", "fp16", "tf32")[: 1 + has_half + has_tf32]:
+            for architecture in ARCHITECTURES[-1:] if precision == "tf32" else ARCHITECTURES:
                 for seed in range(3):
                     is_quick = not seed and (precision, architecture) in QUICK[algorithm]
                     marks = () if is_quick else pytest.mark.slow
@@ -93,7 +106,7 @@ def test_any_schedule_computes_any_shape(driver, algorithm, precision, architect
     for (y, description), call in zip(added, calls, strict=True):
         try:
             assert result.outputs[y.name].dtype == np.float32
-            tolerance = HALF_TOLERANCE if precision == "fp16" else 1e-4
+            tolerance = 1e-4 if precision == "fp32" else HALF_TOLERANCE
             assert_close(result.outputs[y.name], y.value, tolerance)
         except AssertionError as failure:
             failure.add_note(f"{description}\n{call}")
@@ -120,7 +133,9 @@ def test_a_depth_shared_among_warps_and_blocks_adds_up(driver, precision, archit
     net = Net()
     x, w = net.randn(3, 1100), net.randn(1100, 20)
     y = net.op("Relu", net.op("MatMul", net.input("x", x), net.const(w)))
-    with choosing(lambda _, s: s.splits == 3 and s.slices > 1 and s.stages > 1):
+    with choosing(
+        lambda name, s: name == "dense_cuda" and s.splits == 3 and s.slices > 1 and s.stages > 1
+    ):
         result = run(
             net.model(y), net.feeds, precision=precision, **target_for(driver, architecture)
         )

@@ -26,6 +26,10 @@ def layers(sizes):
         tokens = net.op("Transpose", net.op("Reshape", y, net.ints(channels, -1)))
         y = net.op("LayerNormalization", tokens, net.const(net.randn(channels)))
         outputs.append(net.op("Softmax", net.op("MatMul", y, net.weight(channels, 1000))))
+        heads = net.op("Reshape", y, net.ints(-1, size - 2, 32))
+        scores = net.op("MatMul", heads, net.op("Transpose", heads, perm=[0, 2, 1]))
+        outputs.append(net.op("MatMul", net.op("Softmax", scores), heads))
+        outputs.append(net.op("MatMul", net.op("ReduceMax", y, axes=[0]), net.weight(channels, 10)))
     return net.model(*outputs)
 
 
@@ -49,7 +53,7 @@ def defaults(workload, target):
     return choices or [Choice(workload)]
 
 
-def assembled(choices, target):
+def assembled(choices, target, **options):
     """Each choice's PTX and what its launches use, which must be within the GPU's limits."""
     with Compiler(target) as compiler:
         for choice in choices:
@@ -57,7 +61,7 @@ def assembled(choices, target):
             ptx = compiler.submit(ptx_module_text(k, "kernel")).result().assembly
             # Without a rounding, the assembler may fuse these, which no emulation would show.
             assert not re.search(r"\b(add|sub|mul)\.f\d", ptx)
-            usages = gpu.ptxas(ptx, target.llvm_cpu)
+            usages = gpu.ptxas(ptx, target.llvm_cpu, **options)
             for number, launch in enumerate(k.launches):
                 usage = usages[entry_name("kernel", number)]
                 assert usage.registers * launch.threads <= target.gpu.registers_per_block
@@ -82,7 +86,7 @@ def test_every_template_assembles_and_spills_nothing(architecture, precision):
     left_out = {"winograd_f4_cuda"} if precision == "fp16" else set()
     assert set(texts) - {"generic"} == set(CUDA_TEMPLATES) - left_out
     assert "shfl.sync" in texts["reduction_cuda"]
-    for gemm in ("implicit_gemm", "dense_cuda", "winograd_f2_cuda"):
+    for gemm in ("implicit_gemm", "dense_cuda", "winograd_f2_cuda", "attention_cuda"):
         assert ("mma.sync" in texts[gemm]) == (precision == "fp16" and architecture >= 75)
         assert re.search(r"ld\.global\.(nc\.)?v[24]|cp\.async\.cg", texts[gemm])
     assert re.search(r"ld\.global\.(nc\.)?(v[24]|b64)", texts["depthwise_cuda"])

@@ -79,7 +79,7 @@ def check_network(driver, model, feeds, precision, architecture):
 )
 def test_a_small_transformer(driver, precision, architecture):
     result = check_network(driver, *transformer(2, 19), precision, architecture)
-    assert {"dense_cuda", "reduction_cuda"} <= set(result.algorithms)
+    assert {"dense_cuda", "attention_cuda", "reduction_cuda"} <= set(result.algorithms)
 
 
 @pytest.mark.slow

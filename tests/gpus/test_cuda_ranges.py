@@ -104,12 +104,10 @@ def test_a_transformer(driver, tmp_path, caplog, precision, architecture, level)
     nodes = check_sizes(
         net, transformer(net), tmp_path, dim, runs, TOLERANCES[precision], **options
     )
-    warnings = [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
-    assert len(warnings) == bool(level)
+    assert not [each for each in caplog.records if each.levelno == logging.WARNING]
     if level:
-        assert algorithms_with(nodes, "MatMul") == {"dense_cuda", "generic"}
-        assert "slow generic kernels" in warnings[0]
-        assert 'give "length" a list of sizes' in warnings[0]
+        assert algorithms_with(nodes, "MatMul") == {"dense_cuda"}
+        assert algorithms_with(nodes, "FusedAttention") == {"attention_cuda"}
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def pycuda(request, driver, monkeypatch):
 
 def one_matmul():
     net = Net()
-    y = net.op("MatMul", net.input("x", net.randn(8, 16)), net.const(net.randn(16, 16)))
+    y = net.op("MatMul", net.input("x", net.randn(9, 16)), net.const(net.randn(16, 16)))
     return net.model(net.op("Relu", y)), net.feeds
 
 
@@ -64,7 +64,7 @@ def test_tune_then_build(pycuda, tmp_path):
         options = {"target": "cuda", "tuning_log": log, "strict_log": True}
         graph = check(MODEL, FEEDS, 5e-3, precision="fp16", **options).graph
     assert "whole model: " in ending.out
-    assert " MatMul+Relu 8x16 -> 8x16 " in ending.out
+    assert " MatMul+Relu 9x16 -> 9x16 " in ending.out
     [where] = {line["cpu"] for line in lines_of(log)}
     assert f"measuring on {where} (sm_" in ending.err
     assert [line["stage"] for line in lines_of(log)] == [*["search"] * 2, *["confirm"] * 2, "model"]
@@ -105,7 +105,12 @@ def test_sound_kernels_pass_the_check(driver, monkeypatch, target, precision):
     a = net.input("a", net.randn(2, 5, 23))
     backwards = net.op("Slice", a, *map(net.ints, (-1, -99, 1, -1)))
     scores = net.op("Softmax", net.op("MatMul", backwards, net.op("Transpose", a, perm=[0, 2, 1])))
-    model = net.model(net.op("GlobalAveragePool", x), scores)
+    b = net.input("b", net.randn(2, 9, 16))
+    weights = net.op("Softmax", net.op("MatMul", b, net.op("Transpose", b, perm=[0, 2, 1])))
+    pooled = net.op("Flatten", net.op("GlobalAveragePool", x))
+    model = net.model(
+        net.op("MatMul", pooled, net.weight(64, 10)), scores, net.op("MatMul", weights, b)
+    )
     tasks = tasks_of(model, target=target, threads=1, precision=precision)
     with closing(LocalRunner(CUDA)) as runner:
         outcomes = [

@@ -253,7 +253,9 @@ def test_rounding_to_tf32(driver):
 def test_bank_conflicts_and_sectors_are_counted(driver, stand_in, size, stride, conflicts, sectors):
     stand_in.configure(traffic=1)
     source, result = driver.upload(np.zeros(32 * 32 * 4, "f4")), driver.empty(32 * 4)
-    driver.launch(kernel(driver, BLOCKS, f"strided_{size}"), 1, 32, source, result, np.int32(stride))
+    driver.launch(
+        kernel(driver, BLOCKS, f"strided_{size}"), 1, 32, source, result, np.int32(stride)
+    )
     result.get()
     passes = 2 * size // 4  # a store and a load
     expected = (conflicts * passes, passes, sectors, size, size, size)

@@ -172,7 +172,8 @@ KERNELS = {
         flag(
             "--precision",
             None,
-            "fp16, or bf16 on a CPU, stores 16 bits and accumulates in float32. Default: fp32.",
+            "fp16, bf16 on a CPU, or tf32 on a GPU multiplies fewer bits, and sums in float32. "
+            "Default: fp32.",
             type=click.Choice(PRECISIONS),
             default="fp32",
         ),

@@ -168,7 +168,10 @@ class GpuKernel(Kernel):
         # sm_75 takes four words at a time, and of int8 only eight rows.
         for (upper, lower), right in zip((a[:2], a[2:]), b, strict=True):
             if dtype is DType.INT8:
-                sums = (*instruction((upper, right), sums[:2]), *instruction((lower, right), sums[2:]))
+                sums = (
+                    *instruction((upper, right), sums[:2]),
+                    *instruction((lower, right), sums[2:]),
+                )
             else:
                 sums = instruction((upper, lower, right), sums)
         return sums

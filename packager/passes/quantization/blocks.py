@@ -51,7 +51,8 @@ def in_blocks(new: Replacement, a: Value, weights: Weights, device: Device) -> V
         return new.add(BLOCK_MATMUL, a, constant(codes), *grid, **attrs)
     to = DType.INT8 if new.original.attrs.get("in_bytes") and bits <= 4 else DType.INT16
     length = math.gcd(block, depth, _LONGEST_BLOCK[to])
-    if length < _LEAST_BLOCK or (to is DType.INT16 and not device.has_short_dot):
+    has_dot = device.sums_blocks and (to is DType.INT8 or device.has_short_dot)
+    if length < _LEAST_BLOCK or not has_dot:
         packed = pack_words(codes, bits, a.dtype.size, DType.UINT8)
         return new.add(BLOCK_MATMUL, a, constant(packed), *grid, **attrs)
     rounded, grids = new.add_several(2, QUANTIZE_BLOCKS, a, block_size=length, to=to.value)

@@ -23,7 +23,7 @@ from typing import Any
 
 from packager.ir import sizes
 from packager.ir.dtype import DType
-from packager.ir.graph import Node, TensorType
+from packager.ir.graph import Node
 from packager.kernel import access
 from packager.kernel import expr as e
 from packager.kernel.builder import Kernel
@@ -34,13 +34,14 @@ from packager.kernel.maths.mathlib import decay
 from packager.kernel.memory import View
 from packager.kernel.sums import BlockedSums, block_rounding
 from packager.kernel.vectorize import Emitter
+from packager.topi.common.attention import AttentionTemplate
 from packager.topi.cpu import cost
 from packager.topi.cpu.epilogue import Epilogue, interleave
 from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators, register_tile_shapes
 from packager.topi.cpu.tile_output import prefetch_tile, store_tile
 from packager.topi.cpu.tiles import each_group, each_tile, tile_runs
 from packager.topi.operators.attention import ATTENTION, apply_ops, repeated_heads
-from packager.topi.template import Needs, Template
+from packager.topi.template import Needs
 from packager.topi.tensor import Position, Tensor
 from packager.topi.window import WindowAxis
 
@@ -63,7 +64,7 @@ class AttentionSchedule:
     value_vectors: int  # in the register tile of the output
 
 
-class Attention(Template[AttentionSchedule]):
+class Attention(AttentionTemplate[AttentionSchedule]):
     algorithm = "attention"
 
     @classmethod
@@ -78,31 +79,6 @@ class Attention(Template[AttentionSchedule]):
             ):  # a mask that differs between queries
                 axes[slot] = ranks[slot] - 2
         return Needs(len(node.output.shape) - 1, axes)
-
-    @cached_property
-    def inputs(self) -> list[Tensor]:
-        return list(filter(None, map(self.optional, range(len(self.stage.inputs)))))
-
-    @cached_property
-    def heads(self) -> tuple[int, ...]:
-        """The extents of the batch axes, which pick a head."""
-        shape, perm = self.stage.outputs[0].shape, self.attrs["perm"]
-        return tuple(shape[perm.index(axis)] for axis in range(len(shape) - 2))
-
-    @cached_property
-    def extents(self) -> tuple[int, int, int, int]:
-        """The queries, the keys, the head size of both, and the head size of a value."""
-        q, k, v = self.inputs[:3]
-        return q.shape[-2], k.shape[-1], q.shape[-1], v.shape[-1]
-
-    @property
-    def group(self) -> int:
-        """The heads of queries that share keys and values."""
-        return int(self.attrs.get("group", 1))
-
-    @property
-    def rows(self) -> int:
-        return self.extents[0]
 
     @property
     def cache_bytes(self) -> int:
@@ -128,11 +104,6 @@ class Attention(Template[AttentionSchedule]):
         ]:  # as PyTorch clears a row that is masked throughout
             return self.workload.inputs[self.argument(on_weights[1][2][1])].scalar == bytes(4)
         return not on_weights
-
-    @property
-    def flops(self) -> int:
-        queries, keys, depth, channels = self.extents
-        return 2 * math.prod(self.heads) * queries * keys * (depth + channels)
 
     def most_rows(self, vectors: int) -> int:
         return min(
@@ -189,11 +160,6 @@ def larger(a: Expr, b: Expr) -> Expr:
     return e.select(b < a, a, b)
 
 
-def _held(position: Position) -> Expr:
-    """A placeholder for a score or a probability that is in a register."""
-    return e.node("held", DType.FLOAT32, position)
-
-
 class AttentionNest:
     """How a loop nest reads the operands. A head is a position along the queries' batch axes."""
 
@@ -208,10 +174,8 @@ class AttentionNest:
 
     def held_with_ops(self, attribute: str, position: Position, lane: Expr, value: Expr) -> Expr:
         """For a vector of scores or of probabilities. The position is in terms of `lane`."""
-        shape = (*self.template.heads, self.queries, self.keys)
-        held = Tensor(TensorType(DType.FLOAT32, shape), _held)
-        at, result = held.normalized(position), self.with_ops(attribute, held)
-        return Emitter.at(self.k, {_held(at): value}).across(lane).vector(result.stored(at))
+        result, held = self.template.held_with_ops(attribute, position)
+        return Emitter.at(self.k, {held: value}).across(lane).vector(result)
 
     def run(self, x: Tensor, first: Position, axis: int, count: int) -> Expr:
         """So many neighbours along an axis."""

@@ -7,15 +7,20 @@ from functools import cached_property
 
 import numpy as np
 
-from packager.ir import sizes
 from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
-from packager.topi.common.convolution import CHANNELS, gemm_input_axes
-from packager.topi.cuda.gemm import Gemm, pack_columns, packed_operand
-from packager.topi.cuda.image import conv_epilogue, conv_window, is_float_conv, is_packable_conv
+from packager.topi.common.convolution import CHANNELS, FEW_CHANNELS, gemm_input_axes
+from packager.topi.cuda.gemm import Gemm
+from packager.topi.cuda.image import (
+    conv_epilogue,
+    conv_fill,
+    conv_window,
+    is_gemm_conv,
+    is_packable_conv,
+)
+from packager.topi.cuda.operands import ALWAYS, MatrixOperand, bytes_of
 from packager.topi.cuda.sink import Sink
-from packager.topi.cuda.staging import ALWAYS, MatrixOperand
 from packager.topi.cuda.template import GemmTemplate
 from packager.topi.template import Needs
 from packager.topi.tensor import Position
@@ -40,10 +45,13 @@ class ImplicitGemm(GemmTemplate):
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
-        if not is_float_conv(node):
+        if not is_gemm_conv(node):
+            return None
+        if "to" in node.attrs and node.operands[1].dtype.size > 1:
             return None
         packed = 1 if is_packable_conv(node) else None
-        return Needs(CHANNELS, gemm_input_axes(node), packed_input=packed)
+        axes = gemm_input_axes(node)
+        return Needs(CHANNELS, axes, packed, writes_planes=True, reads_planes=True)
 
     @property
     def _is_channels_last(self) -> bool:
@@ -51,10 +59,15 @@ class ImplicitGemm(GemmTemplate):
         workload = self.workload.ranged or self.workload  # as the weights are packed only once
         return workload.views[self.argument(0)].strides[CHANNELS] == 1
 
+    @property
+    def _writes_planes(self) -> bool:
+        view = (self.workload.ranged or self.workload).output_views[0]
+        return view.shape[CHANNELS] > 1 and view.strides[CHANNELS] != 1
+
     def pack(self, weights: np.ndarray) -> np.ndarray:
         ordered = np.moveaxis(weights, 1, -1) if self._is_channels_last else weights
         g = self.gemm
-        return pack_columns(ordered.reshape(g.matrices, g.columns, g.depth).swapaxes(1, 2))
+        return self.pack_b(ordered.reshape(g.matrices, g.columns, g.depth).swapaxes(1, 2))
 
     @cached_property
     def gemm(self) -> Gemm:
@@ -86,13 +99,17 @@ class ImplicitGemm(GemmTemplate):
             (math.prod(pixels), depth),
             locate,
             run=inputs if self._is_channels_last else 1,
-            stored_bytes=sizes.typical(math.prod(x.shape)) * x.buffer.dtype.size,
+            stored_bytes=bytes_of(x),
+            runs_down=not self._is_channels_last and x.shape[CHANNELS] > FEW_CHANNELS,
             locating=1 if depth == inputs else 2 + 2 * len(window),
+            fill=conv_fill(self),
         )
         if self.is_constant(1):
-            b = packed_operand(w.buffer, groups, depth, filters)
+            b = self.packed_b(groups, depth, filters)
         else:
-            size = math.prod(w.shape) * w.buffer.dtype.size
+            size = bytes_of(w)
             b = MatrixOperand(w.buffer, (depth, filters), locate_weight, 1, size, runs_down=True)
         sink = Sink.through(conv_epilogue(self, filters), position)
+        if self._writes_planes:
+            sink = sink.down_columns(math.gcd(filters, 4))
         return Gemm(self.target, self.tiles, groups, filters, a, b, sink)

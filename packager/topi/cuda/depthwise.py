@@ -10,17 +10,23 @@ from functools import cached_property
 
 import numpy as np
 
-from packager.ir.dtype import DType
 from packager.ir.graph import Node
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import register_limit
 from packager.kernel.memory import View
+from packager.kernel.vectorize import Emitter
 from packager.topi.common.convolution import CHANNELS, conv_flops, is_deep, is_depthwise
 from packager.topi.cuda import cost
 from packager.topi.cuda.epilogue import Epilogue
-from packager.topi.cuda.image import conv_epilogue, conv_window, is_packable_conv, load_or_zero
+from packager.topi.cuda.image import (
+    conv_epilogue,
+    conv_fill,
+    conv_window,
+    is_packable_conv,
+    load_padded,
+)
 from packager.topi.cuda.template import CudaTemplate
 from packager.topi.template import Needs
 from packager.topi.window import WindowAxis
@@ -125,7 +131,9 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
         n, *steps, patch, vector = e.unravel(k.launch_each(math.prod(extents), s.threads), extents)
         channel, first = vector * s.channels, patch * s.columns
         weights = View.dense(self.view(1).buffer, (*self._taps, self._channels))
-        zeros = e.splat(e.const(0, DType.FLOAT32), s.channels)
+        dtype, fill = self.stage.outputs[0].dtype.arithmetic, conv_fill(self)
+        fill = None if fill is None else Emitter.at(k).emit(fill)
+        zeros = e.splat(e.const(0, dtype), s.channels)
         sums = [k.local(zeros) for _ in range(s.columns)]
         nearest = (e.minimum(first + column, along.steps - 1) for column in range(s.columns))
         stores = [self._epilogue.begin(k, (n, channel, *steps, i), s.channels) for i in nearest]
@@ -135,14 +143,14 @@ class Depthwise(CudaTemplate[DepthwiseSchedule]):
             row = [axis.source(*at) for axis, *at in zip(outer, steps, taps, strict=True)]
             start = first * along.stride
             pixels = {
-                column: load_or_zero(
-                    k, self.view(0), (n, channel, *row, start + column), s.channels
+                column: load_padded(
+                    k, self.view(0), (n, channel, *row, start + column), s.channels, fill
                 )
                 for column in self._reach(s.columns)
             }
             for tap in range(along.taps):
                 stored = k.load(weights.buffer, weights.offset((*taps, tap, channel)), s.channels)
-                weight = e.cast(stored, DType.FLOAT32)
+                weight = e.cast(stored, dtype)
                 for column, total in enumerate(sums):
                     k.set(total, e.fma(pixels[along.source(column, tap)], weight, k.get(total)))
 

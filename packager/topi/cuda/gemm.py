@@ -17,57 +17,37 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from packager.ir import sizes
+from packager.ir.dtype import DType
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr
 from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import WARP, register_limit, round_up
 from packager.kernel.gpu.team import MAX_UNROLLED_TRIPS, Team
-from packager.kernel.memory import Buffer, View
 from packager.kernel.sums import serial_terms
 from packager.target import Target
 from packager.target.description import Gpu
 from packager.topi.cuda import cost
+from packager.topi.cuda.operands import PACKED_COLUMNS, MatrixOperand
 from packager.topi.cuda.sink import Finisher, Sink, total_of
-from packager.topi.cuda.staging import ALWAYS, MatrixOperand, Pipeline, Stager, Staging, steps_ahead
+from packager.topi.cuda.staging import MAX_LOADS, Pipeline, Stager, Staging, stage_counts, stalls
 from packager.topi.cuda.tiles import GemmSchedule, Tiles
 
 _SIDES = (4, 8, 16, 32, 64, 128)
 _SLICES = (1, 2, 4, 8, 16)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_MAX_STAGES = 5
 _MAX_THREADS = 256
-_MAX_LOADS = 16  # of one operand in one step, for each thread
 _OTHER_REGISTERS = 28
 _FULLEST = 0.8  # the share of the registers that an estimate may count on
 _MAX_EARLY_REGISTERS = 24
 _FINISHING_THREADS = 128
 _STEP_INSTRUCTIONS = 16
 _START_INSTRUCTIONS = 80
-_PACKED_COLUMNS = 8  # a row of packed weights has a multiple of this
-
-
-def pack_columns(weights: np.ndarray) -> np.ndarray:
-    """Pad the rows of [..., K, N] matrices, for `packed_operand` to read."""
-    padding = round_up(weights.shape[-1], _PACKED_COLUMNS) - weights.shape[-1]
-    return np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, padding)])
-
-
-def packed_operand(buffer: Buffer, matrices: int, depth: int, columns: int) -> MatrixOperand:
-    return dense_operand(View.dense(buffer, (matrices, depth, round_up(columns, _PACKED_COLUMNS))))
-
-
-def dense_operand(view: View) -> MatrixOperand:
-    _, rows, columns = view.shape
-    size = math.prod(view.shape) * view.buffer.dtype.size
-    return MatrixOperand(
-        view.buffer, (rows, columns), lambda *i: (view.offset(i), ALWAYS), columns, size
-    )
+_SUMS_BYTES = 24 << 10  # of shared memory, that the sums may take even if the stages do not
 
 
 @dataclass(frozen=True)
@@ -82,10 +62,6 @@ class _ThreadBlock:
     instructions: float  # of a thread in a step
     unit_cycles: float
 
-    @property
-    def is_async(self) -> bool:
-        return self.a.is_async and self.b.is_async
-
 
 @dataclass(frozen=True)
 class Gemm:
@@ -96,6 +72,7 @@ class Gemm:
     a: MatrixOperand
     b: MatrixOperand
     sink: Sink
+    ranged: Gemm | None = None  # of which this is one size. A schedule must serve them all.
 
     @property
     def rows(self) -> int:
@@ -106,7 +83,7 @@ class Gemm:
         return self.a.shape[1]
 
     @property
-    def _gpu(self) -> Gpu:
+    def gpu(self) -> Gpu:
         assert self.target.gpu is not None
         return self.target.gpu
 
@@ -116,22 +93,24 @@ class Gemm:
         tiles, blocks = self.tiles, {}
         least_rows, least_columns = tiles.unit_shapes[0]
         sides = (
-            _sides(sizes.typical(self.rows), least_rows),
-            _sides(self.columns, max(least_columns, _PACKED_COLUMNS)),
+            _sides(self.rows, least_rows),
+            _sides(self.columns, max(least_columns, PACKED_COLUMNS)),
         )
+        least_depth = max(tiles.slice_depths[0], self.b.packing)
         for rows, columns, unit, slices, each in itertools.product(
             *sides, tiles.unit_shapes, _SLICES, tiles.slice_depths
         ):
             knobs = (rows, columns, slices * each, *unit, slices)
             threads = self._threads(GemmSchedule(*knobs))
             is_least = each == tiles.slice_depths[0] and threads == WARP
-            is_too_deep = slices * each >= max(2 * self.depth, tiles.slice_depths[0] + 1)
-            if WARP <= threads <= _MAX_THREADS and (is_least or not is_too_deep):
-                blocks[knobs] = self._block(GemmSchedule(*knobs))
+            is_too_deep = slices * each >= max(2 * self.depth, least_depth + 1)
+            is_valid = WARP <= threads <= _MAX_THREADS and slices * each >= least_depth
+            if is_valid and (is_least or not is_too_deep):
+                blocks[knobs] = self._block_of(GemmSchedule(*knobs))
         return {
             knobs: block
             for knobs, block in blocks.items()
-            if max(block.a.loads, block.b.loads) <= _MAX_LOADS and self._spare_registers(block) >= 0
+            if max(block.a.loads, block.b.loads) <= MAX_LOADS and self._spare_registers(block) >= 0
         }
 
     def _spare_registers(self, block: _ThreadBlock) -> float:
@@ -156,22 +135,34 @@ class Gemm:
     def _block(self, s: GemmSchedule) -> _ThreadBlock:
         tiles, threads = self.tiles, self._threads(s)
         a = Staging(self.a, (s.rows, s.depth), tiles.dtype, threads, self.target)
-        b = Staging(self.b, (s.depth, s.columns), tiles.dtype, threads, self.target)
+        b_shape = s.depth // self.b.packing, s.columns
+        b = Staging(self.b, b_shape, tiles.b_dtype(), threads, self.target)
         registers = tiles.registers(s) + a.registers + b.registers + _OTHER_REGISTERS
-        size = sum(map(math.prod, self._slot_shapes(s))) * tiles.dtype.size
-        instructions, unit = tiles.step_cost(s, self._gpu)
+        size = sum(math.prod(shape) * dtype.size for shape, dtype in self._slots(s))
+        instructions, unit = tiles.step_cost(s, self.gpu)
         addressing = a.instructions + b.instructions + _STEP_INSTRUCTIONS + 2 * self.a.locating
         instructions += 2 * addressing  # integers go at half the rate
         return _ThreadBlock(threads, a, b, registers, size, instructions, unit + size / (4 * WARP))
 
     def _block_of(self, s: GemmSchedule) -> _ThreadBlock:
-        """The schedule may be for the typical sizes, where loads can be wider."""
         knobs = s.rows, s.columns, s.depth, s.unit_rows, s.unit_columns, s.slices
-        return self._blocks.get(knobs) or self._block(s)
+        if knobs not in self._known_blocks:
+            self._known_blocks[knobs] = (self.ranged or self)._block(s)
+        return self._known_blocks[knobs]
 
-    def _slot_shapes(self, s: GemmSchedule) -> tuple[tuple[int, int], ...]:
-        a, b, _ = self.tiles.paddings
-        return (s.rows, s.depth + a), (s.depth, s.columns + b)
+    @cached_property
+    def _known_blocks(self) -> dict[tuple[int, ...], _ThreadBlock]:
+        return {}
+
+    @property
+    def _greatest_depth(self) -> int:
+        return sizes.upper((self.ranged or self).depth)
+
+    def _slots(self, s: GemmSchedule) -> tuple[tuple[tuple[int, int], DType], ...]:
+        """The shapes and types of a stage's A and B."""
+        tiles, (a, b) = self.tiles, self.tiles.paddings
+        b_shape = s.depth // tiles.packing, s.columns + b
+        return ((s.rows, s.depth + a), tiles.dtype), (b_shape, tiles.b_dtype())
 
     def _grid(self, s: GemmSchedule) -> tuple[int, int, int, int]:
         down, along = math.ceil(self.rows / s.rows), math.ceil(self.columns / s.columns)
@@ -181,37 +172,40 @@ class Gemm:
         """Of each block."""
         return math.ceil(self.depth / (depth * splits))
 
-    def space(self, splits_for_speed: bool) -> Iterator[GemmSchedule]:
+    def split_counts(self, blocks: int, depth: int, slices: int) -> Iterator[int]:
+        """Those worth trying, for so many blocks whose steps have that depth and those slices."""
+        all_steps = math.ceil(self._greatest_depth / depth)
+        # A thread adds its terms one after another, so a long K must be split.
+        terms = math.ceil(self._greatest_depth / slices)
+        fewest = math.ceil(all_steps / math.ceil(serial_terms(terms) * slices / depth))
+        for splits in (fewest * factor for factor in _SPLITS):
+            # With ranged sizes, partial sums would take scratch memory for the largest.
+            is_useful = not self.ranged and blocks * splits <= 4 * self.gpu.multiprocessors
+            if splits > fewest and not is_useful:
+                break
+            if math.ceil(all_steps / math.ceil(all_steps / splits)) == splits:
+                yield splits
+
+    def space(self) -> Iterator[GemmSchedule]:
         for knobs, block in self._blocks.items():
             whole = GemmSchedule(*knobs)
-            tiles, all_steps = math.prod(self._grid(whole)), self._steps(whole.depth, 1)
-            fitting = self._gpu.shared_bytes_per_block // block.stage_bytes
-            # Loads that are staged through registers are only ever one step ahead.
-            deepest = _MAX_STAGES if block.is_async else 2
-            # A thread adds its terms one after another, so a long K must be split.
-            terms = math.ceil(self.depth / whole.slices)
-            run = math.ceil(serial_terms(terms) * whole.slices / whole.depth)  # steps
-            fewest = math.ceil(all_steps / run)
-            for splits in (fewest * factor for factor in _SPLITS):
-                is_useful = splits_for_speed and tiles * splits <= 4 * self._gpu.multiprocessors
-                if splits > fewest and not is_useful:
-                    break
+            tiles = math.prod(self._grid(whole))
+            fitting = self.gpu.most_shared_bytes // block.stage_bytes
+            for splits in self.split_counts(tiles, whole.depth, whole.slices):
                 steps = self._steps(whole.depth, splits)
-                if math.ceil(all_steps / steps) == splits:
-                    for stages in range(min(steps, 2), min(steps, deepest, fitting) + 1):
-                        yield replace(whole, stages=stages, splits=splits)
+                most = math.ceil(self._greatest_depth / (whole.depth * splits))
+                for stages in stage_counts(steps, most, (block.a, block.b), fitting):
+                    yield replace(whole, stages=stages, splits=splits)
 
     def cycles(self, s: GemmSchedule) -> float:
-        gpu, block, steps = self._gpu, self._block_of(s), self._steps(s.depth, s.splits)
+        gpu, block, steps = self.gpu, self._block_of(s), self._steps(s.depth, s.splits)
         grid, outputs = self._grid(s), s.rows * s.columns
         finishing = 2 + s.slices + (self.sink.instructions if s.splits == 1 else 0)
         moved = block.a.moved_bytes + block.b.moved_bytes
-        # The loads of a step are waited for unless the steps before it take as long.
         issuing = block.instructions * max(block.threads / 128, 1)
         step_cycles = max(issuing, block.unit_cycles, cost.moving(moved))
-        ahead = steps_ahead(steps, s.stages) if block.is_async else 1
         early = self._early_registers(s)
-        waiting = max(cost.MEMORY_CYCLES / ahead - step_cycles, 0) * (steps - ahead)
+        waiting = stalls(steps, s.stages, (block.a, block.b), step_cycles)
         if s.splits == 1 and not early and self.sink.column_loads + self.sink.element_loads:
             waiting += (
                 math.ceil(self._stores_per_thread(s) / cost.LOADS_IN_FLIGHT) * cost.MEMORY_CYCLES
@@ -230,27 +224,37 @@ class Gemm:
             block.registers + early,
             s.stages * block.stage_bytes,
         ).cycles(gpu)
-        if s.splits == 1:
-            return cycles
-        width = self.sink.width
-        instructions = 20 + width * (s.splits + self.sink.instructions)
-        moved = 4 * width * (s.splits + 1)
-        return cycles + cost.each_item(
-            gpu, all_outputs // width, _FINISHING_THREADS, instructions, moved
-        )
+        return cycles + self.adding_cycles(s.splits)
 
-    def write(self, k: GpuKernel, s: GemmSchedule) -> None:
-        if s.splits == 1:
-            self._write_blocks(k, s, lambda _: self.sink)
+    def adding_cycles(self, splits: int) -> float:
+        """Of the launch that adds the splits' sums."""
+        if splits == 1:
+            return 0
+        width = self.sink.width
+        vectors = self.matrices * self.rows * self.columns // width
+        instructions = 20 + width * (splits + self.sink.instructions)
+        moved = 4 * width * (splits + 1)
+        return cost.each_item(self.gpu, vectors, _FINISHING_THREADS, instructions, moved)
+
+    @contextmanager
+    def in_splits(self, k: GpuKernel, splits: int) -> Iterator[Callable[[Expr], Sink]]:
+        """Around the main launch. Yields what gives each split its sink."""
+        if splits == 1:
+            yield lambda _: self.sink
             return
         width = self.sink.width
-        partial = k.scratch((s.splits, self.matrices, self.rows, self.columns))
-        self._write_blocks(k, s, lambda split: Sink.into(partial, width, split))
-        extents = (self.matrices, self.rows, self.columns // width)
-        item = k.launch_each(math.prod(extents), _FINISHING_THREADS)
-        matrix, row, vector = e.unravel(item, extents)
+        partial = k.scratch((splits, self.matrices, self.rows, self.columns), self.tiles.sum_dtype)
+        yield lambda split: Sink.into(partial, width, split)
+        extents = self.rows, self.columns // width
+        item = k.launch_each(self.matrices * math.prod(extents), _FINISHING_THREADS)
+        matrix, item = e.unravel(item, (self.matrices, math.prod(extents)))
+        row, vector = self.sink.place_of(item, *extents)
         at = (matrix, row, vector * width)
         self.sink.begin(k, *at)(total_of(k, partial, at, width))
+
+    def write(self, k: GpuKernel, s: GemmSchedule) -> None:
+        with self.in_splits(k, s.splits) as sink_of:
+            self._write_blocks(k, s, sink_of)
 
     def _write_blocks(self, k: GpuKernel, s: GemmSchedule, sink_of: Callable[[Expr], Sink]) -> None:
         resources, grid = self._block_of(s), self._grid(s)
@@ -261,14 +265,15 @@ class Gemm:
         else:
             split, matrix, along, down = e.unravel(block, (*grid[:2], grid[3], grid[2]))
         top, left, steps = down * s.rows, along * s.columns, self._steps(s.depth, s.splits)
-        a, b = (k.shared((s.stages, *shape), self.tiles.dtype) for shape in self._slot_shapes(s))
+        a, b = (k.shared((s.stages, *shape), dtype) for shape, dtype in self._slots(s))
 
         def first(step: Expr) -> Expr:
             return (split * steps + step) * s.depth
 
+        packing = self.b.packing
         stagers = (
             Stager(k, resources.a, thread, a, lambda step: (matrix, top, first(step))),
-            Stager(k, resources.b, thread, b, lambda step: (matrix, first(step), left)),
+            Stager(k, resources.b, thread, b, lambda step: (matrix, first(step) // packing, left)),
         )
         pipeline, tiles = Pipeline(k, stagers, steps, s.stages), self.tiles(k, s, thread)
         team, shape = (
@@ -279,13 +284,13 @@ class Gemm:
         finisher = Finisher(tiles, team, sink_of(split), origin, shape, self._passes(s))
         if self._early_registers(s):
             finisher.load_early()
-        with pipeline.loop() as slot:
+        with pipeline.loop() as (_, slot):
             tiles.multiply(a, b, slot)
         finisher.finish()
 
     def _register_cap(self, s: GemmSchedule) -> int:
         """Left to itself, the assembler may take so many that occupancy drops."""
-        gpu, block = self._gpu, self._block_of(s)
+        gpu, block = self.gpu, self._block_of(s)
         available = gpu.registers_per_multiprocessor // block.threads
         wanted = math.ceil(sizes.typical(math.prod(self._grid(s))) / gpu.multiprocessors)
         needed = math.ceil((block.registers + self._early_registers(s)) / _FULLEST)
@@ -294,8 +299,13 @@ class Gemm:
 
     def _passes(self, s: GemmSchedule) -> int:
         """In how many parts the sums go through shared memory."""
-        size = 4 * s.slices * s.rows * (s.columns + self.tiles.paddings[2])
-        room = max(s.stages * self._block_of(s).stage_bytes, self._gpu.shared_bytes_per_block // 2)
+        size = (
+            4
+            * s.slices
+            * s.rows
+            * max(self.tiles.padded_sums(s.columns), s.columns + 4 * self.sink.runs_down)
+        )
+        room = max(s.stages * self._block_of(s).stage_bytes, _SUMS_BYTES)
         return min(
             1 << (math.ceil(size / room) - 1).bit_length(), s.unit_rows // self.tiles.group_rows
         )

@@ -29,12 +29,16 @@ def write_generic_grid(k: GpuKernel, workload: Workload) -> None:
         write_routine(k, result, workload.output_views)
         return
     for nest in nests_of(result, workload.output_views):
-        if (rows := Rows(nest, k.target)).reductions:
-            rows.write(k, min(rows.space(), key=rows.cycles))
-        elif (read := _read_variable(nest)) is not None:
-            _write_transposed(k, nest, read)
-        else:
-            _write_elements(k, nest)
+        write_nest(k, nest)
+
+
+def write_nest(k: GpuKernel, nest: Nest) -> None:
+    if (rows := Rows(nest, k.target)).reductions:
+        rows.write(k, min(rows.space(), key=rows.cycles))
+    elif (read := _read_variable(nest)) is not None:
+        _write_transposed(k, nest, read)
+    else:
+        _write_elements(k, nest)
 
 
 def _write_elements(k: GpuKernel, nest: Nest) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.ir.graph import Node
 from packager.kernel import expr as e
@@ -13,17 +14,17 @@ from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.memory import View
 from packager.topi.common.convolution import CHANNELS, adding_bias, window_of
 from packager.topi.cuda.epilogue import Epilogue
-from packager.topi.cuda.template import CudaTemplate, are_float_tensors, has_ranged_b
+from packager.topi.cuda.template import CudaTemplate, has_gemm_types
 from packager.topi.window import WindowAxis
 
 
-def is_float_conv(node: Node) -> bool:
-    is_float = node.op == "Conv" and are_float_tensors(*node.operands, node.output)
-    return is_float and not has_ranged_b(node)
+def is_gemm_conv(node: Node) -> bool:
+    is_conv = node.op == "Conv" and has_gemm_types(node) and bool(node.output.type.size)
+    return is_conv and not sizes.is_ranged(node.operands[1].shape)
 
 
 def is_packable_conv(node: Node) -> bool:
-    return is_float_conv(node) and node.operands[1].data is not None
+    return is_gemm_conv(node) and node.operands[1].data is not None
 
 
 def conv_window(template: CudaTemplate[Any]) -> tuple[WindowAxis, ...]:
@@ -34,9 +35,18 @@ def conv_epilogue(template: CudaTemplate[Any], run: int) -> Epilogue:
     return Epilogue(template.workload, CHANNELS, run, adding_bias(template))
 
 
-def load_or_zero(k: GpuKernel, view: View, position: Sequence[Index], lanes: int) -> Expr:
-    """A vector of channels of an image, as float32. Beyond the image's edges it is zero."""
-    held = k.local(e.splat(e.const(0, view.buffer.dtype), lanes))
+def conv_fill(template: CudaTemplate[Any]) -> Expr | None:
+    """The code that a quantised image is padded with, unless it is zero."""
+    fill = template.optional(3)
+    return fill[()] if fill else None
+
+
+def load_padded(
+    k: GpuKernel, view: View, position: Sequence[Index], lanes: int, fill: Expr | None = None
+) -> Expr:
+    """A vector of an image's channels, as float32 or int32. Beyond its edges it is padding."""
+    dtype = view.buffer.dtype
+    held = k.local(e.splat(e.const(0, dtype) if fill is None else fill, lanes))
     with k.when(e.all_of(map(e.within, map(e.index, position[2:]), view.shape[2:]))):
         k.set(held, k.load(view.buffer, view.offset(position), lanes))
-    return e.cast(k.get(held), DType.FLOAT32)
+    return e.cast(k.get(held), DType.FLOAT32 if dtype.is_float else DType.INT32)

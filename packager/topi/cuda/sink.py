@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packager.kernel import expr as e
 from packager.kernel.expr import Expr, Index
 from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.team import Team
+from packager.kernel.lanes import lanes_of
 from packager.kernel.memory import View
 from packager.kernel.sums import BlockedSums
 from packager.topi.cuda.epilogue import Epilogue, Store
@@ -28,6 +29,7 @@ class Sink:
     instructions: int = 0  # for each element
     column_loads: int = 0  # that all rows share
     element_loads: int = 0
+    runs_down: bool = False  # neighbouring threads must take neighbouring rows
 
     @staticmethod
     def through(epilogue: Epilogue, position: Callable[[Expr, Expr, Expr], Position]) -> Sink:
@@ -39,6 +41,30 @@ class Sink:
             epilogue.element_loads,
         )
 
+    def down_columns(self, width: int) -> Sink:
+        """The same for a column-major C, which takes a vector one element at a time."""
+
+        def begin(k: GpuKernel, matrix: Expr, row: Expr, column: Expr) -> Store:
+            stores = [self.begin(k, matrix, row, column + n) for n in range(width)]
+
+            def store(sums: Expr) -> None:
+                for each, element in zip(stores, lanes_of(sums), strict=True):
+                    each(element)
+
+            return store
+
+        return replace(self, width=width, begin=begin, runs_down=True)
+
+    def place_of(self, item: Expr, rows: int, vectors: int) -> tuple[Expr, ...]:
+        """The row and the vector that a thread takes, of so many."""
+        if self.runs_down:
+            return e.unravel(item, (vectors, rows))[::-1]
+        return e.unravel(item, (rows, vectors))
+
+    def padded(self, tiles: type[Tiles], columns: int) -> int:
+        """The length of a row of sums in shared memory."""
+        return columns + 4 if self.runs_down else tiles.padded_sums(columns)
+
     @staticmethod
     def into(view: View, width: int, *outer: Expr) -> Sink:
         """The view's last three axes are the matrices', and `outer` is the place in the others."""
@@ -48,12 +74,32 @@ class Sink:
 
 
 @dataclass(frozen=True)
-class _OutputVector:
+class OutputVector:
     """One of a thread's vectors."""
 
-    place: tuple[Expr, Expr]  # among the rows of its pass
+    place: tuple[Expr, Expr]  # in the tile
     is_own: Expr
     store: Store
+
+
+def output_vectors(
+    team: Team,
+    sink: Sink,
+    origin: tuple[Expr, Expr, Expr],
+    tile: tuple[int, int],
+    shape: tuple[int, int],
+) -> Iterator[OutputVector]:
+    """Of the tile at a matrix, a row and a column. `shape` is that of a whole matrix."""
+    (matrix, top, left), (rows, columns), width = origin, shape, sink.width
+    vectors = tile[1] // width
+    for item, is_own in team.distribute(tile[0] * vectors):
+        # Beyond the edge, threads store the last element again. With no branch between
+        # them, the loads of all trips are in flight at once.
+        down, along = sink.place_of(item, tile[0], vectors)
+        row = e.minimum(top + down, rows - 1)
+        column = e.minimum(left // width + along, columns // width - 1) * width
+        store = sink.begin(team.k, matrix, row, column)
+        yield OutputVector((row - top, column - left), is_own, store)
 
 
 class Finisher:
@@ -69,22 +115,14 @@ class Finisher:
         passes: int,
     ) -> None:
         """`origin` is the block's matrix, row and column, and `shape` that of a whole matrix."""
-        self._tiles, self._team, self._sink, self._shape = tiles, team, sink, shape
-        self._matrix, top, self._left = origin
+        self._tiles, self._sink, self._shape = tiles, sink, shape
+        matrix, top, left = origin
         self._rows = tiles.schedule.rows // passes
         self._firsts = [top + part * self._rows for part in range(passes)]
-        self._passes: list[Iterable[_OutputVector]] = list(map(self._outputs, self._firsts))
-
-    def _outputs(self, first: Expr) -> Iterator[_OutputVector]:
-        width, (rows, columns) = self._sink.width, self._shape
-        vectors = self._tiles.schedule.columns // width
-        for item, is_own in self._team.distribute(self._rows * vectors):
-            # Beyond the edge, threads store the last element again. With no branch between
-            # them, the loads of all trips are in flight at once.
-            row = e.minimum(first + item // vectors, rows - 1)
-            column = e.minimum(self._left // width + item % vectors, columns // width - 1) * width
-            store = self._sink.begin(self._team.k, self._matrix, row, column)
-            yield _OutputVector((row - first, column - self._left), is_own, store)
+        tile = self._rows, tiles.schedule.columns
+        self._passes: list[Iterable[OutputVector]] = [
+            output_vectors(team, sink, (matrix, first, left), tile, shape) for first in self._firsts
+        ]
 
     def load_early(self) -> None:
         """Start the sink's loads now. A thread must have few enough trips to unroll them."""
@@ -95,7 +133,9 @@ class Finisher:
         groups = tiles.groups // len(self._passes)
         for part, (first, outputs) in enumerate(zip(self._firsts, self._passes, strict=True)):
             k.release_shared()
-            staged = k.shared((s.slices, self._rows, s.columns + tiles.paddings[2]))
+            staged = k.shared(
+                (s.slices, self._rows, self._sink.padded(type(tiles), s.columns)), tiles.sum_dtype
+            )
             for group in range(part * groups, (part + 1) * groups):
                 for row, column, sums in tiles.results(group):
                     offset = staged.offset((tiles.slice, row - part * self._rows, column))

@@ -10,35 +10,17 @@ from dataclasses import dataclass
 from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
-from packager.kernel.builder import Local
 from packager.kernel.expr import Expr
 from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import WIDEST_ACCESS, copies_asynchronously
 from packager.kernel.lanes import lanes_of
-from packager.kernel.memory import Buffer, View
+from packager.kernel.memory import View
 from packager.target import Target
-from packager.topi.cuda.cost import SECTOR
+from packager.topi.cuda.cost import MEMORY_CYCLES, SECTOR
+from packager.topi.cuda.operands import ALWAYS, MatrixOperand
 
-ALWAYS = e.equal(0, 0)
-
-
-@dataclass(frozen=True)
-class MatrixOperand:
-    """Matrices of one shape, which may be implicit, as a convolution's A is."""
-
-    buffer: Buffer
-    shape: tuple[int, int]
-    # Given a matrix, a row and a column: the offset, and whether it is there or stands for zero.
-    locate: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]
-    run: int  # contiguous runs are a multiple of this long
-    stored_bytes: int  # at the typical sizes
-    runs_down: bool = False  # column-major
-    locating: int = 1  # instructions to compute an address
-
-    @property
-    def width(self) -> int:
-        """Elements in one load."""
-        return sizes.common_factor(self.run, WIDEST_ACCESS // self.buffer.dtype.size)
+MAX_LOADS = 16  # of one operand in one step, for each thread
+_MAX_STAGES = 5
 
 
 @dataclass(frozen=True)
@@ -58,7 +40,8 @@ class Staging:
 
     @property
     def width(self) -> int:
-        return min(self.operand.width, self._length)
+        most = min(self.operand.width, 2 * WIDEST_ACCESS // self.dtype.size)
+        return math.gcd(most, self._length)
 
     @property
     def loads(self) -> int:
@@ -74,14 +57,16 @@ class Staging:
 
     @property
     def registers(self) -> int:
-        held = 0 if self.is_async else math.ceil(self.width * self.operand.buffer.dtype.size / 4)
+        words = (math.ceil(self.width * each.dtype.size / 4) for each in self.operand.buffers)
+        held = 0 if self.is_async else sum(words)
         return self.loads * (held + (4 if self.operand.locating > 1 else 2))
 
     @property
-    def instructions(self) -> int:
-        converts = self.dtype is not self.operand.buffer.dtype
-        depositing = 2 + self.width * (converts + self.operand.runs_down)
-        return self.loads * (2 + self.operand.locating + (0 if self.is_async else depositing))
+    def instructions(self) -> float:
+        operand = self.operand
+        converts = self.dtype is not operand.buffer.dtype
+        depositing = 2 + self.width * (converts + operand.runs_down + operand.unpacking)
+        return self.loads * (2 + operand.locating + (0 if self.is_async else depositing))
 
     @property
     def moved_bytes(self) -> float:
@@ -103,9 +88,9 @@ class Stager:
         """`origin` gives the matrix, and the first row and column, of a step's tile."""
         self._k, self._staging, self._thread, self._slots = k, staging, thread, slots
         self._origin, self.is_async = origin, staging.is_async
-        self._zeros = e.splat(e.const(0, staging.operand.buffer.dtype), staging.width)
+        self._padding = staging.operand.padding(k, staging.width)
         count = 0 if staging.is_async else staging.loads
-        self._held: list[Local] = [k.local(self._zeros) for _ in range(count)]
+        self._held = [list(map(k.local, self._padding)) for _ in range(count)]
 
     def _places(self) -> Iterator[tuple[int, Expr, Expr]]:
         """Each of this thread's loads: its number, and its row and column in the tile."""
@@ -119,34 +104,63 @@ class Stager:
                     yield load, vector * staging.width, column
                 else:
                     row, vector = e.unravel(number, (rows, columns // staging.width))
-                    yield load, row, vector * staging.width
+                    yield load, self._spread(row), vector * staging.width
+
+    def _spread(self, row: Expr) -> Expr:
+        """Eight threads store at once. Short padded rows leave them no bank in common only if
+        they are as many rows apart as a row has vectors."""
+        staging, (rows, columns) = self._staging, self._staging.shape
+        count = WIDEST_ACCESS // staging.dtype.size
+        vectors, is_padded = columns // count, self._slots.shape[2] == columns + count
+        if vectors not in (2, 4) or staging.width != count or rows % 8 or not is_padded:
+            return row
+        eight, near, far = e.unravel(row, (rows // 8, vectors, 8 // vectors))
+        return 8 * eight + far * vectors + near
 
     def fetch(self, step: Expr) -> None:
         k, staging, operand = self._k, self._staging, self._staging.operand
         (matrix, top, left), slot = self._origin(step), step % self._slots.shape[0]
         for load, row, column in self._places():
-            offset, is_there = operand.locate(matrix, top + row, left + column)
-            is_there &= (top + row < operand.shape[0]) & (left + column < operand.shape[1])
-            if staging.is_async:
-                destination = (self._slots.buffer, self._slots.offset((slot, row, column)))
+            at = (matrix, top + row, left + column)
+            if not staging.is_async:
+                operand.fetch(k, self._held[load], at)
+                continue
+            offset, is_there = operand.place(*at)
+            destination = (self._slots.buffer, self._slots.offset((slot, row, column)))
+            if operand.fill is None:
                 k.copy_async(destination, (operand.buffer, offset), staging.width, is_there)
                 continue
-            k.set(self._held[load], self._zeros)
-            with k.when(is_there):
-                k.set(self._held[load], k.load(operand.buffer, offset, staging.width))
+            with k.when(is_there):  # a copy can only fill in zeros
+                k.copy_async(destination, (operand.buffer, offset), staging.width, ALWAYS)
+            with k.when(~is_there):
+                k.store(*destination, self._padding[0])
 
     def deposit(self, slot: Expr) -> None:
-        k, slots = self._k, self._slots
+        k, slots, operand = self._k, self._slots, self._staging.operand
         for load, row, column in self._places():
-            vector = e.cast(k.get(self._held[load]), slots.buffer.dtype)
-            parts = lanes_of(vector) if self._staging.operand.runs_down else [vector]
-            for n, part in enumerate(parts):
-                k.store(slots.buffer, slots.offset((slot, row + n, column)), part)
+            vectors, scale = operand.unpacked(list(map(k.get, self._held[load])))
+            parts = [e.cast(v if scale is None else v * scale, slots.buffer.dtype) for v in vectors]
+            for n, part in enumerate(lanes_of(parts[0]) if operand.runs_down else parts):
+                k.store(slots.buffer, slots.offset((slot, row * len(parts) + n, column)), part)
 
 
 def steps_ahead(steps: int, stages: int) -> int:
     """For how many steps asynchronous copies are in flight. One slot is in use, unless all fit."""
-    return stages - (steps > stages)
+    return stages - (sizes.upper(steps) > stages)
+
+
+def stage_counts(steps: int, most_steps: int, stagings: Sequence[Staging], fitting: int) -> range:
+    """Those that are worth trying, if so many fit shared memory."""
+    # Loads that are staged through registers are only ever one step ahead.
+    deepest = _MAX_STAGES if all(each.is_async for each in stagings) else 2
+    least = min(most_steps, 2)
+    return range(least, min(max(steps, least), deepest, fitting) + 1)
+
+
+def stalls(steps: int, stages: int, stagings: Sequence[Staging], step_cycles: float) -> float:
+    """The loads of a step are waited for, unless the steps before it take as long."""
+    ahead = steps_ahead(steps, stages) if all(each.is_async for each in stagings) else 1
+    return max(MEMORY_CYCLES / ahead - step_cycles, 0) * max(steps - ahead, 0)
 
 
 class Pipeline:
@@ -163,14 +177,14 @@ class Pipeline:
             k.commit_copies()
 
     def _fetch(self, stagers: Sequence[Stager], step: Expr) -> None:
-        if stagers and step.low < self._steps:
+        if stagers and step.low < sizes.upper(self._steps):
             with self._k.when(step < self._steps):
                 for stager in stagers:
                     stager.fetch(e.assumed_below(step, self._steps))
 
     @contextmanager
-    def loop(self) -> Iterator[Expr]:
-        """Yields the slot that holds a step's tiles."""
+    def loop(self) -> Iterator[tuple[Expr, Expr]]:
+        """Yields the step, and the slot that holds its tiles."""
         k = self._k
         with k.loop(self._steps) as step:
             for stager in self._held:
@@ -181,4 +195,4 @@ class Pipeline:
             k.barrier()  # this step has arrived, and the last one's slot is free
             self._fetch(self._async, step + self._ahead)
             k.commit_copies()
-            yield step % self._stages
+            yield step, step % self._stages

@@ -3,28 +3,52 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
 
-from packager.ir import sizes
+import numpy as np
+
 from packager.ir.dtype import DType
 from packager.ir.graph import Node, Value
 from packager.kernel.builder import Kernel
 from packager.kernel.gpu.builder import GpuKernel
 from packager.target import Target
 from packager.topi.cuda.gemm import Gemm
-from packager.topi.cuda.tiles import FloatTiles, GemmSchedule, TensorTiles, Tiles
+from packager.topi.cuda.operands import (
+    MatrixOperand,
+    pack_columns,
+    pack_words,
+    packed_operand,
+    word_operand,
+)
+from packager.topi.cuda.tiles import (
+    ByteTensorTiles,
+    ByteTiles,
+    FloatTiles,
+    GemmSchedule,
+    TensorTiles,
+    Tf32Tiles,
+    Tiles,
+)
 from packager.topi.template import Schedule, Template
+from packager.topi.tensor import Routine, Tensor
 from packager.topi.workload import Workload
+
+_WIDE_RANGES = (DType.FLOAT32, DType.BFLOAT16, DType.FLOAT8_E8M0FNU)
 
 
 def are_float_tensors(*values: Value) -> bool:
     return all(v.dtype in (DType.FLOAT32, DType.FLOAT16) and v.type.size for v in values)
 
 
-def has_ranged_b(node: Node) -> bool:
-    """Whether a matmul's K or N varies, or a convolution's filters. Only M and the batch may."""
-    shape = node.operands[1].shape
-    return sizes.is_ranged(shape if node.op == "Conv" else shape[-2:])
+def has_gemm_types(node: Node) -> bool:
+    """Floats, perhaps with narrow weights, or the codes of a quantised layer."""
+    x, w = node.operands[:2]
+    has_narrow_weights = w.data is not None and w.dtype.size <= 2 and bool(w.type.size)
+    if node.attrs.get("to") == DType.INT32.value:
+        return x.dtype is DType.INT8 and bool(x.type.size) and has_narrow_weights
+    return are_float_tensors(x) and (are_float_tensors(w) or has_narrow_weights)
 
 
 class CudaTemplate(Template[Schedule]):
@@ -45,9 +69,40 @@ class CudaTemplate(Template[Schedule]):
         number, arguments = super().argument(slot), len(self.workload.inputs)
         if number < arguments:
             return number
-        widening = self.workload.stages[number - arguments]
-        assert widening.op == "Cast" and widening.inputs[0] is not None
-        return widening.inputs[0]
+        stage = self.workload.stages[number - arguments]
+        source = stage.inputs[0]
+        return (
+            source if stage.op == "Cast" and source is not None and source < arguments else number
+        )
+
+    def is_computed(self, slot: int) -> bool:
+        """Whether operators that are fused before the template's own give it that input."""
+        return self.argument(slot) >= len(self.workload.inputs)
+
+    def is_constant(self, slot: int) -> bool:
+        return not self.is_computed(slot) and super().is_constant(slot)
+
+    @cached_property
+    def inputs(self) -> list[Tensor]:
+        """As the operator takes them: widened, if they are stored as half."""
+        tensors = self.workload.tensors()
+        assert not isinstance(tensors, Routine)
+        return [tensors[number] for number in self.stage.inputs if number is not None]
+
+    def tiles_for(self, slots: Iterable[int]) -> type[Tiles]:
+        """For products of these inputs. A constant that is not half was found not to fit it."""
+        factors = [(self.view(slot).buffer.dtype, self.is_constant(slot)) for slot in slots]
+        precision, has_tensor_cores = self.target.precision, self.gpu.has_tensor_cores
+        if factors[0][0] is DType.INT8:
+            return ByteTensorTiles if has_tensor_cores else ByteTiles
+        in_half = all(
+            dtype is DType.FLOAT16
+            or (precision == "fp16" and not (is_constant and dtype in _WIDE_RANGES))
+            for dtype, is_constant in factors
+        )
+        if in_half and has_tensor_cores:
+            return TensorTiles
+        return Tf32Tiles if precision == "tf32" else FloatTiles
 
 
 class GemmTemplate(CudaTemplate[GemmSchedule]):
@@ -57,25 +112,30 @@ class GemmTemplate(CudaTemplate[GemmSchedule]):
 
     @property
     def tiles(self) -> type[Tiles]:
-        """Tensor cores take half. A constant that is still float32 was found not to fit it."""
-        factors = (self.workload.inputs[self.argument(slot)] for slot in (0, 1))
-        may_narrow = self.target.precision == "fp16"
-        in_half = all(
-            x.type.dtype is DType.FLOAT16 or (may_narrow and not x.is_constant) for x in factors
-        )
-        return TensorTiles if in_half and self.gpu.has_tensor_cores else FloatTiles
+        return self.tiles_for((0, 1))
+
+    def pack_b(self, matrices: np.ndarray) -> np.ndarray:
+        return pack_columns(matrices) if self.tiles.packing == 1 else pack_words(matrices)
+
+    def packed_b(self, matrices: int, depth: int, columns: int) -> MatrixOperand:
+        operand = packed_operand if self.tiles.packing == 1 else word_operand
+        return operand(self.view(1).buffer, matrices, depth, columns)
 
     @property
     def flops(self) -> int:
         g = self.gemm
         return 2 * g.matrices * g.rows * g.columns * g.depth
 
+    @cached_property
+    def sized_gemm(self) -> Gemm:
+        """For schedules and estimates."""
+        return replace(self.gemm, ranged=self.ranged.gemm) if self.workload.ranged else self.gemm
+
     def space(self) -> Iterator[GemmSchedule]:
-        # Partial sums would take scratch memory for the largest sizes.
-        return self.gemm.space(splits_for_speed=self.workload.ranged is None)
+        return self.sized_gemm.space()
 
     def cycles(self, schedule: GemmSchedule) -> float:
-        return self.gemm.cycles(schedule)
+        return self.sized_gemm.cycles(schedule)
 
     def write_launches(self, k: GpuKernel, schedule: GemmSchedule) -> None:
         self.gemm.write(k, schedule)

@@ -42,12 +42,12 @@ from packager.topi.common.winograd_guard import (
 from packager.topi.common.winograd_weights import added_bytes, pack_with_scales
 from packager.topi.cuda import cost
 from packager.topi.cuda.epilogue import Epilogue
-from packager.topi.cuda.gemm import Gemm, dense_operand, pack_columns, packed_operand
-from packager.topi.cuda.image import conv_epilogue, conv_window, is_packable_conv, load_or_zero
+from packager.topi.cuda.gemm import Gemm
+from packager.topi.cuda.image import conv_epilogue, conv_window, is_packable_conv, load_padded
+from packager.topi.cuda.operands import MatrixOperand, dense_operand, pack_columns, packed_operand
 from packager.topi.cuda.sink import Sink
-from packager.topi.cuda.staging import MatrixOperand
-from packager.topi.cuda.template import GemmTemplate
-from packager.topi.cuda.tiles import GemmSchedule
+from packager.topi.cuda.template import GemmTemplate, are_float_tensors
+from packager.topi.cuda.tiles import FloatTiles, GemmSchedule, Tf32Tiles, Tiles
 from packager.topi.template import Needs
 from packager.topi.window import WindowAxis, sources
 
@@ -64,6 +64,8 @@ class Winograd(GemmTemplate):
         steps = (*node.attrs.get("strides", ()), *node.attrs.get("dilations", ()))
         if not is_packable_conv(node) or {node.attrs.get("group", 1), *steps} != {1}:
             return None
+        if not are_float_tensors(*node.operands):
+            return None
         if node.is_ranged:  # its scratch memory would be for the largest sizes
             return None
         weights = node.operands[1]
@@ -75,6 +77,11 @@ class Winograd(GemmTemplate):
         is_in_range = np.abs(weights.data).max() <= np.finfo(weights.data.dtype).max / 4
         applies = is_accurate(cls.outputs, taps) and is_in_range
         return Needs(CHANNELS, {0: CHANNELS}, packed_input=1) if applies else None
+
+    @property
+    def tiles(self) -> type[Tiles]:
+        """The guard of a float32 transform counts on all its digits."""
+        return FloatTiles if super().tiles is Tf32Tiles else super().tiles
 
     @cached_property
     def _axes(self) -> list[tuple[WindowAxis, Transform]]:
@@ -196,7 +203,7 @@ class Winograd(GemmTemplate):
             for first, (axis, t) in zip(corner, self._axes, strict=True)
         ]
         pixels = [
-            load_or_zero(k, self.view(0), (n, channel, *at), width)
+            load_padded(k, self.view(0), (n, channel, *at), width)
             for at in itertools.product(*spans)
         ]
         points = along_axes(pixels, [t.input for _, t in self._axes], transform_input)
@@ -250,9 +257,7 @@ class Winograd(GemmTemplate):
                 lambda point, c: k.load(
                     weights.buffer, weights.locate(e.index(point), c, channel)[0], width
                 ),
-                lambda c, at: load_or_zero(
-                    k, self.view(0), (n, c, *sources(window, corner, at)), 1
-                ),
+                lambda c, at: load_padded(k, self.view(0), (n, c, *sources(window, corner, at)), 1),
             )
             for number, output in enumerate(held):
                 k.set(output, k.load(results.buffer, offset(number), width))

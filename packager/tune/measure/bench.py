@@ -21,7 +21,6 @@ from packager.kernel import expr as e
 from packager.plan.arena import aligned
 from packager.support.tolerance import SINGLE, Accuracy
 from packager.topi.operators.convolution import is_phase_tap
-from packager.topi.workload import Workload
 from packager.tune.measure.magnitudes import has_exact_sums, magnitudes
 from packager.tune.measure.operands import (
     BFLOAT_OPERATOR,
@@ -123,7 +122,7 @@ class Bench(ABC, Generic[_AnyHarness]):
 
     def prepare(self, problem: Problem, reference: Program, default: Program) -> float:
         """Make `problem` the one to measure, and check its default. Returns a rough time."""
-        workload, accuracy = problem.workload, self._accuracy(problem.workload)
+        workload, accuracy = problem.workload, self._accuracy(problem)
         self._problem = problem
         self._inputs = [Operand(argument, accuracy) for argument in workload.inputs]
         self._outputs = [Operand(argument, accuracy) for argument in workload.outputs]
@@ -158,9 +157,9 @@ class Bench(ABC, Generic[_AnyHarness]):
     @abstractmethod
     def _pair_timer(self, kernel: Loaded, weights: WeightCopies) -> PairTimer: ...
 
-    def _accuracy(self, workload: Workload) -> Accuracy:
+    def _accuracy(self, problem: Problem) -> Accuracy:
         """The order of a sum can decide which way it is rounded to 16 bits."""
-        results = {type_.dtype for stage in workload.stages for type_ in stage.outputs}
+        results = {type_.dtype for stage in problem.workload.stages for type_ in stage.outputs}
         if DType.BFLOAT16 in results:
             return BFLOAT_OPERATOR
         return HALF_OPERATOR if DType.FLOAT16 in results else SINGLE

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from packager.ir.dtype import DType
 from packager.support.tolerance import SINGLE, Accuracy
-from packager.topi.workload import Workload
 from packager.tune.measure.bench import Bench, PairTimer, WeightCopies
 from packager.tune.measure.gpu_device import GpuDevice
 from packager.tune.measure.gpu_harness import GpuHarness
 from packager.tune.measure.operands import HALF_OPERATOR
 from packager.tune.measure.programs import Loaded
+from packager.tune.measure.runner import Problem
 
 _SAMPLE_SECONDS = 5e-4  # a longer batch of calls would be no more exact
 _COLD_AFTER = 2  # times the size of L2
@@ -27,9 +27,11 @@ class GpuBench(Bench[GpuHarness]):
     def device(self) -> GpuDevice:
         return self._harness.device
 
-    def _accuracy(self, workload: Workload) -> Accuracy:
-        dtypes = {argument.type.dtype for argument in (*workload.inputs, *workload.outputs)}
-        return HALF_OPERATOR if DType.FLOAT16 in dtypes else SINGLE
+    def _accuracy(self, problem: Problem) -> Accuracy:
+        """Tensor cores round their operands, where another algorithm may not."""
+        arguments = (*problem.workload.inputs, *problem.workload.outputs)
+        is_half = any(argument.type.dtype is DType.FLOAT16 for argument in arguments)
+        return HALF_OPERATOR if is_half or problem.target.precision != "fp32" else SINGLE
 
     def _pair_timer(self, kernel: Loaded, weights: WeightCopies) -> PairTimer:
         harness, defaults = self._harness, self._default_weights

@@ -1,0 +1,57 @@
+"""Reads a fused attention's operands and attributes for a template."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+from packager.ir.dtype import DType
+from packager.ir.graph import TensorType
+from packager.kernel import expr as e
+from packager.kernel.expr import Expr
+from packager.topi.operators.attention import apply_ops
+from packager.topi.template import Schedule, Template
+from packager.topi.tensor import Position, Tensor
+
+
+def _held(position: Position) -> Expr:
+    """A placeholder for a score or a probability that is in a register."""
+    return e.node("held", DType.FLOAT32, position)
+
+
+class AttentionTemplate(Template[Schedule]):
+    @cached_property
+    def inputs(self) -> list[Tensor]:
+        return list(filter(None, map(self.optional, range(len(self.stage.inputs)))))
+
+    @cached_property
+    def heads(self) -> tuple[int, ...]:
+        """The extents of the batch axes, which pick a head."""
+        shape, perm = self.stage.outputs[0].shape, self.attrs["perm"]
+        return tuple(shape[perm.index(axis)] for axis in range(len(shape) - 2))
+
+    @cached_property
+    def extents(self) -> tuple[int, int, int, int]:
+        """The queries, the keys, the head size of both, and the head size of a value."""
+        q, k, v = self.inputs[:3]
+        return q.shape[-2], k.shape[-1], q.shape[-1], v.shape[-1]
+
+    @property
+    def group(self) -> int:
+        """The heads of queries that share keys and values."""
+        return int(self.attrs.get("group", 1))
+
+    @property
+    def rows(self) -> int:
+        return self.extents[0]
+
+    @property
+    def flops(self) -> int:
+        queries, keys, depth, channels = self.extents
+        return 2 * math.prod(self.heads) * queries * keys * (depth + channels)
+
+    def held_with_ops(self, attribute: str, position: Position) -> tuple[Expr, Expr]:
+        """What becomes of a score or a probability, and the term in that which stands for it."""
+        held = Tensor(TensorType(DType.FLOAT32, (*self.heads, *self.extents[:2])), _held)
+        at, result = held.normalized(position), apply_ops(held, self.attrs[attribute], self.inputs)
+        return result.stored(at), _held(at)

@@ -1,0 +1,471 @@
+"""Fused attention, with an online softmax, so that no score ever leaves the multiprocessor.
+
+    grid over split, head of K and V, block of queries:
+        load Q into shared memory
+        for step in the split's share of the keys:
+            load later steps' K and V into shared memory            # staging.py
+            scores = Q · Kᵀ, scaled and masked                      # attention_warps.py
+            raise each query's peak, and shrink its sums to match
+            sums += exp(scores - peak) · V
+        merge the slices in shared memory, then the epilogue
+
+The heads that share K and V are rows of one block, so a cache is read once. A decoder's token has
+too few rows for a GPU. So the keys can be split too: among a block's warps, and among blocks.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from packager.ir import sizes
+from packager.ir.dtype import DType
+from packager.ir.graph import Node, TensorType
+from packager.kernel import expr as e
+from packager.kernel.expr import Expr, Index
+from packager.kernel.gpu.builder import GpuKernel
+from packager.kernel.gpu.hardware import WARP, WIDEST_ACCESS, register_limit, round_up
+from packager.kernel.gpu.instructions import exp2, larger
+from packager.kernel.gpu.team import Team
+from packager.kernel.gpu.vectors import vector_width
+from packager.kernel.lanes import lanes_of, packed
+from packager.kernel.maths.mathlib import LN2
+from packager.kernel.memory import View
+from packager.kernel.sums import MAX_UNBLOCKED_TERMS
+from packager.kernel.vectorize import Emitter
+from packager.topi.common.attention import AttentionTemplate
+from packager.topi.cuda import cost
+from packager.topi.cuda.attention_warps import WARPS, AttentionSchedule, Scores, Warp
+from packager.topi.cuda.epilogue import Epilogue
+from packager.topi.cuda.operands import ALWAYS, MatrixOperand, bytes_of
+from packager.topi.cuda.staging import MAX_LOADS, Pipeline, Stager, Staging, stage_counts, stalls
+from packager.topi.cuda.template import CudaTemplate
+from packager.topi.operators.attention import ATTENTION, apply_ops
+from packager.topi.template import Needs
+from packager.topi.tensor import Position, Tensor
+
+_LARGEST_HEAD = 128  # whose tiles fit any GPU's shared memory
+_SPLITS = (1, 2, 4, 8, 16, 32)
+_MAX_STAGES = 3
+_MAX_THREADS = 256
+_MERGING_THREADS = 128
+_OTHER_REGISTERS = 56
+_FULLEST = 0.85  # the share of the registers that an estimate may count on
+_SOFTMAX_CYCLES = 200  # of a step's chain of shuffles and exponentials
+
+
+def _only_clears_rows(node: Node) -> bool:
+    """Whether the operators on the weights at most zero whole rows, such as those of NaN.
+
+    They can then wait for a row's final factor. A weight is not known until the last key.
+    """
+
+    def is_zero(slot: int) -> bool:
+        data = node.operands[slot].data if slot >= 0 else None
+        return data is not None and not data.any()
+
+    def is_by_row(slot: int) -> bool:
+        return slot < 0 or node.operands[slot].shape[-1:] in ((), (1,))
+
+    return all(
+        op == "IsNaN" or (op == "Where" and is_zero(slots[1]) and slots[2] < 0)
+        for op, _, slots in node.attrs["on_weights"]
+    ) and all(is_by_row(slots[0]) for _, _, slots in node.attrs["on_weights"])
+
+
+class Attention(CudaTemplate[AttentionSchedule], AttentionTemplate[AttentionSchedule]):
+    algorithm = "attention_cuda"
+
+    @classmethod
+    def needs(cls, node: Node) -> Needs | None:
+        if node.op != ATTENTION:
+            return None
+        (q, k, v, *_), attrs = node.operands, node.attrs
+        # The scores take Q's and K's scales, which rules out a reciprocal.
+        scalings = (*attrs["on_queries"], *attrs["on_keys"])
+        if any(op == "Div" and operands[0] != -1 for op, _, operands in scalings):
+            return None
+        if max(q.shape[-1], v.shape[-1]) > _LARGEST_HEAD or not _only_clears_rows(node):
+            return None
+        axes = {0: len(q.shape) - 1, 1: len(k.shape) - 2, 2: len(v.shape) - 1}
+        return Needs(len(node.output.shape) - 1, axes)
+
+    @cached_property
+    def warp(self) -> type[Warp]:
+        return WARPS[self.tiles_for(range(3))]
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.workload, len(self.heads) + 1, self.extents[3], lambda raw, _: raw)
+
+    @cached_property
+    def batch(self) -> tuple[int, ...]:
+        """The extents that pick a head of K and V."""
+        return (*self.heads[:-1], *(n // self.group for n in self.heads[-1:]))
+
+    @property
+    def all_rows(self) -> int:
+        """That meet one head of K and V."""
+        return self.extents[0] * self.group
+
+    def query(self, matrix: Expr, row: Expr) -> Position:
+        """The position of a row among the heads and the queries."""
+        source = e.unravel(matrix, self.batch)
+        head = (each * self.group + row % self.group for each in source[-1:])
+        return *source[:-1], *head, row // self.group
+
+    @cached_property
+    def lengths(self) -> tuple[int, int]:
+        """Of a row of Q or K, and of V, as the instructions take them."""
+        depth_step = 2 * WIDEST_ACCESS // self.warp.tiles.dtype.size
+        _, _, depth, channels = self.extents
+        return round_up(depth, depth_step), round_up(channels, self.warp.channel_step)
+
+    def _operand(self, slot: int) -> MatrixOperand:
+        view, (_, keys, depth, channels) = self.view(slot), self.extents
+        length = channels if slot == 2 else depth
+
+        def locate(matrix: Expr, row: Expr, column: Expr) -> tuple[Expr, Expr]:
+            source = e.unravel(matrix, self.batch)
+            at = (
+                (*self.query(matrix, row), column),
+                (*source, column, row),
+                (*source, row, column),
+            )
+            return view.offset(at[slot][-len(view.shape) :]), ALWAYS
+
+        run = length if view.strides[-2 if slot == 1 else -1] == 1 else 1
+        shape = keys if slot else self.all_rows, length
+        return MatrixOperand(view.buffer, shape, locate, run, bytes_of(view))
+
+    @cached_property
+    def _operands(self) -> list[MatrixOperand]:
+        return list(map(self._operand, range(3)))
+
+    def stagings(self, s: AttentionSchedule) -> list[Staging]:
+        """Of Q, K and V."""
+        depth, channels = self.lengths
+        shapes = (s.rows, depth), (s.keys, depth), (s.keys, channels)
+        return [
+            Staging(operand, shape, self.warp.tiles.dtype, s.threads, self.target)
+            for operand, shape in zip(self._operands, shapes, strict=True)
+        ]
+
+    def slot_shapes(self, s: AttentionSchedule) -> list[tuple[int, int, int]]:
+        padding = WIDEST_ACCESS // self.warp.tiles.dtype.size
+        depth, channels = (length + padding for length in self.lengths)
+        return [(1, s.rows, depth), (s.stages, s.keys, depth), (s.stages, s.keys, channels)]
+
+    def merging_shape(self, s: AttentionSchedule) -> tuple[int, int, int]:
+        return s.slices, s.rows, self.warp.tiles.padded_sums(self.lengths[1])
+
+    def _shared_bytes(self, s: AttentionSchedule) -> int:
+        tiles = sum(map(math.prod, self.slot_shapes(s))) * self.warp.tiles.dtype.size
+        slices, rows, channels = self.merging_shape(s)
+        return max(tiles + self.warp.extra_bytes(s), 4 * slices * rows * (channels + 2))
+
+    @property
+    def sums_in_blocks(self) -> bool:
+        """Whether a step's terms are added up by themselves. Narrow factors round more anyway."""
+        is_long = sizes.upper(self.ranged.extents[1]) > MAX_UNBLOCKED_TERMS
+        return is_long and self.warp.tiles.unit_threads == 1
+
+    def _registers(self, s: AttentionSchedule) -> int:
+        outputs = self.lengths[1] * (1 + self.sums_in_blocks)
+        own = s.unit_rows * (outputs + 2 * s.slice_keys + 6 * self.warp.row_lanes) // WARP
+        return own + sum(each.registers for each in self.stagings(s)[1:]) + _OTHER_REGISTERS
+
+    def _judged_steps(self, s: AttentionSchedule) -> int:
+        """Of each block. A token's cache goes on to fill up."""
+        queries, keys, _, _ = self.extents
+        if queries == 1:
+            keys = (keys + sizes.upper(self.ranged.extents[1])) // 2
+        return math.ceil(keys / (s.keys * s.splits))
+
+    def space(self) -> Iterator[AttentionSchedule]:
+        ranged, warp, rows = self.ranged, self.warp, self.all_rows
+        keys = sizes.upper(ranged.extents[1])
+        knobs = itertools.product(warp.unit_rows, (1, 2, 4, 8), warp.slice_keys, (1, 2, 4))
+        for unit_rows, down, slice_keys, slices in knobs:
+            s = AttentionSchedule(down * unit_rows, slices * slice_keys, unit_rows, slices)
+            # Up to four warps are worth having just to share the loads.
+            is_too_tall = s.rows >= 2 * rows and (unit_rows > warp.unit_rows[0] or s.threads > 128)
+            is_too_long = s.keys >= 2 * keys and s.keys > warp.slice_keys[0]
+            if s.threads > _MAX_THREADS or is_too_tall or is_too_long:
+                continue
+            stagings = ranged.stagings(s)[1:]
+            room = register_limit(self.target, s.threads) * _FULLEST
+            is_least = (unit_rows, down, s.keys) == (warp.unit_rows[0], 4, warp.slice_keys[0])
+            is_light = max(each.loads for each in stagings) <= MAX_LOADS
+            if is_least or (is_light and ranged._registers(s) <= room):
+                yield from self._pipelined(s, stagings, math.ceil(keys / s.keys))
+
+    def _pipelined(
+        self, s: AttentionSchedule, stagings: Sequence[Staging], all_steps: int
+    ) -> Iterator[AttentionSchedule]:
+        blocks = math.prod(self.batch) * math.ceil(self.all_rows / s.rows)
+        has_ranged_rows = sizes.is_ranged(self.ranged.all_rows)
+        may_split = self.all_rows <= s.rows or not has_ranged_rows
+        for splits in _SPLITS:
+            is_useful = splits <= all_steps and blocks * splits <= 4 * self.gpu.multiprocessors
+            if splits > 1 and not (may_split and is_useful):
+                break
+            split = replace(s, splits=splits)
+            most = all_steps if has_ranged_rows else math.ceil(all_steps / splits)
+            for stages in stage_counts(self._judged_steps(split), most, stagings, _MAX_STAGES):
+                staged = replace(split, stages=stages)
+                if self._shared_bytes(staged) <= self.gpu.most_shared_bytes:
+                    yield staged
+
+    def cycles(self, s: AttentionSchedule) -> float:
+        gpu, steps, (depth, channels) = self.gpu, self._judged_steps(s), self.lengths
+        q, *stagings = self.stagings(s)
+        products = [
+            self.warp.tiles.step_cost(g, gpu) for g in self.warp.as_gemms(s, depth, channels)
+        ]
+        multiplying, unit = map(sum, zip(*products, strict=True))
+        scoring = s.slice_keys * (7 + 3 * len(self.attrs["on_scores"]))
+        softmax = s.unit_rows * (scoring + channels + 12 * self.warp.row_lanes) / WARP
+        instructions = multiplying + softmax + 2 * sum(each.instructions for each in stagings)
+        moved = sum(each.moved_bytes for each in stagings)
+        step_cycles = max(instructions * max(s.threads / 128, 1), unit, cost.moving(moved))
+        waiting = stalls(steps, s.stages, stagings, step_cycles)
+        waiting += cost.MEMORY_CYCLES + (steps + 1) * (_SOFTMAX_CYCLES + 2 * cost.BARRIER_CYCLES)
+        merging = s.rows * channels / s.threads * (3 + 4 * s.slices + self.epilogue.operations)
+        matrices = math.prod(self.batch)
+        cycles = cost.Grid(
+            s.splits * matrices * math.ceil(self.all_rows / s.rows),
+            s.threads,
+            100 + 2 * q.instructions + steps * instructions + merging,
+            waiting,
+            q.moved_bytes + steps * moved,
+            sum(each.operand.stored_bytes for each in stagings),
+            steps * unit,
+            self._registers(s),
+            self._shared_bytes(s),
+        ).cycles(gpu)
+        if s.splits == 1:
+            return cycles
+        width = self.epilogue.width
+        vectors = matrices * self.all_rows * self.extents[3] // width
+        merging, moved = 40 + s.splits * (8 + width), 4 * width * (s.splits + 1)
+        return cycles + cost.each_item(gpu, vectors, _MERGING_THREADS, merging, moved)
+
+    def write_launches(self, k: GpuKernel, schedule: AttentionSchedule) -> None:
+        _Launches(k, self, schedule).write()
+
+
+def _decay(x: Expr, peak: Expr, halvings: int = 0) -> Expr:
+    """exp(x - peak) / 2**halvings. While all scores are -inf, so is the peak, and this is zero."""
+    return exp2(e.fma(x - e.select(peak > -math.inf, peak, 0), 1 / LN2, -halvings))
+
+
+@dataclass(frozen=True)
+class _Partials:
+    """What each part of the keys gives a query. The first axis counts the parts."""
+
+    sums: View  # of its weights times the values
+    scales: View  # its peak, and the sum of its weights
+
+    def store(self, k: GpuKernel, at: Sequence[Index], channel: Expr, sums: Expr) -> None:
+        k.store(self.sums.buffer, self.sums.offset((*at, channel)), sums)
+
+    def store_scales(self, k: GpuKernel, at: Sequence[Index], peak: Expr, total: Expr) -> None:
+        k.store(self.scales.buffer, self.scales.offset((*at, 0)), packed([peak, total]))
+
+    def merged(
+        self, k: GpuKernel, at: Sequence[Index], channel: Expr, width: int
+    ) -> tuple[Expr, Expr, Expr]:
+        """The peak, the total and a vector of sums."""
+        places = [(part, *at) for part in range(self.sums.shape[0])]
+        pairs = [k.load(self.scales.buffer, self.scales.offset((*i, 0)), 2) for i in places]
+        peaks, totals = zip(*map(lanes_of, pairs), strict=True)
+        vectors = [k.load(self.sums.buffer, self.sums.offset((*i, channel)), width) for i in places]
+        if len(places) == 1:
+            return peaks[0], totals[0], vectors[0]
+        peak = functools.reduce(larger, peaks)
+        factors = [_decay(each, peak) for each in peaks]
+        total, sums = (
+            functools.reduce(operator.add, map(operator.mul, terms, factors))
+            for terms in (totals, vectors)
+        )
+        return peak, total, sums
+
+
+class _Launches:
+    def __init__(self, k: GpuKernel, template: Attention, s: AttentionSchedule) -> None:
+        self.k, self.template, self.schedule = k, template, s
+        self.matrices, self.rows = math.prod(template.batch), template.all_rows
+        _, self.keys, _, self.channels = template.extents
+        # A run with many queries does not split, as the partial results would need room.
+        is_ranged = sizes.is_ranged(self.rows)
+        is_few = sizes.indicator(self.rows <= s.rows) if is_ranged else 1
+        self.is_split = is_few if s.splits > 1 else 0
+        self.split_rows = s.rows if is_ranged else self.rows
+        # Weights of up to 1 each could overflow a sum whose mean does not. Half cannot get there.
+        is_half = template.warp.tiles.dtype is DType.FLOAT16
+        self.halvings = 0 if is_half else sizes.upper(self.keys).bit_length()
+
+    def write(self) -> None:
+        k, s, width = self.k, self.schedule, self.template.epilogue.width
+        if s.splits == 1:
+            self._write_blocks(None)
+            return
+        shape = s.splits, self.matrices, self.split_rows
+        partials = _Partials(k.scratch((*shape, self.channels)), k.scratch((*shape, 2)))
+        self._write_blocks(partials)
+        extents = self.matrices, sizes.minimum(self.rows, self.split_rows), self.channels // width
+        item = k.launch_each(self.is_split * math.prod(extents), _MERGING_THREADS)
+        matrix, row, vector = e.unravel(item, extents)
+        _, total, sums = partials.merged(k, (matrix, row), vector * width, width)
+        self._store(matrix, row, vector * width, total, sums)
+
+    def _write_blocks(self, partials: _Partials | None) -> None:
+        k, t, s = self.k, self.template, self.schedule
+        splits, down = 1 + (s.splits - 1) * self.is_split, math.ceil(self.rows / s.rows)
+        block, thread = k.launch(self.matrices * down * splits, s.threads)
+        matrix, down_tile, split = e.unravel(block, (self.matrices, down, splits))
+        whole, shared = (math.ceil(self.keys / (s.keys * parts)) for parts in (1, s.splits))
+        top, steps = down_tile * s.rows, shared * self.is_split + whole * (1 - self.is_split)
+        steps = sizes.as_factor(steps) if sizes.is_ranged(self.is_split) else steps
+        slots = [k.shared(shape, t.warp.tiles.dtype) for shape in t.slot_shapes(s)]
+        stagings, left = t.stagings(s), e.index(0)
+
+        def first_key(step: Expr) -> Expr:
+            return (split * steps + step) * s.keys
+
+        queries = Stager(k, stagings[0], thread, slots[0], lambda _: (matrix, top, left))
+        queries.fetch(e.index(0))
+        stagers = [
+            Stager(k, staging, thread, view, lambda step: (matrix, first_key(step), left))
+            for staging, view in zip(stagings[1:], slots[1:], strict=True)
+        ]
+        pipeline = Pipeline(k, stagers, steps, s.stages)
+        if not queries.is_async:
+            queries.deposit(e.index(0))
+        warp = t.warp(k, s, thread, t.lengths[1])
+        softmax = _OnlineSoftmax(warp, self.halvings, t.sums_in_blocks)
+        positions = [t.query(matrix, e.minimum(top + row, self.rows - 1)) for row in warp.rows]
+        scale = self._scale()
+        with pipeline.loop() as (step, slot):
+            raw = warp.scores(slots[0], slots[1], slot, t.lengths[0])
+            keys = [first_key(step) + key for key in warp.keys]
+            scores = [
+                [self._masked(at, key, x * scale) for key, x in zip(keys, row, strict=True)]
+                for at, row in zip(positions, raw, strict=True)
+            ]
+            softmax.add(scores, slots[2], slot)
+        k.release_shared()
+        staged = _Partials(k.shared(t.merging_shape(s)), k.shared((s.slices, s.rows, 2)))
+        softmax.store(staged)
+        k.barrier()
+        self._finish(Team(k, thread, s.threads, s.threads), staged, (split, matrix, top), partials)
+
+    def _scale(self) -> Expr:
+        """What Q and K are multiplied by."""
+        t = self.template
+        factor = Tensor(TensorType(DType.FLOAT32, ()), lambda _: e.const(1, DType.FLOAT32))
+        for attribute in ("on_queries", "on_keys"):
+            factor = apply_ops(factor, t.attrs[attribute], t.inputs)
+        return Emitter.at(self.k).emit(factor[[0] * factor.rank])
+
+    def _masked(self, query: Position, key: Expr, scores: Expr) -> Expr:
+        """A vector of scores after their operators. Beyond the last key they are -inf."""
+        k, t, width = self.k, self.template, scores.lanes
+        if width > 1 and self._key_width % width:
+            lanes = enumerate(lanes_of(scores))
+            return packed([self._masked(query, key + n, score) for n, score in lanes])
+        lane, nearest = e.axis(width), e.minimum(key // width, self.keys // width - 1) * width
+        value, held = t.held_with_ops("on_scores", (*query, nearest + lane))
+        with k.vectors(width):
+            emitter = Emitter.at(k, {held: scores})
+            result = (emitter.across(lane) if width > 1 else emitter).emit(value)
+        return e.select(key < self.keys, e.splat(result, width), -math.inf)
+
+    @cached_property
+    def _key_width(self) -> int:
+        """Of the vectors that the masks can be loaded in."""
+        t = self.template
+        position = tuple(map(e.variable, (*t.heads, *t.extents[:2])))
+        value, held = t.held_with_ops("on_scores", position)
+        return vector_width(value, position[-1], given=held)
+
+    def _finish(
+        self, team: Team, staged: _Partials, origin: Sequence[Expr], partials: _Partials | None
+    ) -> None:
+        k, (split, matrix, top), width = self.k, origin, self.template.epilogue.width
+        extents = self.schedule.rows, self.channels // width
+        for item, is_own in team.distribute(math.prod(extents)):
+            row, vector = e.unravel(item, extents)
+            with k.when(is_own & (top + row < self.rows)):
+                channel, whole_row = vector * width, e.assumed_below(top + row, self.rows)
+                peak, total, sums = staged.merged(k, (row,), channel, width)
+                if sizes.lower(self.is_split) == 0:
+                    with k.when(e.equal(self.is_split, 0)):
+                        self._store(matrix, whole_row, channel, total, sums)
+                if partials:
+                    with k.when(e.equal(self.is_split, 1)):
+                        partials.store(k, (split, matrix, whole_row), channel, sums)
+                        with k.when(e.equal(vector, 0)):
+                            partials.store_scales(k, (split, matrix, whole_row), peak, total)
+
+    def _store(self, matrix: Expr, row: Expr, channel: Expr, total: Expr, sums: Expr) -> None:
+        t, query = self.template, self.template.query(matrix, row)
+        factor = e.select(total > 0, 1 / total, math.nan)
+        value, held = t.held_with_ops("on_weights", (*query, e.index(0)))
+        factor = Emitter.at(self.k, {held: factor}).emit(value)
+        result = e.select(e.equal(factor, 0), 0, sums * factor)
+        plain = (*query, channel)
+        t.epilogue.begin(self.k, tuple(plain[axis] for axis in t.attrs["perm"]), sums.lanes)(result)
+
+
+class _OnlineSoftmax:
+    """Keeps a warp's sums relative to the highest score that each query has had."""
+
+    def __init__(self, warp: Warp, halvings: int, sums_in_blocks: bool) -> None:
+        self._warp, self._halvings, self._sums_in_blocks = warp, halvings, sums_in_blocks
+        self._peaks, self._totals = (
+            [warp.k.local(e.const(start, DType.FLOAT32)) for _ in warp.rows]
+            for start in (-math.inf, 0)
+        )
+        self._row = Team(warp.k, warp.lane, WARP, warp.row_lanes)
+
+    def add(self, scores: Scores, values: View, slot: Index) -> None:
+        """A NaN does not reach the peak, but it does reach the total."""
+        warp, k = self._warp, self._warp.k
+        weights, earlier = [], []
+        for vectors, peak, total, sums in zip(
+            scores, self._peaks, self._totals, warp.sums, strict=True
+        ):
+            before = k.get(peak)
+            highest = functools.reduce(larger, itertools.chain(*map(lanes_of, vectors)), before)
+            for step in range(warp.row_lanes.bit_length() - 1):
+                highest = larger(highest, k.exchange(highest, 1 << step))
+            factor = _decay(before, highest)
+            weights.append([_decay(vector, highest, self._halvings) for vector in vectors])
+            terms = itertools.chain(*map(lanes_of, weights[-1]))
+            k.set(peak, highest)
+            k.set(total, e.fma(k.get(total), factor, functools.reduce(operator.add, terms)))
+            for local in sums:
+                shrunk = k.get(local) * factor
+                k.set(local, 0 if self._sums_in_blocks else shrunk)
+                earlier += [(local, shrunk)] * self._sums_in_blocks
+        warp.weigh(weights, values, slot)
+        for local, shrunk in earlier:
+            k.set(local, k.get(local) + shrunk)
+
+    def store(self, staged: _Partials) -> None:
+        warp, k = self._warp, self._warp.k
+        for row, peak, own, sums in zip(
+            warp.rows, self._peaks, self._totals, warp.sums, strict=True
+        ):
+            total = self._row.combined("sum", k.get(own))
+            with k.when(e.equal(warp.member, 0)):
+                staged.store_scales(k, (warp.slice, row), k.get(peak), total)
+            for channel, local in zip(warp.channels, sums, strict=True):
+                staged.store(k, (warp.slice, row), channel, k.get(local))
