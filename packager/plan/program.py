@@ -220,7 +220,7 @@ def _write_functions(
         for n, each in enumerate(others, 1):
             same = each.choice.algorithm, each.choice.schedule
             if same not in by_schedule:
-                by_schedule[same] = write(each.choice, f"{number}v{n}")
+                by_schedule[same] = write(each.choice, f"{number}v{n}", unaligned=key[1])
             versions.append((each, by_schedule[same]))
         functions[key] = replace(functions[key], versions=tuple(versions))
     return {call.node: functions[key] for call, key in zip(calls, keys, strict=True)}
