@@ -27,7 +27,7 @@ from packager.import_.tensors import read_tensor
 from packager.ir.dtype import DType
 from packager.ir.graph import MEASURE, Value
 from packager.ir.limits import FOLDED, FOLDING_WORK, JOINT, LIST
-from packager.ir.sizes import Joint, Origin, equal, maximum, upper
+from packager.ir.sizes import Joint, Origin, equal, maximum, measured_in, upper
 from packager.ir.sizes import typical as typical_of
 from packager.topi.arguments import fixed, require_all
 from packager.topi.operators.computed import DYNAMIC_SLICE
@@ -146,7 +146,8 @@ class OperatorCall:
     ) -> int:
         """A size for a computed number. `part` says what it is of the first output."""
         entry = Unknown(number) if isinstance(number, Value) else number
-        usual = typical or typical_of(most) // 4
+        # A share of a share would leave a detector's second stage with a schedule for one box.
+        usual = typical or typical_of(most) // (1 if measured_in(most) else 4)
         make = lambda: self._measured(entry, self._origin(part), (low, upper(most)), usual)
         return self.builder.shared((MEASURE, entry, low, upper(most)), make)
 

@@ -2,21 +2,21 @@
 
 import zlib
 
+import data_sized_cases
 import networks
+import numpy as np
 import pytest
 from emulation import ARM
-from guarded import Guarded
+from guarded import FailedRunError, Guarded
 from node_cases import CPU_ONLY
 from random_graphs import random_graph
-from support import RUNNABLE_TARGETS, Net, assert_close, reference
+from support import RUNNABLE_TARGETS, Net, assert_close, reference, slow_unless
 from template_cases import Cases
 
 from conformance.batches import joined
-from conformance.cases import all_cases
+from conformance.cases import MAX_SIZE, all_cases
 from conformance.runner import Verdict, judge
 from packager import PackagerError
-from packager.import_.importer import attempt_import
-from packager.import_.inputs import Bindings
 from packager.topi.selection import TEMPLATES, Choice, candidates, default_choice
 
 SLOW = pytest.mark.slow
@@ -79,9 +79,48 @@ def test_whole_networks(network):
     check(Guarded(model, "host"), feeds, reference(model, feeds))
 
 
-def _has_control(case):
-    """`Guarded` calls each kernel once, so it cannot skip, repeat or measure."""
-    return attempt_import(joined([case])[0], None, Bindings()).graph.has_control
+@pytest.mark.parametrize(
+    ("name", "level"),
+    [
+        slow_unless(name == "growing" and level == 3, name, level)
+        for name in (*data_sized_cases.SIZES, *data_sized_cases.CONTROL)
+        for level in (0, 3)
+    ],
+)
+def test_measured_sizes_branches_and_loops(name, level):
+    """The feeds select some, none and all, and each buffer ends where the run's sizes do."""
+    model, feeds, options = data_sized_cases.case(name)
+    guarded = Guarded(model, "host", level, **options)
+    for feed in feeds:
+        check(guarded, feed, reference(model, feed))
+
+
+_FULL = data_sized_cases.MAX_SIZE
+
+
+@SLOW
+@pytest.mark.parametrize("target", ["host", *ARM])
+@pytest.mark.parametrize(
+    ("name", "key", "at_bound", "beyond"),
+    [
+        ("top_k", "k", [20], [21]),
+        ("range", "b", 1 + _FULL / 2, 1.25 + _FULL / 2),
+        ("reshape_and_expand", "n", [_FULL], [_FULL + 1]),
+        ("pad_and_tile", "pads", [0, 1, 0, _FULL - 5], [0, 1, 0, _FULL - 4]),
+        ("pad_and_tile", "times", [1, _FULL // 4], [1, _FULL // 4 + 1]),
+        ("resize", "to", [_FULL, _FULL], [_FULL, _FULL + 1]),
+        ("growing", "t", 380, 400),
+        ("rows_of_a_computed_length", "n", 7, 8),
+    ],
+)
+def test_a_run_at_a_bound_fits_and_one_beyond_it_stops_in_time(name, key, at_bound, beyond, target):
+    model, (usual, *_), options = data_sized_cases.case(name)
+    guarded = Guarded(model, target, **options)
+    full, over = (usual | {key: np.array(n, usual[key].dtype)} for n in (at_bound, beyond))
+    check(guarded, full, reference(model, full))
+    for at_end in (True, False):
+        with pytest.raises(FailedRunError, match=r"would be|differ in shape"):
+            guarded.run(over, at_end=at_end)
 
 
 @SLOW
@@ -90,9 +129,8 @@ def test_every_operator_on_onnxs_cases(part):
     """Each part on another of this CPU's levels."""
     cases = [c for c in all_cases() if not (c.out_of_scope or c.name.startswith(CPU_ONLY))]
     cases = [case for case in cases if "_expanded" not in case.name][part::48]
-    cases = [case for case in cases if not _has_control(case)]
     model, feeds = joined(cases)
-    guarded = Guarded(model, RUNNABLE_TARGETS[part % len(RUNNABLE_TARGETS)])
+    guarded = Guarded(model, RUNNABLE_TARGETS[part % len(RUNNABLE_TARGETS)], max_size=MAX_SIZE)
     for at_end in (True, False):
         outputs = iter(guarded.run(feeds, at_end=at_end).values())
         for case in cases:
