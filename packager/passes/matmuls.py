@@ -15,7 +15,7 @@ import numpy as np
 
 from packager.backends import Device
 from packager.ir.graph import Graph, Node, Value
-from packager.ir.sizes import is_ranged, typical
+from packager.ir.sizes import is_ranged, lower, typical
 from packager.passes.replacement import Replacement
 from packager.topi.operators.convolution import OVERLAP_ADD, transposed_window
 from packager.topi.operators.deformed import DEFORMED_PATCHES
@@ -24,6 +24,7 @@ from packager.topi.window import WindowAxis
 
 _MAX_FACTORS = 64  # of an Einsum whose order is searched for
 _WIDE_GROUP = 8  # filters: fewer leave most of a vector's lanes idle
+_MANY_PIXELS = 256  # with fewer, too many of a convolution's tiles meet its padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +120,44 @@ def _as_convolution(node: Node, window: Sequence[WindowAxis]) -> Node | None:
     return replace(node, op="Conv", inputs=inputs, attrs=attrs)
 
 
+def _phase_runs(axis: WindowAxis) -> list[range]:
+    """The remainders of an output's position by the stride, by how many taps land on them."""
+    longer = axis.taps % axis.stride
+    runs = range(longer), range(longer, min(axis.stride, axis.taps))
+    return [run for run in runs if run]
+
+
+def _phase_patches(
+    new: Replacement, window: Sequence[WindowAxis], runs: Sequence[range]
+) -> tuple[Value, tuple[WindowAxis, ...]]:
+    """A Conv that sums all taps of these phases, and the window that interleaves its results."""
+    (x, w), groups = new.original.operands[:2], new.original.attrs.get("group", 1)
+    assert w.data is not None
+    picks = ([slice(n, None, a.stride) for n in run] for a, run in zip(window, runs, strict=True))
+    by_phase = [w.data[:, :, *phase] for phase in itertools.product(*picks)]
+    taps = by_phase[0].shape[2:]
+    mirrored = np.flip(np.concatenate(by_phase, 1), tuple(range(2, len(w.shape))))
+    by_group = mirrored.reshape(groups, w.shape[0] // groups, -1, *taps).swapaxes(1, 2)
+    weights = Value.constant(w.name, np.ascontiguousarray(np.concatenate(by_group)))
+    patches = new.add("Conv", x, weights, group=groups, pads=tuple(n - 1 for n in taps) * 2)
+    return patches, tuple(
+        replace(axis, taps=len(run), before=axis.before - run.start, steps=steps)
+        for axis, run, steps in zip(window, runs, patches.shape[2:], strict=True)
+    )
+
+
+def _suits_phases(node: Node, window: Sequence[WindowAxis]) -> bool:
+    """Then overlapping patches never reach memory, and Winograd's algorithm can apply."""
+    x, w = node.operands[:2]
+    return (
+        w.data is not None
+        and all(axis.dilation == 1 and lower(axis.steps) > 0 for axis in window)
+        and any(axis.taps > axis.stride for axis in window)
+        and typical(w.shape[1]) >= _WIDE_GROUP
+        and typical(math.prod(x.shape[2:])) >= _MANY_PIXELS
+    )
+
+
 def _decompose_conv_transpose(node: Node, device: Device) -> list[Node]:
     new, attrs = Replacement(node), dict(node.attrs)
     x, w, *bias = node.operands
@@ -130,19 +169,25 @@ def _decompose_conv_transpose(node: Node, device: Device) -> list[Node]:
     prefers_conv = device.backend.prefers_convolutions and (groups > 1 or len(taps) > 2)
     if prefers_conv and (conv := _as_convolution(node, window)):
         return [conv]
-    if groups == 1:
+    parts: list[tuple[Value, tuple[WindowAxis, ...]]]
+    if device.backend.prefers_convolutions and _suits_phases(node, window):
+        each = itertools.product(*map(_phase_runs, window))
+        parts = [_phase_patches(new, window, runs) for runs in each]
+    elif groups == 1:
         pixels, weights = (new.add("Transpose", v, perm=(0, *spatial, 1)) for v in (x, w))
         product = new.add("MatMul", pixels, new.reshape(weights, channels, -1))
-        patches = new.add("Transpose", product, perm=(0, spatial[-1], *(d - 1 for d in spatial)))
+        order = (0, spatial[-1], *(d - 1 for d in spatial))
+        parts = [(new.add("Transpose", product, perm=order), window)]
     elif device.backend.prefers_convolutions and typical(width) >= _WIDE_GROUP:
         by_group = new.reshape(w, groups, channels // groups, width, -1)
         by_tap = new.add("Transpose", by_group, perm=(0, 3, 2, 1))
         weights = new.reshape(by_tap, -1, channels // groups, *[1] * len(taps))
-        patches = new.add("Conv", x, weights, group=groups)
+        parts = [(new.add("Conv", x, weights, group=groups), window)]
     else:
         return [node]
-    attrs = {"window": window, "group": groups}
-    return [*new.nodes, replace(node, op=OVERLAP_ADD, inputs=(patches, *bias), attrs=attrs)]
+    patches, windows = zip(*parts, strict=True)
+    attrs = {"windows": windows, "group": groups}
+    return [*new.nodes, replace(node, op=OVERLAP_ADD, inputs=(*patches, *bias), attrs=attrs)]
 
 
 def _decompose_deform_conv(node: Node, device: Device) -> list[Node]:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from support import slow_unless
 from sweep import SEEDS, Sweep
 
 
@@ -49,6 +50,31 @@ def test_conv_transpose(seed):
         attrs = {"strides": [2, 3], "output_shape": [8, 13], "auto_pad": mode}
         g.case("ConvTranspose", g.floats(1, 2, 4, 5), g.weight(2, 3, 3, 4), **attrs)
     assert "dense" in g.verify(levels=(0, 3)).algorithms
+
+
+@pytest.mark.parametrize(
+    ("extents", "taps", "strides", "group", "convolutions"),
+    [
+        ([260], [7], [3], 2, 2),
+        slow_unless(False, [300], [16], [8], 1, 1),
+        slow_unless(False, [17, 16], [4, 4], [2, 2], 1, 1),
+        slow_unless(False, [16, 19], [2, 5], [3, 2], 2, 2),
+        slow_unless(False, [20, 13], [3, 3], [1, 2], 1, 2),
+        slow_unless(False, [6, 7, 8], [3, 3, 3], [2, 2, 2], 1, 8),
+    ],
+)
+def test_a_large_conv_transpose_is_convolutions_of_its_phases(
+    extents, taps, strides, group, convolutions
+):
+    g = Sweep()
+    x, w = g.floats(2, 16 * group, *extents), g.weight(16 * group, 17, *taps)
+    attrs = {
+        "strides": strides,
+        "pads": [g.between(0, n - 1) for n in taps * 2],
+        "output_padding": [stride - 1 for stride in strides],
+    }
+    g.case("ConvTranspose", x, w, g.const(g.randn(17 * group)), group=group, **attrs)
+    assert g.verify(levels=[3], folded=False).kernels.count(["Conv"]) == convolutions
 
 
 @pytest.mark.parametrize("level", [2, 3])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -201,25 +202,30 @@ def conv_transpose(
 
 
 @operator(OVERLAP_ADD, kind=Kind.STENCIL)
-def overlap_add(
-    x: Tensor, b: Tensor | None = None, *, window: Sequence[WindowAxis], group: int
-) -> Tensor:
-    """Not ONNX's: the part of a ConvTranspose that is not a matmul.
+def overlap_add(*inputs: Tensor, windows: Sequence[Sequence[WindowAxis]], group: int) -> Tensor:
+    """Not ONNX's: the part of a ConvTranspose that is not a GEMM.
 
-    The channels of `x` hold a group's filters for the first tap, then for the next, group by group.
+    It takes patches for each window, and then any bias. Their channels hold a group's filters for
+    the first tap, then for the next, group by group.
     """
-    kernel = [axis.taps for axis in window]
-    filters = x.shape[1] // math.prod(kernel)
+    first, bias = inputs[0], inputs[len(windows) :]
+    filters = first.shape[1] // math.prod(axis.taps for axis in windows[0])
     width = filters // group
 
     def element(n: Expr, f: Expr, *position: Expr) -> Expr:
-        def entry(steps: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
-            return x[n, e.ravel((f // width, *taps, f % width), (group, *kernel, width)), *steps]
+        def landed(x: Tensor, window: Sequence[WindowAxis]) -> Expr:
+            channels = (group, *(axis.taps for axis in window), width)
 
-        total = _overlap_sum(window, position, entry)
-        return total if b is None else total + b[f]
+            def entry(steps: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
+                return x[n, e.ravel((f // width, *taps, f % width), channels), *steps]
 
-    return compute((x.shape[0], filters, *(axis.extent for axis in window)), x.dtype, element)
+            return _overlap_sum(window, position, entry)
+
+        terms = (*map(landed, inputs, windows), *(b[f] for b in bias))
+        return functools.reduce(Expr.__add__, terms)
+
+    extents = (axis.extent for axis in windows[0])
+    return compute((first.shape[0], filters, *extents), first.dtype, element)
 
 
 @operator("Col2Im", kind=Kind.STENCIL)
