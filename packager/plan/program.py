@@ -215,14 +215,15 @@ def _write_functions(
     has_state = bool(shapes[0].graph.states)
     further = other_versions(mains, target, has_state=has_state, has_threads=backend.has_threads)
     for number, (key, others) in enumerate(zip(distinct, further, strict=True)):
-        by_schedule: dict[tuple[str, object], _Function] = {}
+        main = functions[key]
+        by_schedule = {(main.choice.algorithm, main.choice.schedule): main}
         versions = []
         for n, each in enumerate(others, 1):
             same = each.choice.algorithm, each.choice.schedule
             if same not in by_schedule:
                 by_schedule[same] = write(each.choice, f"{number}v{n}", unaligned=key[1])
             versions.append((each, by_schedule[same]))
-        functions[key] = replace(functions[key], versions=tuple(versions))
+        functions[key] = replace(main, versions=tuple(versions))
     return {call.node: functions[key] for call, key in zip(calls, keys, strict=True)}
 
 

@@ -50,6 +50,8 @@ class Template(ABC, Generic[Schedule]):
     version: ClassVar[int] = 1
     # Where that template is selected and this one applies too, the schedule picks between them.
     alternative_to: ClassVar[type[Template[Any]] | None] = None
+    # Each task reads all the weights many times, so one thread may want a schedule of its own.
+    tasks_repeat_work: ClassVar[bool] = False
 
     # A bundle learns its thread count when it is opened, so `cycles` weighs several.
     threads: Mapping[int, float] = MappingProxyType({1: 0.4, 2: 0.35, 4: 0.15, 8: 0.1})

@@ -1,7 +1,7 @@
 """Further schedules of one kernel, for the runs that its main schedule serves badly.
 
 That one is for the typical sizes on a few threads. A run takes the first version that applies. All
-read the same packed weights, and those for more threads also round as the main one does.
+read the same packed weights, and those for other thread counts also round as the main one does.
 """
 
 from __future__ import annotations
@@ -48,29 +48,52 @@ def other_versions(
     wide = (
         _for_many_threads(m, m.template) if m.template and has_threads else None for m, _ in mains
     )
-    # Sizes first: the last version rounds as the main schedule does, and these need not.
-    return [list(filter(None, each)) for each in zip(single, smaller, larger, wide, strict=True)]
+    # Sizes first: the versions for threads round as the main schedule does, and these need not.
+    return [
+        [*filter(None, each), *_for_one_thread(main)]
+        for (main, _), *each in zip(mains, single, smaller, larger, wide, strict=True)
+    ]
 
 
 def _elements(main: Choice) -> int:
     return main.workload.outputs[0].type.size
 
 
+def _may_vary_by_threads(main: Choice, template: Template[Any]) -> bool:
+    """A tuned schedule is for the thread count that the user asked for."""
+    return main.source != "tuned" and template.cycles(main.schedule) >= _MIN_SHARED_CYCLES
+
+
+def _rounding_alike(main: Choice, template: Template[Any]) -> Iterator[Any]:
+    rounding = template.rounding(main.schedule)
+    return (each for each in template.space() if template.rounding(each) == rounding)
+
+
 def _for_many_threads(main: Choice, template: Template[Any]) -> Version | None:
     def cycles(schedule: Any, threads: Mapping[int, float]) -> float:
         return template.on_threads(threads).cycles(schedule)
 
-    # A tuned schedule is for the thread count that the user asked for.
-    if main.source == "tuned" or template.cycles(main.schedule) < _MIN_SHARED_CYCLES:
+    if not _may_vary_by_threads(main, template):
         return None
-    wide, rounding = template.on_threads(_MANY_THREADS), template.rounding(main.schedule)
-    alike = (each for each in template.space() if template.rounding(each) == rounding)
-    best = min(alike, key=wide.cycles)
+    wide = template.on_threads(_MANY_THREADS)
+    best = min(_rounding_alike(main, template), key=wide.cycles)
     if wide.cycles(main.schedule) < _WIDE_GAIN * wide.cycles(best):
         return None
     wins = (n for n in _THREAD_STEPS if cycles(best, {n: 1}) < cycles(main.schedule, {n: 1}))
     applies = sizes.indicator(_elements(main) <= _WIDE_UP_TO * sizes.typical(_elements(main)))
     return Version(replace(main, schedule=best), applies, next(wins))
+
+
+def _for_one_thread(main: Choice) -> list[Version]:
+    """After the main schedule again, which keeps the runs on more."""
+    template = main.template
+    if not (template and template.tasks_repeat_work and _may_vary_by_threads(main, template)):
+        return []
+    alone = template.on_threads({1: 1})
+    best = min(_rounding_alike(main, template), key=alone.cycles)
+    if alone.cycles(main.schedule) < _WIDE_GAIN * alone.cycles(best):
+        return []
+    return [Version(main, min_threads=2), Version(replace(main, schedule=best))]
 
 
 def _for_one_row(main: Choice, target: Target) -> Version | None:

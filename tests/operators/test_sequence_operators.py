@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, reference, run
+from support import RUNNABLE_TARGETS, Net, assert_close, check, reference, run
 from sweep import SEEDS, Sweep
 
 from packager import PackagerError
@@ -78,6 +78,16 @@ def test_batch_first_layout_and_other_floats(dtype, tolerance):
         expect=[array.astype(dtype) for array in expected],
     )
     other.verify(folded=False, tolerance=tolerance)
+
+
+def test_one_thread_takes_all_sequences_through_the_weights_together():
+    net = Net()
+    x, w = net.input("x", net.randn(3, 4, 8)), net.weight(1, 1024, 8)
+    model = net.model(net.op("LSTM", x, w, net.weight(1, 1024, 256), hidden_size=256))
+    alone = check(model, net.feeds, threads=1, target=RUNNABLE_TARGETS[0])
+    (node,) = (node for node in alone.graph["nodes"] if node["algorithm"] == "recurrent")
+    tasks = {each["min_threads"]: each["tasks"] for each in node["versions"]}
+    assert tasks[1] == 1 < tasks[2]
 
 
 def test_only_the_last_state_is_asked_for():

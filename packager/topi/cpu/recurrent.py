@@ -44,6 +44,7 @@ class RecurrentSchedule:
 
 class Recurrent(Template[RecurrentSchedule]):
     algorithm = "recurrent"
+    tasks_repeat_work = True
 
     @classmethod
     def needs(cls, node: Node) -> Needs | None:
