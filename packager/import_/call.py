@@ -108,7 +108,7 @@ class OperatorCall:
         builder = self.builder
         if builder.is_constant(value) or builder.contents(value) is not None:
             return False
-        return builder.depends_on_data(value) or bool(builder.measurements.found)
+        return builder.depends_on_data(value) or not builder.measurements.is_gpu
 
     def entries(self, value: Value, what: str) -> tuple[Any, ...]:
         """As `numbers`, with an `Unknown` for each that depends on the data."""

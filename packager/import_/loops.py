@@ -46,7 +46,7 @@ def rolled(
     body: Callable[[Value, Tensors], Trip],
 ) -> Tensors:
     """The last state, and the scan outputs. `body` takes the trip's number and the state."""
-    loop = _Loop(call, initial, limit, going, body, {}, set())
+    loop = _Loop(call, initial, limit, going, body, {}, set(), set())
     while True:
         try:
             with call.builder.trial():
@@ -86,6 +86,7 @@ class _Loop:
     body: Callable[[Value, Tensors], Trip]
     bounds: dict[_Axis, int]
     flagged: set[_Axis]  # those that only --max-size bounds
+    summed: set[_Axis]  # those whose bound is the most that all trips can add
 
     def add(self) -> Tensors:
         call, builder, count = self.call, self.call.builder, len(self.initial)
@@ -129,6 +130,7 @@ class _Loop:
             "going": going,
             "within": builder.guards,
             "stacks": stacks,
+            "checked": tuple(sorted({each.result for each in self.flagged})),
         }
         ends = call.emit_many(len(starts) + len(rows), REPEAT, *variables, *nexts, *rows, **attrs)
         results = [self._filled(n, x, now) for n, x in enumerate(ends[:count])]
@@ -188,11 +190,8 @@ class _Loop:
                 if each in self.flagged or most <= self.bounds.get(each, 0):
                     continue
                 if each in self.bounds:  # it grows by what it was
-                    self.flagged.add(each)
-                    self.bounds[each] = self.call.builder.measurements.bound(
-                        self._of(number).outputs[0], axis
-                    )
-                    before.clear()
+                    if not self._has_room_to_grow(each, extent - now[each]):
+                        before.clear()
                 elif old and extent != old.shape[axis]:
                     self.bounds[each] = max(most, sizes.upper(old.shape[axis]))
                 elif not old and any(n.index >= first_inner for n in sizes.measured_in(extent)):
@@ -200,11 +199,34 @@ class _Loop:
         if self.bounds != before:
             raise _WidenedError
 
+    def _has_room_to_grow(self, each: _Axis, growth: int) -> bool:
+        """If not, it gets a bound: from the trip count if it can, and else from --max-size."""
+        measurements, tensor = self.call.builder.measurements, self._of(each.result).outputs[0]
+        trips = self._most_trips()
+        if each.result < len(self.initial) and trips is not None:
+            first = self.initial[each.result].shape[each.axis]
+            total = sizes.upper(first) + sizes.upper(trips) * sizes.upper(growth)
+            if total <= self.bounds[each]:
+                return True
+            if each not in self.summed and total <= (
+                measurements.flagged_bound(tensor) or _MOST_ROWS
+            ):
+                self.summed.add(each)
+                self.bounds[each] = total
+                return False
+        self.flagged.add(each)
+        self.bounds[each] = measurements.bound(tensor, each.axis)
+        return False
+
+    def _most_trips(self) -> int | None:
+        if not self.limit or self.call.is_computed(self.limit):
+            return None
+        return sizes.maximum(self.call.number(self.limit, "trip count"), 0)
+
     def _room(self, trip: Trip, following: Value) -> tuple[int, bool]:
         """The rows of a scan output, and whether every run fills them all."""
         call = self.call
-        if self.limit and not call.is_computed(self.limit):
-            most = sizes.maximum(call.number(self.limit, "trip count"), 0)
+        if (most := self._most_trips()) is not None:
             is_exact = is_true(call, self.going) and is_true(call, trip.going)
             if is_exact or sizes.upper(most) <= _MOST_ROWS:
                 return most, is_exact

@@ -43,9 +43,12 @@ class Measurements:
 
     def given_bound(self, tensor: str, axis: int) -> int | None:
         """Exporters declare the sizes that they traced, so a flag outranks the model."""
-        self._bounded.add(tensor)
         declared = [n for n in self.declared.get(tensor, ())[axis : axis + 1] if isinstance(n, int)]
-        return self.max_size.get(tensor, self.max_size.get(ANY_TENSOR, next(iter(declared), None)))
+        return self.flagged_bound(tensor) or next(iter(declared), None)
+
+    def flagged_bound(self, tensor: str) -> int | None:
+        self._bounded.add(tensor)
+        return self.max_size.get(tensor, self.max_size.get(ANY_TENSOR))
 
     def bound(self, tensor: str, axis: int) -> int:
         if (bound := self.given_bound(tensor, axis)) is None:

@@ -78,6 +78,15 @@ def _fills_with_zeros(pad: Node) -> bool:
     )
 
 
+def _broadcast_scatter_indices(node: Node, producers: _Producers) -> Node | None:
+    """PyTorch scatters whole rows by expanding their indices. Without that, rows are vectors."""
+    source = producers.get(node.operands[1]) if node.op == "ScatterElements" else None
+    if source is None or source.op != "Expand":
+        return None
+    inputs = (node.inputs[0], source.inputs[0], node.inputs[2])
+    return replace(node, inputs=inputs, attrs={**node.attrs, "broadcasts": 1})
+
+
 def _rotate_half(node: Node, producers: _Producers) -> Node | None:
     """Rotary embeddings have Concat(-x[..., half:], x[..., :half]), which would not fuse."""
     shape = node.output.shape
@@ -107,6 +116,7 @@ _RULES: tuple[_Rule, ...] = (
     _merge_reshapes,
     _merge_transposes,
     _pad_in_conv,
+    _broadcast_scatter_indices,
     _rotate_half,
 )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from packager.ir.graph import BRANCH, LOOP_START, MEASURE, MERGE, REPEAT, Graph, Node, Value
 from packager.ir.sizes import Measured, indicator, measured_in
+from packager.topi.operators.computed import DYNAMIC_SLICE
 from packager.topi.operators.control import STORE_ROW
 from packager.topi.registry import Kind, kind_of
 
@@ -19,6 +20,7 @@ class Flow:
     guards: dict[Node, Guards] = field(default_factory=dict)  # of those that have any
     # A copy's result, and the variable of a loop that it overwrites.
     variables: dict[Value, Value] = field(default_factory=dict)
+    appends: set[Value] = field(default_factory=set)  # Concats that extend a variable in place
     measures: dict[Value, Measured] = field(default_factory=dict)
     # The last node of a loop, and the last before it.
     loops: dict[Node, Node] = field(default_factory=dict)
@@ -87,6 +89,7 @@ class _Lowering:
         self.flow = Flow(graph)
         self.nodes: list[Node] = []
         self.finals: dict[Value, Value] = {}  # a variable's last value is the variable
+        self._producers: dict[Value, Node] = {}
         self._starts: dict[Value, Node] = {}
         self._views: set[Value] = set()  # that may lie in a variable's memory
         self._known = -1
@@ -116,10 +119,14 @@ class _Lowering:
             attrs = {"shape": stack.shape}
             self._append(Node(STORE_ROW, node.name, (row, variables[-1]), (stack,), attrs), guards)
             self.flow.variables[stack] = stack
+        for number, (old, new) in enumerate(zip(variables, following, strict=True)):
+            if number not in node.attrs["checked"] and self._extends(new, old):
+                self.flow.variables[new] = old
+                self.flow.appends.add(new)
         changes = [  # by way of a copy, if another change could overwrite it first
             (old, self._copy(node, new, guards) if new in self._views else new)
             for old, new in zip(variables, following, strict=True)
-            if new is not old
+            if new is not old and self.flow.variables.get(new) is not old
         ]
         for variable, value in changes:
             if value not in following:  # that copy needs memory of its own, or it would be a view
@@ -128,6 +135,19 @@ class _Lowering:
         self.flow.loops[self.nodes[-1]] = self._starts[variables[-1]]
         self.finals.update(zip(node.outputs, variables, strict=False))
 
+    def _extends(self, new: Value, variable: Value) -> bool:
+        """Whether it is the filled part of the variable, and then more."""
+        concat = self._producers.get(new)
+        if concat is None or concat.op != "Concat" or new.layout != variable.layout:
+            return False
+        front = self._producers.get(concat.operands[0])
+        return (
+            front is not None
+            and (front.op, front.operands) == (DYNAMIC_SLICE, [variable])
+            and front.attrs.get("stride", 1) == 1
+            and front.attrs["axis"] == concat.attrs["axis"] % len(new.shape)
+        )
+
     def _copy(self, node: Node, source: Value, guards: Guards) -> Value:
         copy = Value(source.name, source.type)
         self._append(Node("Identity", node.name, (source,), (copy,)), guards)
@@ -135,5 +155,6 @@ class _Lowering:
 
     def _append(self, node: Node, guards: Guards) -> None:
         self.nodes.append(node)
+        self._producers.update(dict.fromkeys(node.outputs, node))
         self.flow.guards[node] = guards
         self.flow.written.update(dict.fromkeys(node.outputs, (guards, self._known)))

@@ -154,8 +154,8 @@ def _parts_in_place(
     if node.op not in ("Concat", MERGE):
         return [node]
     axis: int | None = node.attrs.get("axis")
-    is_append = node.output in placements and placements[node.output] is placements.get(
-        node.operands[0]
+    is_append = node.output in flow.appends or (
+        node.output in placements and placements[node.output] is placements.get(node.operands[0])
     )
     if not (share or is_append or axis is None or len(node.inputs) > _MOST_PARTS):
         return [node]

@@ -14,6 +14,9 @@ from support import assert_close, reference, slow_unless
 from toolchains import gnu, output_of
 
 import packager
+from packager.import_.inputs import Bindings
+from packager.ir import sizes
+from packager.pipeline import LoweringOptions, lower
 from packager.runtime.manifest import read_manifest
 from packager.runtime.model import profile
 
@@ -199,6 +202,34 @@ def test_the_trips_of_a_loop_share_their_kernels(tmp_path):
         assert bundle.outputs[1].shape == (2, 5000, 16)
         assert len(profile(bundle, feed)) == len(nodes)
         check_feeds(bundle, model, [feed])
+
+
+def lowered(name, **options):
+    model, _, usual = case(name)
+    return lower(model, LoweringOptions(Bindings(dim=usual["dim"], **options)))
+
+
+def test_the_trip_count_bounds_what_a_loop_appends_to_in_place():
+    result = lowered("pasting")
+    assert sizes.upper(result.graph.outputs["y"].shape[1]) == 6 * 5
+    last = next(n for n, call in enumerate(result.calls) if call.control.back_to)
+    body = result.calls[result.calls[last].control.back_to : last + 1]
+    assert max(sizes.upper(call.node.output.type.size) for call in body) == 2 * 5
+
+
+def test_a_lower_flag_outranks_the_trip_count():
+    assert sizes.upper(lowered("pasting", max_size={"y": 12}).graph.outputs["y"].shape[1]) == 12
+
+
+def test_the_indices_of_scattered_rows_are_not_expanded():
+    assert "Expand" not in {m.op for c in lowered("merged_levels").calls for m in c.node.members}
+
+
+def test_a_selection_from_a_selection_keeps_its_typical_size():
+    model = parse("""g (float[400] x, float t) => (float[?] y) {
+        high = Greater(x, t)  some = Compress(x, high)  low = Less(some, t)  y = Compress(some, low)
+    }""")
+    assert sizes.typical(lower(model, LoweringOptions()).graph.outputs["y"].shape[0]) == 100
 
 
 @pytest.mark.slow

@@ -171,6 +171,27 @@ _SIZES = {
         ),
         {},
     ),
+    "resize_to_a_longest_side": (
+        """g (float[1, 1, h, w] x) => (float[1, 1, ?, ?] y)
+        <float side = {13}, int64[2] ones = {1, 1}> {
+            shape = Shape<start = 2>(x)  real = Cast<to = 1>(shape)  longest = ReduceMax(real)
+            scale = Div(side, longest)  scaled = Mul(real, scale)  whole = Cast<to = 7>(scaled)
+            size = Concat<axis = 0>(ones, whole)  y = Resize<mode = "linear">(x, , , size)
+        }""",
+        [{"x": randn(1, 1, *shape)} for shape in ((7, 20), (9, 4))],
+        {"h": "4..20", "w": "4..20"},
+    ),
+    "merged_levels": (
+        """g (float[9, 3, 7] x, float t) => (float[9, 3, 7] y)
+        <int64[2] axes = {1, 2}, int64[3] column = {-1, 1, 1}> {
+            mean = ReduceMean<keepdims = 0>(x, axes)  keep = Greater(mean, t)  at = NonZero(keep)
+            some = Compress<axis = 0>(x, keep)  new = Exp(some)  shape = Shape(new)
+            rows = Reshape(at, column)  every = Expand(rows, shape)
+            y = ScatterElements(x, every, new)
+        }""",
+        _thresholds(randn(9, 3, 7), 0, 9, -9),
+        {},
+    ),
     "axes": (
         """g (float[2, 3, 4] x, int64[2] axes) => (float[?] y, float[?, ?, ?] z) {
             y = ReduceSum<keepdims = 0>(x, axes)  z = ReduceMax(x, axes)
@@ -258,6 +279,23 @@ _CONTROL = {
         {},
     ),
     "growing": (GROWING, _thresholds(np.float32([[2]]), 30, 0), {}),
+    "pasting": (
+        """g (float[6, 5] x, float t) => (float[2, ?] y, float[?] sums)
+        <bool go = {1}, int64[1] last = {1}, int64[2] pair = {2, 1}, float[2, 0] none = {}> {
+            top = ReduceMax<keepdims = 0>(x, last)  keep = Greater(top, t)
+            rows = Compress<axis = 0>(x, keep)  kept = Compress(top, keep)  count = Size(kept)
+            y, sums = Loop(count, go, none) <
+                body = b (int64 i, bool on, float[2, ?] s)
+                    => (bool more, float[2, ?] longer, float sum) {
+                    more = Identity(on)  row = Gather(rows, i)  before = ReduceSum(s)
+                    new = Sub(row, before)  both = Expand(new, pair)
+                    longer = Concat<axis = 1>(s, both)  sum = ReduceSum<keepdims = 0>(s)
+                }
+            >
+        }""",
+        _thresholds(randn(6, 5), 1, 9, -9),
+        {},
+    ),
     "rows_of_a_computed_length": (
         """g (float[9] x, int64[1] length, int64 n) => (float[?, ?] y)
         <bool go = {1}, int64[1] zero = {0}> {

@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from ranged_cases import opened
 from support import Net, assert_close, reference
 
@@ -50,11 +49,11 @@ def test_a_float_of_a_size_beyond_int64(tmp_path):
     check(net, model, tmp_path, [{"x": (5,)}])
 
 
-def test_an_end_that_is_int64s_largest_at_some_sizes_is_no_internal_error(tmp_path):
+def test_an_end_that_is_int64s_largest_at_some_sizes_is_measured(tmp_path):
     net = Net()
     x = net.input("x", net.randn(8))
     is_short = net.op("Less", net.op("Shape", x), net.ints(5))
     end = net.op("Where", is_short, net.ints(END), net.ints(-1))
     model = opened(net.model(net.op("Slice", x, net.ints(0), end)), {"x": ("n",)})
-    with pytest.raises(packager.PackagerError, match="one size or a list of sizes"):
-        packager.build(model, tmp_path, dim={"n": "1..12"})
+    packager.build(model, tmp_path, dim={"n": "1..12"})
+    check(net, model, tmp_path, [{"x": (4,)}, {"x": (9,)}])

@@ -62,11 +62,13 @@ def repeat(
     going: int,
     within: Sequence[int],
     stacks: Sequence[Sequence[int]],
+    checked: Sequence[int],
 ) -> Routine:
     """Takes the variables, their next values, and a row of each scan output.
 
     It goes back to after their LoopStart for as long as `going` is 1. It gives the variables' last
     values, and the scan outputs in the shapes of `stacks`. A value may fill only part of its place.
+    Those of the variables in `checked` are known to fit only at the end of a trip.
     """
     rows = zip(inputs[2 * variables :], stacks, strict=True)
     types = (TensorType(row.dtype, tuple(shape)) for row, shape in rows)

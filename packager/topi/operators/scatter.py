@@ -142,9 +142,13 @@ def scatter_elements(
     *,
     axis: int = 0,
     reduction: str = "none",
+    broadcasts: int = 0,
     check: Check,
 ) -> Routine:
-    along = x.axis(axis)
+    """Only a pass sets `broadcasts`, for indices that were expanded to the updates' shape."""
+    along, given = x.axis(axis), indices
+    if broadcasts:
+        indices = compute(updates.shape, given.dtype, lambda *i: given.broadcast(i))
     require_within_but_along(along, indices, x)
     require_equal(
         updates.shape, indices.shape, f"the updates {updates.type} do not fit the indices"
