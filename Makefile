@@ -4,6 +4,8 @@
 # make test-full             the same, with the slow tests and all of ONNX's cases too
 # make test-oldest           the quick tests, on the lower bounds of the dependencies; needs Python 3.11
 # make test-gpu              every test that runs a CUDA kernel, on this machine's GPU
+# make gpu-kit TARGET=h100   write build/gpu-kit.zip, which checks and times bundles on a GPU
+# make gpu-fit RESULTS=FILE  fit the GPU's cost model to the results of that kit
 # make conformance           run all of ONNX's cases, and write the table in docs/operators.md
 # make kernel-diff BASE=REV  list the generated kernels that differ from that commit's; ONLY=REGEX picks builds
 
@@ -11,9 +13,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
 OLDEST := build/oldest
+GPU_KIT := PYTHONPATH=tests/helpers:tests/gpus ORT_DISABLE_TELEMETRY=1 $(BIN)/python -m gpu_kit
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-full test-oldest test-gpu conformance kernel-diff lint clean
+.PHONY: demo test test-full test-oldest test-gpu gpu-kit gpu-fit conformance kernel-diff lint clean
 
 demo: .venv/installed-verify
 ifdef MODEL
@@ -47,6 +50,12 @@ test-oldest:
 
 test-gpu: .venv/installed-dev
 	REAL_GPU=1 $(BIN)/pytest -m gpu
+
+gpu-kit: .venv/installed-dev
+	$(GPU_KIT) make $(if $(TARGET),--target "$$TARGET") $(if $(TARGET_HOST),--target-host "$$TARGET_HOST") $(FLAGS)
+
+gpu-fit: .venv/installed-dev
+	$(GPU_KIT) fit "$(or $(RESULTS),gpu-kit.json)"
 
 conformance: .venv/installed-dev
 	$(BIN)/python -m conformance -j 2 --table docs/operators.md

@@ -1,0 +1,180 @@
+"""The archive that `make gpu-kit` writes, run on the stand-in driver at a reduced size."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from gpu_kit import contents, fit
+from gpu_kit.__main__ import main
+from gpu_kit.archive import write_kit
+from gpu_kit.layers import layers, ranked_chooser
+from gpu_kit.shipped import summary
+from gpu_kit.shipped.cases import mismatch
+from gpu_kit.shipped.seeded import Weights
+from onnx_text import parse
+
+from packager.pipeline import LoweringOptions, device_of, lower
+from packager.target import resolve_target
+from packager.topi.selection import CUDA_TEMPLATES
+
+
+def run_kit(kit, *flags, **environment):
+    """With numpy, and nothing else that is installed."""
+    libraries = kit.parent / "libraries"
+    if not libraries.exists():
+        libraries.mkdir()
+        for folder in Path(np.__file__).parents[1].glob("numpy*"):
+            (libraries / folder.name).symlink_to(folder)
+    command = [
+        sys.executable,
+        "-S",
+        kit,
+        "--rounds",
+        "1",
+        "--turn",
+        "0",
+        "--seconds",
+        "3000",
+        *flags,
+    ]
+    environment = os.environ | {"PYTHONPATH": str(libraries)} | environment
+    done = subprocess.run(command, cwd=kit.parent, env=environment, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def results_of(kit):
+    return json.loads(kit.with_name("gpu-kit.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Of one sound case, and one whose reference is off in one element."""
+    model, x = parse("g (float[3] x) => (float[3] y) { y = Neg(x) }"), np.float32([1, 2, 3])
+    cases = [
+        contents.Case(name, model, [contents.Run({"x": x}, {"y": contents.Expected(y, 0.1)})])
+        for name, y in (("sound", -x), ("off", np.float32([-1, -2.5, -3])))
+    ]
+    kit = tmp_path_factory.mktemp("kit") / "kit.zip"
+    write_kit(kit, cases, resolve_target("cuda-sm_75"), "fp32")
+    return kit
+
+
+def test_each_wrong_result_is_reported(stand_in, tiny):
+    done = run_kit(tiny)
+    assert done.returncode == 1
+    assert "WRONG off, output y: 1 of 3 compared elements differ; number 1 is -2.0" in done.stdout
+    assert [len(case["wrong"]) for case in results_of(tiny)["cases"].values()] == [0, 1]
+    assert run_kit(tiny, "--only", "sound").returncode == 0
+    assert {each.name for each in tiny.parent.iterdir()} == {"kit.zip", "gpu-kit.json", "libraries"}
+
+
+def test_a_bundle_that_fails_leaves_the_others_their_turn(stand_in, tiny):
+    done = run_kit(tiny, CUDA_STAND_IN_FAIL="cuGraphLaunch 1 700")
+    assert done.returncode == 1
+    assert done.stdout.count("CUDA_ERROR_ILLEGAL_ADDRESS, 700") == 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [({"arch": 61}, "make one with TARGET=cuda-sm_61"), ({"devices": 0}, "CUDA_ERROR_NO_DEVICE")],
+)
+def test_a_machine_that_cannot_run_it(stand_in, tiny, setting, message):
+    stand_in.configure(**setting)
+    done = run_kit(tiny)
+    assert done.returncode == 1
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "is_right"),
+    [
+        (1.05, 1, True),
+        (1.2, 1, False),
+        (np.nan, 1, False),
+        (np.nan, np.nan, True),
+        (np.inf, np.inf, True),
+        (1, np.inf, False),
+    ],
+)
+def test_what_counts_as_right(actual, expected, is_right):
+    allowed = 0.1 * abs(expected)
+    assert (mismatch(np.float32([actual]), np.float32([expected]), allowed) is None) == is_right
+
+
+def test_seeded_weights_have_full_rank():
+    assert np.linalg.matrix_rank(Weights().matrix(64, 200)) == 64
+
+
+def test_pytorch_gets_its_faster_layout():
+    seconds = {
+        "Packager": [1e-3, 2e-3],
+        "PyTorch": [3e-3] * 2,
+        "PyTorch, channels last": [2e-3] * 2,
+    }
+    assert summary.speed_up(seconds) == (2, [2, 1])
+
+
+@pytest.mark.slow
+def test_the_fit_finds_the_constants_that_made_the_times():
+    target = resolve_target("a100", precision="fp16")
+    calls = lower(layers(is_small=True)[0], LoweringOptions(device=device_of(target))).calls
+    truth, cases = fit.constants() | {"LAUNCH_CYCLES": 5000}, {}
+    for turn in range(4):
+        choices = [ranked_chooser(turn)(call.workload, target) for call in calls]
+        times = np.array([fit.estimates([c], truth)[0] if c.template else 1 for c in choices]) / 1e9
+        steps = [
+            {"algorithm": each.algorithm, "schedule": each.knobs, "seconds": s + 2e-6}
+            for each, s in zip(choices, times, strict=True)
+        ]
+        timing = {"layers": True, "steps": steps, "seconds": {"Packager": [times.sum()]}}
+        cases[turn] = {"timing": timing}
+    facts = {"target": "a100", "precision": "fp16", "is_small": True, "gpu": {"clock_khz": 1e6}}
+    samples = fit.samples_in(facts | {"cases": cases})
+    best = fit.fitted(samples)
+    assert best["LAUNCH_CYCLES"] == pytest.approx(5000, rel=0.1)
+    assert np.abs(fit.log_errors(samples, best)).max() < 0.1
+
+
+@pytest.mark.slow
+def test_the_whole_kit(driver, tmp_path):
+    driver.require(90)
+    kit = tmp_path / "kit.zip"
+    made = CliRunner().invoke(
+        main, ["make", "-o", str(kit), "--target", "h100", "--small"], catch_exceptions=False
+    )
+    assert made.exit_code == 0, made.output
+    done = run_kit(kit)
+    assert done.returncode == 0, done.stdout + done.stderr
+    cases = results_of(kit)["cases"]
+    only_in_float32 = {"winograd_f4_cuda"}
+    assert {f"template_{name}_fp16" for name in CUDA_TEMPLATES.keys() - only_in_float32} <= set(
+        cases
+    )
+    for name in ("decoder_token", "resnet50_batch2", "mobilenet_v2_batch2", "bert_batch2"):
+        assert list(cases[name]["timing"]["seconds"]) == ["Packager", "Packager, no PDL"]
+        assert f"| {name} |" in done.stdout
+    fitted = CliRunner().invoke(
+        main, ["fit", str(tmp_path / "gpu-kit.json")], catch_exceptions=False
+    )
+    assert "| LAUNCH_CYCLES |" in fitted.output
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+def test_pytorch_runs_the_same_networks():
+    import torch
+    from gpu_kit.shipped.torch_ops import TorchOps, evaluated
+
+    for _, make in contents.whole_models("fp32", is_small=True):
+        case, ops = make(), TorchOps("cpu", torch.float32, torch.channels_last)
+        feeds = [contents.feed_of(run.inputs) for run in case.runs]
+        (expected,) = case.runs[-1].outputs.values()
+        *_, output = evaluated(ops, case.timing["network"], feeds)
+        assert (np.abs(output - expected.value) <= expected.allowed).all()
