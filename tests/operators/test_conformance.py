@@ -1,13 +1,17 @@
 """A fixed share of ONNX's node cases. `python -m conformance` runs them all."""
 
 import dataclasses
+import subprocess
+import sys
 
 import numpy as np
 import onnx
 import pytest
 from node_cases import share
+from paths import ROOT
 
-from conformance.cases import all_cases
+from conformance.batches import joined
+from conformance.cases import all_cases, binds_inputs, fed
 from conformance.runner import Verdict, judge, run_case, run_cases
 from packager.onnx_backend import shape_inputs
 
@@ -40,6 +44,23 @@ def test_a_share_of_the_cases_with_ranged_dimensions():
 @pytest.mark.parametrize("name", ["test_constant", "test_reshape_allowzero_reordered", "test_size"])
 def test_cases_that_need_no_input_or_no_kernel_pass_alone(name):
     assert run_case(named(name), 3).verdict is Verdict.PASS
+
+
+def test_a_fed_case_keeps_the_inputs_that_decide_its_shape():
+    case = named("test_tile_precomputed")
+    assert binds_inputs(case)
+    assert [*joined([case])[1]] == [f"{case.name}/x"]
+    assert len(joined([fed(case)])[1]) == 2
+    assert run_case(fed(case), 3).verdict is Verdict.PASS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("least", "status"), [(50, 0), (51, 1)])
+def test_too_few_passes_fail_the_command(least, status):
+    flags = ["--fed", "-k", f"^(test_unique_length_1|{REFUSED})$", f"--at-least={least}"]
+    command = [sys.executable, "-m", "conformance", *flags]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (done.returncode, "50.00% of the cases pass" in done.stderr) == (status, bool(status))
 
 
 def test_a_batch_hides_no_wrong_result():
