@@ -142,13 +142,20 @@ class OperatorCall:
         return self.sizes(entry)
 
     def measure(
-        self, number: Value | Unknown, part: str, most: int, *, low: int = 0, typical: int = 0
+        self,
+        number: Value | Unknown,
+        part: str,
+        most: int,
+        *,
+        low: int = 0,
+        typical: int = 0,
+        joint: Joint | None = None,
     ) -> int:
         """A size for a computed number. `part` says what it is of the first output."""
         entry = Unknown(number) if isinstance(number, Value) else number
         # A share of a share would leave a detector's second stage with a schedule for one box.
         usual = typical or typical_of(most) // (1 if measured_in(most) else 4)
-        make = lambda: self._measured(entry, self._origin(part), (low, upper(most)), usual)
+        make = lambda: self._measured(entry, self._origin(part), (low, upper(most)), usual, joint)
         return self.builder.shared((MEASURE, entry, low, upper(most)), make)
 
     def extents(self, shape: Sequence[Any], most: int | None = None, of: str = "axis") -> list[int]:
@@ -160,13 +167,14 @@ class OperatorCall:
         bound = self.builder.measurements.bound
         highs = [max(bound(self._tensor, a) if most is None else upper(most), 1) for a in unknown]
         limit = max(JOINT.most, *highs, 0) if most is None else max(upper(most), 1)
-        joint = Joint(limit) if math.prod(highs) > limit else None
 
         def measure_all() -> list[int]:
             found: list[int] = []
+            tensor = object()
             for (axis, entry), high in zip(unknown.items(), highs, strict=True):
                 origin = self._origin(f"{of} {axis}", is_flagged=most is None)
                 usual = min(high // 4, int(limit ** (1 / len(highs))))
+                joint = Joint(limit, tensor, axis) if math.prod(highs) > limit else None
                 size = self._measured(entry, origin, (0, high), usual, joint)
                 if joint and found:  # by division, which cannot overflow
                     room = limit // math.prod(maximum(n, 1) for n in found)

@@ -304,7 +304,8 @@ def _slice(
         first, count = call.emit_many(2, parts.SLICE_BOUNDS, *scalars, extent=extent)
         is_known = isinstance(step, int) and 0 < abs(step) <= sizes.upper(extent)
         most = -(-extent // abs(step)) if is_known else extent
-        attrs = {"axis": axis, "count": call.measure(count, f"axis {axis}", most)}
+        joint = next((n.joint for n in sizes.measured_in(extent) if n.size == extent), None)
+        attrs = {"axis": axis, "count": call.measure(count, f"axis {axis}", most, joint=joint)}
         if is_known:
             at = None if start == 0 and step > 0 else first
             x = call.emit(parts.DYNAMIC_SLICE, x, at, stride=step, **attrs)

@@ -186,3 +186,13 @@ def test_a_grid_for_a_batch_of_one(device):
         "g (float[1, 2, 3] a) => (y) <int64[4] s = {1, 3, 6, 21}> { y = AffineGrid(a, s) }", 20
     )
     check(model, {"a": randn(1, 2, 3)}, **device)
+
+
+@pytest.mark.slow
+def test_a_slice_keeps_the_joint_bound_of_its_axes(tmp_path):
+    """Bounded apart, three axes of 4,096 would be too large for an output."""
+    model = parse("g (float[9, 4, 7] x, int64[3] to) => (y) { y = CenterCropPad(x, to) }")
+    packager.build(model, tmp_path, max_size=4096)
+    with packager.load(tmp_path) as bundle:
+        for feed in rows("x to", *((randn(9, 4, 7), to) for to in ([2, 900, 3], [30, 1, 8]))):
+            assert_close(bundle.run(feed)["y"], reference(model, feed)["y"])

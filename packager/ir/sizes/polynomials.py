@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias, TypeVar
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Joint:
-    """Shared by factors that start at 0, if the product of any of them is at most this."""
+    """Bounds any product of one tensor's factors, one for each axis. They all start at 0."""
 
     high: int
+    tensor: object
+    axis: int
 
 
 class Factor(Protocol):
@@ -83,7 +85,8 @@ def bounds(terms: Terms[F]) -> tuple[int, int]:
 
 def _span(monomial: tuple[Factor, ...]) -> int:
     total = math.prod(factor.high - factor.low for factor in monomial)
-    for joint in {factor.joint for factor in monomial if factor.joint}:
-        apart = math.prod(factor.high for factor in set(monomial) if factor.joint is joint)
-        total = total // apart * min(apart, joint.high)
+    highs = {factor.joint: factor.high for factor in monomial if factor.joint}
+    for tensor, most in {joint.tensor: joint.high for joint in highs}.items():
+        apart = math.prod(high for joint, high in highs.items() if joint.tensor is tensor)
+        total = total // apart * min(apart, most)
     return total
