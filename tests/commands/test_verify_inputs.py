@@ -353,6 +353,13 @@ def test_an_operator_that_has_changed_names_the_opset_to_save(op, body, older_ru
     assert (f"a new form of {op}" in error, "save the model with opset 28" in error) == (1, 1)
 
 
+def test_the_positions_of_a_fused_rotary_embedding_span_its_table(tmp_path):
+    text = """g (float[1, 9, 8] x, int64[1, 9] p) => (y) {
+        y = com.microsoft.RotaryEmbedding(x, p, t, t) }"""
+    path = saved(parse(text, **{"com.microsoft": 1}), tmp_path / "m.onnx", t=table(30, 4))
+    assert set(drawn(path)["p"].flat) == set(range(30))
+
+
 MEASURED_USES = {
     "table": "y = Gather(kept, i)",
     "rows": "j = Unsqueeze(i, one) y = GatherND(kept, j)",

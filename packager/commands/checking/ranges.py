@@ -18,7 +18,7 @@ import numpy as np
 from packager.commands.checking.integer_flow import ORDERING, REARRANGING, IntegerFlow
 from packager.ir import sizes
 from packager.ir.dtype import DType
-from packager.ir.graph import Graph, Node, TensorType, Value
+from packager.ir.graph import CHECKED, Graph, Node, TensorType, Value
 from packager.topi.folding import fold
 from packager.topi.registry import OPERATORS, Trait, has_trait, may_fail
 
@@ -85,6 +85,8 @@ def input_demands(graph: Graph) -> tuple[dict[str, Demand], dict[str, Node]]:
     narrowed: dict[str, Node] = {}
     guards: set[Node] = set()  # their constants say nothing of what is legal
     for number, node in enumerate(reversed(graph.nodes)):
+        if node.op == CHECKED and demands.get(node.output, FREE).is_binding:
+            guards.add(node)  # its readers say more
         found = [
             (value, replace(own, table=number) if own.is_binding else own)
             for value, own in _own_demands(node)
@@ -202,7 +204,7 @@ def _passed_back(node: Node, demand: Demand, flow: IntegerFlow) -> _Demands:
             yield from _moved_back(node, [x], demand)
         else:
             yield x, _unbroadcast(demand, ())
-    elif node.op in ("Identity", "Cast"):
+    elif node.op in ("Identity", "Cast", CHECKED):
         if x.dtype.is_float and node.output.dtype.is_integer:  # it truncates
             demand = demand.mapped(lambda low: low, lambda high: high + 0.5)
         yield x, demand
