@@ -24,6 +24,7 @@ from packager.topi.window import WindowAxis
 
 _MAX_FACTORS = 64  # of an Einsum whose order is searched for
 _WIDE_GROUP = 8  # filters: fewer leave most of a vector's lanes idle
+_DEEP = 1024  # from here, patches need the cache blocking that only a MatMul has
 _MANY_PIXELS = 256  # with fewer, too many of a convolution's tiles meet its padding
 
 
@@ -158,12 +159,20 @@ def _suits_phases(node: Node, window: Sequence[WindowAxis]) -> bool:
     )
 
 
+def _channels_last(new: Replacement, x: Value) -> Value:
+    return new.add("Transpose", x, perm=(0, *range(2, len(x.shape)), 1))
+
+
+def _channels_first(new: Replacement, x: Value) -> Value:
+    return new.add("Transpose", x, perm=(0, len(x.shape) - 1, *range(1, len(x.shape) - 1)))
+
+
 def _decompose_conv_transpose(node: Node, device: Device) -> list[Node]:
     new, attrs = Replacement(node), dict(node.attrs)
     x, w, *bias = node.operands
     groups = attrs.pop("group", 1)
     attrs.pop("kernel_shape", None)
-    (channels, width, *taps), spatial = w.shape, range(2, len(w.shape))
+    channels, width, *taps = w.shape
     window = tuple(transposed_window(x.shape[2:], taps, **attrs))
     # The patches of all taps would be many times a volume's size, or a group's matmul too thin.
     prefers_conv = device.backend.prefers_convolutions and (groups > 1 or len(taps) > 2)
@@ -174,10 +183,9 @@ def _decompose_conv_transpose(node: Node, device: Device) -> list[Node]:
         each = itertools.product(*map(_phase_runs, window))
         parts = [_phase_patches(new, window, runs) for runs in each]
     elif groups == 1:
-        pixels, weights = (new.add("Transpose", v, perm=(0, *spatial, 1)) for v in (x, w))
+        pixels, weights = _channels_last(new, x), _channels_last(new, w)
         product = new.add("MatMul", pixels, new.reshape(weights, channels, -1))
-        order = (0, spatial[-1], *(d - 1 for d in spatial))
-        parts = [(new.add("Transpose", product, perm=order), window)]
+        parts = [(_channels_first(new, product), window)]
     elif device.backend.prefers_convolutions and typical(width) >= _WIDE_GROUP:
         by_group = new.reshape(w, groups, channels // groups, width, -1)
         by_tap = new.add("Transpose", by_group, perm=(0, 3, 2, 1))
@@ -202,6 +210,11 @@ def _decompose_deform_conv(node: Node, device: Device) -> list[Node]:
     by_part = new.reshape(w, filters, parts // groups, x.shape[1] // parts, -1)
     by_tap = new.add("Transpose", by_part, perm=(0, 1, 3, 2))
     if device.backend.prefers_convolutions and w.data is not None and w.dtype is patches.dtype:
+        if groups == 1 and depth >= _DEEP:
+            weights = new.add("Transpose", new.reshape(by_tap, filters, depth))
+            product = new.add("MatMul", _channels_last(new, patches), weights)
+            product = new.add("Add", product, bias) if bias else product
+            return new.giving(_channels_first(new, product))
         weights = new.reshape(by_tap, filters, depth, *[1] * len(w.shape[2:]))
         return new.giving(new.add("Conv", patches, weights, *filter(None, [bias]), group=groups))
     weights = new.reshape(by_tap, groups, filters // groups, depth)

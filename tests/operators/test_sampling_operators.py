@@ -98,6 +98,14 @@ def test_deform_conv(seed):
     assert result.algorithms.count("sampling") == 2
 
 
+def test_a_deep_deform_conv_is_a_matmul():
+    g = Sweep()
+    x, offset = g.floats(2, 120, 5, 4), g.floats(2, 36, 5, 4, scale=2)
+    operands = x, g.weight(20, 120, 3, 3), offset, g.const(g.randn(20))
+    g.case("DeformConv", *operands, pads=[1] * 4, offset_group=2)
+    assert ["MatMul", "Add"] in g.verify(levels=[3], folded=False).kernels
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["host", "aarch64"])
 def test_a_ranged_deform_conv_takes_templates(target):
