@@ -30,7 +30,9 @@ def main() -> None:
     for box, score, label in zip(boxes.tolist(), found["scores"], found["labels"], strict=True):
         print(caption := f"{labels[label]} {score:.0%}")
         canvas.rectangle(box, outline="red", width=2)
-        canvas.text((box[0] + 4, box[1] + 2), caption, fill="red")
+        corner = box[0] + 2, box[1]
+        canvas.rectangle(canvas.textbbox(corner, caption), fill="red")
+        canvas.text(corner, caption, fill="white")
     photo.save(arguments.result)
 
 
