@@ -177,6 +177,8 @@ class _Run:
         if block not in self.blocks and block.region is Region.INPUT:
             content = np.asarray(self.feeds[block.value.name]).tobytes()
             self.blocks[block] = self.holding(content), size
+        elif block.region is Region.SEED:
+            self.blocks[block] = self.holding(bytes(size)), size
         elif block not in self.blocks or self.blocks[block][1] != size:
             self.blocks[block] = self.empty(size), size
         return self.blocks[block][0]

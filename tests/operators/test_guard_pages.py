@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from emulation import ARM
 from guarded import FailedRunError, Guarded
-from node_cases import CPU_ONLY
 from random_graphs import random_graph
 from support import RUNNABLE_TARGETS, Net, assert_close, reference, slow_unless
 from template_cases import Cases
@@ -127,7 +126,7 @@ def test_a_run_at_a_bound_fits_and_one_beyond_it_stops_in_time(name, key, at_bou
 @pytest.mark.parametrize("part", range(48))
 def test_every_operator_on_onnxs_cases(part):
     """Each part on another of this CPU's levels."""
-    cases = [c for c in all_cases() if not (c.out_of_scope or c.name.startswith(CPU_ONLY))]
+    cases = [case for case in all_cases() if not case.out_of_scope]
     cases = [case for case in cases if "_expanded" not in case.name][part::48]
     model, feeds = joined(cases)
     guarded = Guarded(model, RUNNABLE_TARGETS[part % len(RUNNABLE_TARGETS)], max_size=MAX_SIZE)
