@@ -34,7 +34,15 @@ from packager.target.description import Gpu
 from packager.topi.cuda import cost
 from packager.topi.cuda.operands import PACKED_COLUMNS, MatrixOperand
 from packager.topi.cuda.sink import Finisher, Sink, total_of
-from packager.topi.cuda.staging import MAX_LOADS, Pipeline, Stager, Staging, stage_counts, stalls
+from packager.topi.cuda.staging import (
+    MAX_LOADS,
+    Pipeline,
+    SkewedSlots,
+    Stager,
+    Staging,
+    stage_counts,
+    stalls,
+)
 from packager.topi.cuda.tiles import GemmSchedule, Tiles
 
 _SIDES = (4, 8, 16, 32, 64, 128)
@@ -47,6 +55,7 @@ _MAX_EARLY_REGISTERS = 24
 _FINISHING_THREADS = 128
 _STEP_INSTRUCTIONS = 16
 _START_INSTRUCTIONS = 80
+_BANKS_BYTES = 128  # a word from each
 _SUMS_BYTES = 24 << 10  # of shared memory, that the sums may take even if the stages do not
 
 
@@ -158,10 +167,14 @@ class Gemm:
     def _greatest_depth(self) -> int:
         return sizes.upper((self.ranged or self).depth)
 
+    def _is_skewed(self, s: GemmSchedule) -> bool:
+        return bool(self.b.unpacking) and s.columns * self.tiles.dtype.size < _BANKS_BYTES
+
     def _slots(self, s: GemmSchedule) -> tuple[tuple[tuple[int, int], DType], ...]:
         """The shapes and types of a stage's A and B."""
         tiles, (a, b) = self.tiles, self.tiles.paddings
-        b_shape = s.depth // tiles.packing, s.columns + b
+        rows = SkewedSlots.rows_for(s.depth) if self._is_skewed(s) else s.depth // tiles.packing
+        b_shape = rows, s.columns + b
         return ((s.rows, s.depth + a), tiles.dtype), (b_shape, tiles.b_dtype())
 
     def _grid(self, s: GemmSchedule) -> tuple[int, int, int, int]:
@@ -266,6 +279,8 @@ class Gemm:
             split, matrix, along, down = e.unravel(block, (*grid[:2], grid[3], grid[2]))
         top, left, steps = down * s.rows, along * s.columns, self._steps(s.depth, s.splits)
         a, b = (k.shared((s.stages, *shape), dtype) for shape, dtype in self._slots(s))
+        if self._is_skewed(s):
+            b = SkewedSlots(b.buffer, b.shape, b.strides, gap=s.columns)
 
         def first(step: Expr) -> Expr:
             return (split * steps + step) * s.depth

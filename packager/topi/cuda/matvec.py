@@ -112,7 +112,7 @@ class Matvec(Dense):
         instructions += 80 + 2 * shuffles * s.rows * width + 4 * g.sink.instructions
         run = s.across * width * g.b.buffer.dtype.size
         moved = steps * s.loads * s.slices * max(run, cost.SECTOR)
-        waiting = (steps + 1) * cost.MEMORY_CYCLES + shuffles * _SHUFFLE_CYCLES
+        waiting = steps * cost.MEMORY_CYCLES + shuffles * _SHUFFLE_CYCLES
         if self.is_computed(0):
             instructions += 4 * s.rows * (steps * s.loads * g.b.packing + g.depth / s.threads + 10)
             waiting += s.rows * cost.MEMORY_CYCLES
@@ -125,7 +125,9 @@ class Matvec(Dense):
             g.b.stored_bytes,
             registers=self._registers(s),
         )
-        return grid.cycles(self.gpu) + g.adding_cycles(s.splits)
+        # Many schedules seem to keep the memory busy. The one with most to spare is likeliest to.
+        spare = grid.cycles(self.gpu) - replace(grid, memory_bytes=0).cycles(self.gpu)
+        return grid.cycles(self.gpu) - spare / 16 + g.adding_cycles(s.splits)
 
     def write_launches(self, k: GpuKernel, schedule: Any) -> None:
         with self.gemm.in_splits(k, schedule.splits) as sink_of:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from packager.ir import sizes
 from packager.ir.dtype import DType
 from packager.kernel import expr as e
-from packager.kernel.expr import Expr
+from packager.kernel.expr import Expr, Index
 from packager.kernel.gpu.builder import GpuKernel
 from packager.kernel.gpu.hardware import WIDEST_ACCESS, copies_asynchronously
 from packager.kernel.lanes import lanes_of
@@ -74,6 +74,20 @@ class Staging:
         return math.prod(self.shape) * size * max(SECTOR / (self._length * size), 1)
 
 
+@dataclass(frozen=True)
+class SkewedSlots(View):
+    """With a gap after every eight rows. Threads that unpack words store that far apart."""
+
+    gap: int
+
+    @staticmethod
+    def rows_for(rows: int) -> int:
+        return rows + rows // 8
+
+    def offset(self, position: Sequence[Index]) -> Expr:
+        return super().offset(position) + e.index(position[1]) // 8 * self.gap
+
+
 class Stager:
     """Moves tiles into the slots of `slots`: `fetch` starts that, and `deposit` ends it."""
 
@@ -107,15 +121,19 @@ class Stager:
                     yield load, self._spread(row), vector * staging.width
 
     def _spread(self, row: Expr) -> Expr:
-        """Eight threads store at once. Short padded rows leave them no bank in common only if
-        they are as many rows apart as a row has vectors."""
+        """Eight threads store at once. If rows are short and padded, theirs must be some way
+        apart to have no bank in common."""
         staging, (rows, columns) = self._staging, self._staging.shape
         count = WIDEST_ACCESS // staging.dtype.size
-        vectors, is_padded = columns // count, self._slots.shape[2] == columns + count
-        if vectors not in (2, 4) or staging.width != count or rows % 8 or not is_padded:
+        vectors = columns // count
+        if vectors not in (2, 4) or staging.width != count or staging.operand.unpacking:
             return row
-        eight, near, far = e.unravel(row, (rows // 8, vectors, 8 // vectors))
-        return 8 * eight + far * vectors + near
+        apart = vectors // math.gcd(vectors, self._slots.shape[2] // count)
+        run = 8 // vectors * apart
+        if rows % run:
+            return row
+        number, near, far = e.unravel(row, (rows // run, apart, 8 // vectors))
+        return number * run + far * apart + near
 
     def fetch(self, step: Expr) -> None:
         k, staging, operand = self._k, self._staging, self._staging.operand
