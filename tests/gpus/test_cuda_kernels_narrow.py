@@ -69,6 +69,18 @@ def test_integer_sums_are_exact(driver, tmp_path, algorithm, architecture):
 
 
 @pytest.mark.slow
+def test_dynamic_quantisation(driver):
+    net = Net()
+    x = net.input("x", net.randn(2, 12, 40))
+    codes, scale, zero = net.op("DynamicQuantizeLinear", x, out=["codes", "scale", "zero"])
+    weights = net.const(net.rng.integers(0, 256, (40, 24)), np.uint8), net.const(100, np.uint8)
+    sums = net.op("MatMulInteger", codes, weights[0], zero, weights[1])
+    model = net.model(net.op("Mul", net.op("Cast", sums, to=1), scale))
+    result = check(model, net.feeds, 1e-6, **target_for(driver, 75))
+    assert result.algorithms_with("MatMul") == {"dense_cuda"}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "architecture"), [("fp32", 61), ("fp16", 75), ("tf32", 90)])
 @pytest.mark.parametrize("algorithm", LAYERS)
 def test_narrow_weights_are_widened_in_the_kernel(

@@ -236,21 +236,34 @@ class Usage:
     spilled: int  # bytes stored and loaded
     shared: int
     stack: int
+    opcodes: frozenset = frozenset()  # of the whole module's machine code
 
 
-def ptxas(ptx, architecture):
-    """Assemble for an architecture such as "sm_61", and return each kernel's Usage by its name."""
+def _opcodes(cubin):
+    program = metadata.distribution("nvidia-cuda-nvdisasm").locate_file("nvidia/cu13/bin/nvdisasm")
+    done = subprocess.run([program, "--print-code", cubin], capture_output=True, check=True)
+    return frozenset(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][A-Z0-9]+)", done.stdout.decode()))
+
+
+def ptxas(ptx, architecture, *, disassembles=False):
+    """Assemble for an architecture such as "sm_61", and return each kernel's Usage by its name.
+
+    The disassembler knows sm_75 and later.
+    """
     package = metadata.distribution("nvidia-cuda-nvcc-cu12")
     program = package.locate_file("nvidia/cuda_nvcc/bin/ptxas")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "module.ptx").write_text(ptx)
-        command = [program, "--verbose", "--gpu-name", architecture, "module.ptx"]
+        command = [program, "--verbose", "--gpu-name", architecture, "-o", "cubin", "module.ptx"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
+        assert done.returncode == 0, done.stderr
+        opcodes = _opcodes(Path(folder, "cubin")) if disassembles else frozenset()
 
     def total(report, unit):
         return sum(int(number) for number in re.findall(rf"(\d+) {unit}", report))
 
     units = ("registers", "bytes spill", "bytes smem", "bytes stack frame")
     reports = done.stderr.split("Compiling entry function '")[1:]
-    return {r.partition("'")[0]: Usage(*(total(r, unit) for unit in units)) for r in reports}
+    return {
+        r.partition("'")[0]: Usage(*(total(r, unit) for unit in units), opcodes) for r in reports
+    }
