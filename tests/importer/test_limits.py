@@ -24,10 +24,11 @@ from support import LEVELS, Net, assert_close, check, run
 
 import packager
 from benchmarks import build_memory
+from packager.backends import cuda
 from packager.emit import output_formats
 from packager.ir import limits
 from packager.ir.limits import Limit
-from packager.plan import address_space, code
+from packager.plan import address_space
 
 SECONDS = 60  # only to end a build that does the work that a file declares
 SLOW = pytest.mark.slow
@@ -173,7 +174,7 @@ def test_the_docs_state_every_limit():
     assert f"{limits.MOST_GROWTH} bytes and {limits.WORK_PER_BYTE} operations" in page
     assert f"At most {output_formats._MOST_EMBEDDED_BYTES / 1e9} GB" in page
     assert f"{address_space._LARGEST_TOTAL / 2**30} GiB together" in page
-    assert f"At most {code._MOST_ARGUMENTS} inputs" in page
+    assert f"At most {cuda._MOST_ARGUMENTS} inputs" in page
     times, beside = build_memory.TIMES_THE_WEIGHTS, build_memory.BESIDE_THEM // 10**6
     rows = re.findall(r"\| ([\d,]+) \| ([\d,]+) \| ([\d,]+) \|$", page, re.MULTILINE)
     assert rows
