@@ -62,6 +62,7 @@ def _onnxruntime(job: Job) -> Run:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = job.threads
+    options.log_severity_level = 3  # it would warn of a traced shape in each trip of a loop
     for name, size in job.dimensions.items():  # so that it optimises for fixed shapes, as we do
         options.add_free_dimension_override_by_name(name, size)
     try:
