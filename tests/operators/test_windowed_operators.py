@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from support import slow_unless
+from guarded import Guarded
+from ranged_cases import opened
+from support import Net, assert_close, reference, slow_unless
 from sweep import SEEDS, Sweep
 
 
@@ -75,6 +77,23 @@ def test_a_large_conv_transpose_is_convolutions_of_its_phases(
     }
     g.case("ConvTranspose", x, w, g.const(g.randn(17 * group)), group=group, **attrs)
     assert g.verify(levels=[3], folded=False).kernels.count(["Conv"]) == convolutions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["host", "aarch64"])
+def test_the_phases_of_a_ranged_conv_transpose(target):
+    net = Net()
+    x, w = net.input("x", net.randn(1, 16, 5, 5)), net.weight(16, 12, 3, 4)
+    model = net.model(net.op("ConvTranspose", x, w, strides=[2, 2], pads=[0, 1, 1, 1]))
+    opened(model, {"x": ("batch", None, "height", "width")})
+    dim = {"batch": "0..2", "height": "1..40@20", "width": "1..40@20"}
+    guarded = Guarded(model, target, dim=dim)
+    assert sum(call.node.members[0].op == "Conv" for call in guarded.lowered.calls) == 2
+    assert guarded.run({"x": net.randn(0, 16, 3, 3)}, at_end=True).popitem()[1].size == 0
+    for batch, *image in ((1, 1, 1), (2, 7, 40), (1, 33, 2)):
+        feeds = {"x": net.randn(batch, 16, *image)}
+        for name, expected in reference(model, feeds).items():
+            assert_close(guarded.run(feeds, at_end=True)[name], expected)
 
 
 @pytest.mark.parametrize("level", [2, 3])
