@@ -45,7 +45,10 @@ def copy_bandwidth(gpu, size, seconds):
         gpu.call("cuMemcpyDtoD_v2", copy, source, size)
         gpu.call("cuCtxSynchronize")
 
-    return 2 * size / _turn(lambda: _seconds(run), seconds)
+    rate = 2 * size / _turn(lambda: _seconds(run), seconds)
+    for address in (source, copy):
+        gpu.call("cuMemFree_v2", address)
+    return rate
 
 
 class _Runs:
