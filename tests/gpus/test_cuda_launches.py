@@ -79,8 +79,10 @@ def test_a_gpu_with_too_little_shared_memory(stand_in, roomy):
 @pytest.fixture(scope="module")
 def chain(tmp_path_factory):
     net, folder = Net(), tmp_path_factory.mktemp("chain")
-    x = net.op("MatMul", net.input("x", net.randn(9, 16)), net.weight(16, 16))
-    model = net.model(net.op("MatMul", net.op("Softmax", x), net.weight(16, 8), out="y"))
+    x = net.input("x", net.randn(9, 16))
+    for name in ("first", "second", "y"):
+        x = net.op("Tanh", net.op("MatMul", x, net.weight(16, 16)), out=name)
+    model = net.model(x)
     packager.build(model, folder, target="h100", dump_ir=folder / "ir")
     return folder, net.feeds, reference(model, net.feeds)["y"]
 
