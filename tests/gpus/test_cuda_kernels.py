@@ -145,6 +145,19 @@ def test_a_depth_shared_among_warps_and_blocks_adds_up(driver, precision, archit
     assert_close(result.outputs[y], expected, HALF_TOLERANCE if precision == "fp16" else 1e-5)
 
 
+@pytest.mark.slow
+def test_a_deep_pipeline_takes_more_shared_memory_than_a_kernel_may_declare(driver, tmp_path):
+    net = Net()
+    x, w = net.randn(130, 200), net.randn(200, 130)
+    y = net.op("MatMul", net.input("x", x), net.const(w))
+    with choosing(lambda _, s: (s.rows, s.columns, s.depth, s.stages) == (128, 128, 16, 4)):
+        result = run(net.model(y), net.feeds, dump_ir=tmp_path, **target_for(driver, 80))
+
+    (kernel,) = tmp_path.glob("*.ptx")
+    assert ".extern .shared" in kernel.read_text()
+    assert_close(result.outputs[y], x.astype(np.float64) @ w, 1e-5)
+
+
 def test_a_long_row_is_shared_among_blocks(driver):
     net = Net()
     x = net.input("x", net.randn(2, 4099))
