@@ -108,5 +108,6 @@ def test_few_accesses_conflict_or_are_uncoalesced(stand_in, name, architecture, 
         list(by_kernel.values()), axis=0
     )
     assert passes <= 1.25 * least_passes, by_kernel
-    assert loaded <= 1.25 * least_loaded, by_kernel
+    # A word of 4-bit weights meets eight float32, whose two loads each count the one sector.
+    assert loaded <= (1.3 if name == "token" else 1.25) * least_loaded, by_kernel
     assert stored <= 1.25 * least_stored, by_kernel

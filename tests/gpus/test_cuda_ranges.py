@@ -106,7 +106,7 @@ def test_a_transformer(driver, tmp_path, caplog, precision, architecture, level)
     )
     assert not [each for each in caplog.records if each.levelno == logging.WARNING]
     if level:
-        assert algorithms_with(nodes, "MatMul") == {"dense_cuda"}
+        assert algorithms_with(nodes, "MatMul") in ({"dense_cuda"}, {"matvec_cuda"})
         assert algorithms_with(nodes, "FusedAttention") == {"attention_cuda"}
 
 

@@ -80,7 +80,8 @@ def _write_transposed(k: GpuKernel, nest: Nest, read: e.Expr) -> None:
     block, thread = k.launch(math.prod(extents), _TILE_ROWS * WARP)
     *position, read_tile, written_tile = e.unravel(block, extents)
     part = nest.substitute(dict(zip(others, position, strict=True)))
-    tile = k.shared([WARP, WARP + 1], nest.buffer.dtype)  # padded against bank conflicts
+    padding = max(4 // nest.buffer.dtype.size, 1)  # a bank, against conflicts
+    tile = k.shared([WARP, WARP + padding], nest.buffer.dtype)
     lane, rows = thread % WARP, [thread // WARP + n for n in range(0, WARP, _TILE_ROWS)]
 
     def place(along_read: e.Expr, along_written: e.Expr) -> dict[e.Expr, e.Expr]:
