@@ -148,7 +148,8 @@ def test_memory_is_placed_for_huge_pages_and_params_are_read_only(tmp_path):
     steps = [step("locate", 1, arena_at(0), params_at(0), output_at(0))]
     weights = [Param(0, np.ones(3 << 20, np.uint8))]
     write_bundle(
-        plan([], [Port("at", DType.UINT64, (2,))], steps, weights, arena=3 << 20), tmp_path
+        plan([], [Port("at", DType.UINT64, (2,))], steps, weights, arena=3 << 20, scratch=0),
+        tmp_path,
     )
     with load(tmp_path) as model:
         arena, payload = map(int, model.run({})["at"])

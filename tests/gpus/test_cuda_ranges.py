@@ -296,3 +296,12 @@ def test_a_failed_call_leaves_no_stale_sizes(stand_in, cache, call, nth):
         with pytest.raises(packager.PackagerError):
             bundle.run(feeds)
         assert_outputs(bundle.run(feeds), model, feeds)
+
+
+def test_a_version_reads_a_view_that_is_not_aligned(driver, tmp_path):
+    net = OpenNet()
+    part = net.op("Slice", net.open("x", "rows", 260), net.ints(1), net.ints(257), net.ints(1))
+    model = net.model(net.op("MatMul", part, net.weight(256, 128)))
+    runs = [(1,), (2,), (64,), (128,)]
+    (node,) = check_sizes(net, model, tmp_path, {"rows": "1..128@64"}, runs, target="cuda-sm_80")
+    assert node["versions"]

@@ -19,15 +19,20 @@ from packager.topi.selection import TEMPLATES
 
 EVERY_ARM = (*emulation.ARM, "armv7-vfpv4")
 on_both = pytest.mark.parametrize("target", emulation.ARM)
+QUICK_TEMPLATES = {
+    "aarch64": set(TEMPLATES) - {"attention", "dense_blocked"},
+    "armv7": {"dense", "depthwise", "direct", "winograd_f2"},
+}
 
 
 @pytest.mark.parametrize(
-    "algorithm",
-    [slow_unless(name not in ("attention", "dense_blocked"), name) for name in TEMPLATES],
-)
-@pytest.mark.parametrize(
-    ("seed", "target"),
-    [slow_unless(n == 0 and t in emulation.ARM, n, t) for n in range(2) for t in EVERY_ARM],
+    ("seed", "target", "algorithm"),
+    [
+        slow_unless(n == 0 and name in QUICK_TEMPLATES.get(target, ()), n, target, name)
+        for n in range(2)
+        for target in EVERY_ARM
+        for name in TEMPLATES
+    ],
 )
 def test_any_schedule_computes_any_shape(seed, target, algorithm):
     check_random_cases(seed, algorithm, target, threads=2)
@@ -63,9 +68,14 @@ def side_by_side(names):
     return onnx.helper.make_model(graph, functions=functions, opset_imports=opsets), feeds, expected
 
 
-@on_both
 @pytest.mark.parametrize(
-    ("share", "level"), [slow_unless(level == 3, n, level) for n in range(4) for level in (0, 3)]
+    ("share", "level", "target"),
+    [
+        slow_unless(level == 3 and n % 2 == number, n, level, target)
+        for n in range(4)
+        for level in (0, 3)
+        for number, target in enumerate(emulation.ARM)
+    ],
 )
 def test_edge_cases(share, level, target):
     model, feeds, expected = side_by_side(list(CASES)[share::4])
