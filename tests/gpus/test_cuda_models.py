@@ -42,7 +42,7 @@ def assembled(driver, monkeypatch, tmp_path_factory):
 @pytest.mark.parametrize(
     ("level", "architecture"), [(3, 61), slow_unless(False, 3, 90), slow_unless(False, 0, 75)]
 )
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [slow_unless(n % 2 == 0, name) for n, name in enumerate(CASES)])
 def test_edge_case(driver, name, level, architecture):
     net = Net(list(name.encode()))
     check(CASES[name](net), net.feeds, opt_level=level, **target_for(driver, architecture))

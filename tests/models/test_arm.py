@@ -104,7 +104,7 @@ def test_the_demo_model(target):
     assert scores.argmax() == digit
 
 
-@on_both
+@pytest.mark.parametrize("target", ["aarch64", slow_unless(False, "armv7")])
 def test_the_detector(target):
     result = check(*retinaface(75, 107), TOLERANCE, target=target)
     assert {"direct", "depthwise", "pointwise"} <= set(result.algorithms)

@@ -5,7 +5,7 @@ from networks import LIGHT_MODELS, light_model, retinaface, tensorflow_mobilenet
 from support import LEVELS, RUNNABLE_TARGETS, check, slow_unless
 
 TOLERANCE = 1e-3
-QUICK = {("squeezenet", 0), ("squeezenet", 3), ("resnet50", 3)}
+QUICK = {("squeezenet", 0), ("resnet50", 3)}
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,14 @@ from support import LEVELS, RUNNABLE_TARGETS, Net, check, slow_unless
 QUICK_SEEDS, ALL_SEEDS = 4, 200
 
 
-@pytest.mark.parametrize("level", [slow_unless(level in (0, 3), level) for level in LEVELS])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "level"),
+    [
+        slow_unless(level == 3 or level == number % 3 == 0, name, level)
+        for number, name in enumerate(CASES)
+        for level in LEVELS
+    ],
+)
 def test_edge_case(name, level):
     net = Net(list(name.encode()))
     check(CASES[name](net), net.feeds, opt_level=level)

@@ -12,9 +12,13 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12
 
 
 @pytest.mark.parametrize(
-    "target", [slow_unless(t in RUNNABLE_TARGETS[-2:], t) for t in RUNNABLE_TARGETS]
+    ("algorithm", "target"),
+    [
+        slow_unless(target in RUNNABLE_TARGETS[-1 if number % 3 else -2 :], algorithm, target)
+        for number, algorithm in enumerate(TEMPLATES)
+        for target in RUNNABLE_TARGETS
+    ],
 )
-@pytest.mark.parametrize("algorithm", TEMPLATES)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_schedule_computes_any_shape(seed, algorithm, target):
     check_random_cases(seed, algorithm, target)

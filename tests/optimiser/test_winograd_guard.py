@@ -18,7 +18,7 @@ LAYERS = {
 SAME = {"strides": [1, 1], "dilations": [1, 1], "pads": [1] * 4}
 
 
-@pytest.mark.parametrize("algorithm", LAYERS)
+@pytest.mark.parametrize("algorithm", [slow_unless(name == "winograd_f4", name) for name in LAYERS])
 @pytest.mark.parametrize(
     ("target", "seed"),
     [

@@ -74,7 +74,15 @@ def resnet_style(net, x):
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 6))]
 )
-@pytest.mark.parametrize("style", [googlenet_style, inception_style, mobilenet_style, resnet_style])
+@pytest.mark.parametrize(
+    "style",
+    [
+        pytest.param(googlenet_style, marks=pytest.mark.slow),
+        pytest.param(inception_style, marks=pytest.mark.slow),
+        mobilenet_style,
+        resnet_style,
+    ],
+)
 def test_any_subset_of_a_log_builds_at_every_level(style, seed, tmp_path):
     net, rng = Net(seed), random.Random(seed)
     model = net.model(style(net, net.input("x", net.randn(1, 16, 9, 10))))
