@@ -199,6 +199,12 @@ class Gemm:
             if math.ceil(all_steps / math.ceil(all_steps / splits)) == splits:
                 yield splits
 
+    def _operands_spill(self, s: GemmSchedule) -> bool:
+        """With one step there is no loop, and the compiler may load a whole slice at once."""
+        operands = (s.unit_rows + s.unit_columns) * s.depth // (s.slices * self.tiles.packing)
+        limit = register_limit(self.target, self._block_of(s).threads)
+        return self.tiles.unit_threads == 1 and operands > limit * _FULLEST
+
     def space(self) -> Iterator[GemmSchedule]:
         for knobs, block in self._blocks.items():
             whole = GemmSchedule(*knobs)
@@ -207,6 +213,8 @@ class Gemm:
             for splits in self.split_counts(tiles, whole.depth, whole.slices):
                 steps = self._steps(whole.depth, splits)
                 most = math.ceil(self._greatest_depth / (whole.depth * splits))
+                if most == 1 and self._operands_spill(whole):
+                    continue
                 for stages in stage_counts(steps, most, (block.a, block.b), fitting):
                     yield replace(whole, stages=stages, splits=splits)
 
