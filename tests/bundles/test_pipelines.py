@@ -282,6 +282,7 @@ def test_the_slow_hash_reads_a_large_content_once_wherever_it_is(tmp_path, monke
     assert not spy.sha256().update.called
 
 
+@pytest.mark.slow
 def test_parallel_builds_give_the_same_bytes(original, moved, tmp_path):
     """Two into one folder, and one on a single core, with other spellings of every path."""
     env = os.environ | {"TZ": "UTC-9", "LC_ALL": "C"}

@@ -101,6 +101,7 @@ def test_an_output_that_is_joined_in_place_is_named_too(tmp_path):
     assert blamed(verify(model(-1), tmp_path / "out", tmp_path, "--json")) == ["join"]
 
 
+@pytest.mark.slow
 def test_behind_a_runner(tmp_path):
     packager.build(three_layers(), tmp_path / "out", target="x86-64-v2")
     flags = ["--json", "--runner", emulation.runner("x86_64", "Nehalem")]

@@ -41,6 +41,7 @@ def save_split(model, path, location="the weights #1.bin"):
 
 
 @pytest.mark.parametrize("generator", [MAKE, pytest.param(NINJA, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_app_follows_the_model_its_data_and_the_log(tmp_path, generator):
     source, build = tmp_path / "my app", tmp_path / "my build"
     write_project(source, "add_subdirectory(models)\n"

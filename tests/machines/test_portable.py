@@ -141,6 +141,7 @@ def test_a_target_needs_no_more_than_it_says(target, cpu, tmp_path):
         assert_right(model)
 
 
+@pytest.mark.slow
 def test_logs_apply_by_variant_and_keep_one_algorithm(tmp_path, caplog):
     model, feeds = one_conv(channels=32, size=12)
     (v3,), (v2,) = (tasks_of(model, target=level) for level in LEVELS[1:])

@@ -129,6 +129,7 @@ def test_sentence_embedding(tmp_path):
     np.testing.assert_allclose(np.float32(cosines), vectors[:0:-1] @ vectors[0], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_speed_benchmark_keeps_single_operators_out_of_the_mean(tmp_path):
     for name in ("digits", "single_conv"):
         shutil.copy(MODEL, tmp_path / f"{name}.onnx")

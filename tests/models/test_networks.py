@@ -29,6 +29,7 @@ def test_classifier(name, level):
         *(slow_unless(False, 480, 640, 1, 3, target) for target in RUNNABLE_TARGETS),
     ],
 )
+@pytest.mark.slow
 def test_detector_with_several_outputs(height, width, batch, level, target):
     result = check(*retinaface(height, width, batch), TOLERANCE, opt_level=level, target=target)
     if level == 3:

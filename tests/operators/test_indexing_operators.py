@@ -162,6 +162,7 @@ def add_top_k(g, x, k, axis, largest):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_top_k(seed):
     g = Sweep(seed, opset=24)
     for dtype in NUMBERS:

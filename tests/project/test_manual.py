@@ -138,6 +138,7 @@ def test_cuda(reader):
 
 
 @page_test("docs/architecture.md")
+@pytest.mark.slow
 def test_an_operator_a_pass_a_template_and_a_cpu_are_added(reader):
     """The page's own output shows that each is used. Here each is right, and was not there."""
     folder, rng = reader.folder, np.random.default_rng(0)

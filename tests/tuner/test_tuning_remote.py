@@ -32,6 +32,7 @@ def board():
 
 
 @pytest.mark.parametrize("target", ["armv7", pytest.param("aarch64", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_records_from_one_target_reach_no_other(target, tmp_path):
     model, feeds = one_conv()
     onnx.save(model, tmp_path / "model.onnx")
