@@ -26,7 +26,7 @@ from packager.ir.limits import AXES_CHOICES
 from packager.topi.arguments import fixed
 from packager.topi.operators import computed as parts
 from packager.topi.operators.movement import OPEN_ENDS, TILED
-from packager.topi.operators.resize import scaled_extent
+from packager.topi.stretch import scaled_extent
 from packager.topi.tensor import OperatorError, normalize_axis, require
 
 Ordinary: TypeAlias = Callable[..., Sequence[Item]]  # imports the node on other inputs

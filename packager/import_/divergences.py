@@ -16,7 +16,7 @@ from packager.import_.refusals import listed
 from packager.ir import sizes
 from packager.ir.graph import Graph, Node
 from packager.topi.operators.convolution import transposed_window
-from packager.topi.operators.resize import ROUNDINGS, Scaling, Stretch, stretches
+from packager.topi.stretch import ROUNDINGS, Scaling, Stretch, stretches
 from packager.topi.window import Geometry, window_axes
 
 _WEIGHT_POSITIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}

@@ -15,10 +15,10 @@ from packager.topi.operators.normalization import TRAINING_BATCH_NORM
 from packager.topi.operators.resize import (
     RESIZE_TAPS,
     Resizing,
-    Stretch,
     repays_run_time_table,
     resize_passes,
 )
+from packager.topi.stretch import Stretch
 from packager.topi.tensor import require
 from packager.topi.widening import is_half
 
