@@ -241,7 +241,7 @@ class Walker:
             return self._unsupported(node, inputs, scope)
         if schema.deprecated:
             opset = schema.since_version  # later opsets change nothing about it
-        if not ignores_rank(self.builder, proto.op_type, inputs):
+        if self.builder.loose_ranks and not ignores_rank(self.builder, proto.op_type, inputs):
             inputs = list(map(self._of_sure_rank, inputs))
         items = [item for item in inputs if not isinstance(item, Refused)]
         if len(items) < len(inputs):

@@ -117,7 +117,7 @@ class Dimension(Atom):
         self.typical = self.nearest(typical)
         self.witness = self.high if allowed is None else int(allowed[-1])
         self._atoms: dict[bytes, Atom] = {}
-        self.size = from_terms({(self,): 1})  # which spells the operand of what follows
+        self.size = _size({(self,): 1})  # which spells the operand of what follows
         self.size = self.canonical(self)
 
     def at(self, sizes: Any) -> Any:
@@ -144,7 +144,7 @@ class Dimension(Atom):
         So where a height must be a multiple of 32, `height // 16` is `2 * (height // 32)`.
         """
         if self.allowed is None:
-            return from_terms({(atom,): 1})
+            return _size({(atom,): 1})
         values = atom.at({self.index: self.allowed})
         low, high = int(values.min()), int(values.max())
         if low == high:
@@ -154,9 +154,9 @@ class Dimension(Atom):
         if key not in self._atoms:
             atom.low, atom.high = low, high
             if factor > 1:
-                atom = Atom("//", (from_terms({(atom,): 1}), factor), low // factor, high // factor)
+                atom = Atom("//", (_size({(atom,): 1}), factor), low // factor, high // factor)
             self._atoms[key] = atom
-        return from_terms({(self._atoms[key],): factor})
+        return _size({(self._atoms[key],): factor})
 
 
 class Dim(_Integer):
@@ -180,7 +180,7 @@ class Dim(_Integer):
     def _combined(self, operation: Callable[[_Terms, _Terms], _Terms], other: Any) -> int:
         key = operation, other._key if isinstance(other, Dim) else other
         if (found := self._results.get(key)) is None:
-            found = self._results[key] = from_terms(operation(self.terms, _terms(other)))
+            found = self._results[key] = _size(operation(self.terms, _terms(other)))
         return found
 
     @cached_property
@@ -313,7 +313,7 @@ class Condition:
         raise RangeError(f"it depends on whether {self}, which differs within the range", self.gap)
 
     def __str__(self) -> str:
-        left = from_terms({m: n for m, n in _terms(self.gap).items() if n > 0})
+        left = _size({m: n for m, n in _terms(self.gap).items() if n > 0})
         return f"{left} {'==' if self.is_equality else '>='} {left - self.gap}"
 
     def holds(self, sizes: Any) -> Any:
@@ -447,7 +447,7 @@ def split_multiple(size: int, divisor: int) -> tuple[int, int]:
     if not isinstance(size, Dim) and not isinstance(divisor, Dim):
         return (0, size) if size % divisor else (size // divisor, 0)
     quotient, rest = polynomials.divide(_terms(size), _terms(divisor))
-    return from_terms(quotient), from_terms(rest)
+    return _size(quotient), _size(rest)
 
 
 def common_factor(a: int, b: int) -> int:
@@ -461,9 +461,7 @@ def common_factor(a: int, b: int) -> int:
             return factor
     monomials = [*_terms(a), *_terms(b)]
     shared = (atom for atom in monomials[0] if atom.low >= 0 and all(atom in m for m in monomials))
-    return from_terms(
-        {tuple(dict.fromkeys(shared)): math.gcd(*_terms(a).values(), *_terms(b).values())}
-    )
+    return _size({tuple(dict.fromkeys(shared)): math.gcd(*_terms(a).values(), *_terms(b).values())})
 
 
 def dimensions_of(sizes: Iterable[object]) -> tuple[Dimension, ...]:
@@ -483,7 +481,7 @@ def _terms(size: Any) -> _Terms:
 _dims: WeakValueDictionary[frozenset[tuple[tuple[Atom, ...], int]], Dim] = WeakValueDictionary()
 
 
-def from_terms(terms: _Terms) -> int:
+def _size(terms: _Terms) -> int:
     if not any(terms):  # no monomial but the constant's
         return terms.get((), 0)
     if (size := _dims.get(key := frozenset(terms.items()))) is None:
@@ -502,7 +500,7 @@ def _bounds(size: Dim) -> tuple[int, int]:
         values = evaluated(size, {first.index: first.allowed})
         return int(values.min()), int(values.max())
     for shared in set.intersection(*map(set, terms)):  # what is left may have one dimension
-        rest = from_terms(polynomials.divide(terms, {(shared,): 1})[0])
+        rest = _size(polynomials.divide(terms, {(shared,): 1})[0])
         ends = [a * b for a in (shared.low, shared.high) for b in (lower(rest), upper(rest))]
         low, high = max(low, min(ends)), min(high, max(ends))
     return low, high
@@ -529,7 +527,7 @@ def _atom(op: str, a: int, b: int, low: int, high: int) -> int:
         a, b = sorted((a, b), key=str, reverse=True)
     atom = _atoms.get((op, a, b)) or _atoms.setdefault((op, a, b), Atom(op, (a, b), low, high))
     first, *others = atom.dimensions
-    return from_terms({(atom,): 1}) if others else first.canonical(atom)
+    return _size({(atom,): 1}) if others else first.canonical(atom)
 
 
 def _spelled(op: str, operands: tuple[int, ...]) -> str:
