@@ -165,8 +165,9 @@ static size_t crc_part_start(const crc_job *job, int32_t part) {
     return start < job->bytes ? start : job->bytes;
 }
 
-static int32_t add_crc_part(void *const *arguments, void *scratch, int32_t part, int32_t previous) {
-    (void)scratch, (void)previous;
+static int32_t add_crc_part(void *const *arguments, void *scratch, int32_t part, int32_t previous,
+                            void *common) {
+    (void)scratch, (void)previous, (void)common;
     crc_job *job = arguments[0];
     size_t start = crc_part_start(job, part), end = crc_part_start(job, part + 1);
     size_t rest = (end - start) % job->method->block, blocks = end - start - rest;
@@ -186,6 +187,6 @@ uint32_t packager_crc32(const void *data, size_t bytes, packager_executor execut
     if (executor.pool && parts > 1)
         executor.run(executor.pool, add_crc_part, arguments, parts);
     else
-        for (int32_t part = 0; part < parts; part++) add_crc_part(arguments, NULL, part, -1);
+        packager_run_in_turn(add_crc_part, arguments, NULL, parts);
     return ~atomic_load_explicit(&job.total, memory_order_relaxed);
 }

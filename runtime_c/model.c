@@ -139,19 +139,18 @@ int packager_open(const packager_program *best, packager_params params,
     return 0;
 }
 
+/* With no branch, since a decoder binds thousands for each token. `bind_tensors` must follow. */
 static void bind_own_memory(packager_model *model, const packager_program *program, size_t first,
                             size_t end) {
-    for (size_t i = first; i < end; i++) {
-        const packager_address *address = &program->addresses[i];
-        if (address->region == PACKAGER_ARENA)
-            model->arguments[i] = model->arena + address->offset;
-        else if (address->region == PACKAGER_PARAMS)
-            model->arguments[i] = model->params.data + PACKAGER_PAYLOAD_OFFSET + address->offset;
-        else if (address->region == PACKAGER_SIZES)
-            model->arguments[i] = (char *)model->sized.sizes + address->offset;
-        else if (address->region == PACKAGER_SEED)
-            model->arguments[i] = (char *)model->seed + address->offset;
-    }
+    const uintptr_t starts[PACKAGER_REGIONS] = {
+        [PACKAGER_ARENA] = (uintptr_t)model->arena,
+        [PACKAGER_PARAMS] = (uintptr_t)model->params.data + PACKAGER_PAYLOAD_OFFSET,
+        [PACKAGER_SIZES] = (uintptr_t)model->sized.sizes,
+        [PACKAGER_SEED] = (uintptr_t)model->seed,
+    };
+    const packager_address *addresses = program->addresses;
+    for (size_t i = first; i < end; i++)
+        model->arguments[i] = (void *)(starts[addresses[i].region] + addresses[i].offset);
 }
 
 /* A short run uses only the front of the arena, and a little of a scratch that is sized for the
@@ -205,12 +204,10 @@ static packager_version choose_version(const packager_model *model, const packag
 static int run_step(packager_model *model, packager_pool *pool, const packager_step *step) {
     void *const *arguments = model->arguments + step->first_argument;
     const packager_version chosen = choose_version(model, step);
-    int32_t result = 0;
-    if (pool && chosen.tasks > 1)
-        result = packager_pool_run(pool, chosen.kernel, arguments, chosen.tasks);
-    else
-        for (int32_t task = 0; task < chosen.tasks && result == 0; task++)
-            result = chosen.kernel(arguments, model->memory.data, task, task - 1);
+    int32_t result =
+        pool && chosen.tasks > 1
+            ? packager_pool_run(pool, chosen.kernel, arguments, chosen.tasks)
+            : packager_run_in_turn(chosen.kernel, arguments, model->memory.data, chosen.tasks);
     return report_step(running(model), step, result);
 }
 

@@ -53,6 +53,7 @@ typedef struct {
 
 struct packager_pool {
     void *allocation; /* that it is aligned within */
+    void *common;     /* the caller's scratch */
     int32_t threads;
     int32_t started; /* workers[1] to workers[started] have a thread; workers[0] is the caller */
 
@@ -64,6 +65,7 @@ struct packager_pool {
 
     alignas(CACHE_LINE_PAIR) _Atomic uint32_t unfinished; /* tasks; the caller sleeps on it */
     _Atomic uint64_t failure;                   /* the task in the high half, its result below */
+    _Atomic bool wants_merge;
 
     alignas(CACHE_LINE_PAIR) _Atomic uint32_t state; /* workers sleep on it */
     _Atomic bool in_run;
@@ -150,15 +152,18 @@ static bool run_from(worker *self, uint32_t task) {
     void *const *arguments = pool->job.arguments;
     int32_t previous = self->last_step == pool->job.step ? self->last_task : -1;
     uint32_t done = 0;
+    bool wants_merge = false;
     do {
-        int32_t result = kernel(arguments, self->scratch, (int32_t)task, previous);
-        previous = result ? -1 : (int32_t)task; /* a failed task leaves nothing to reuse */
-        if (result) record_failure(pool, task, result);
+        int32_t result = kernel(arguments, self->scratch, (int32_t)task, previous, pool->common);
+        previous = result > 0 ? -1 : (int32_t)task; /* a failed task leaves nothing to reuse */
+        if (result > 0) record_failure(pool, task, result);
+        wants_merge |= result == PACKAGER_MERGE;
         done++;
     } while (take_own(self, &task));
     self->last_step = pool->job.step;
     self->last_task = previous;
 
+    if (wants_merge) atomic_store_explicit(&pool->wants_merge, true, memory_order_relaxed);
     uint32_t left = atomic_fetch_sub_explicit(&pool->unfinished, done, memory_order_release) - done;
     if (left == CALLER_ASLEEP) packager_wake(&pool->unfinished, 1);
     return (left & ~CALLER_ASLEEP) == 0;
@@ -226,6 +231,7 @@ int32_t packager_pool_run(packager_pool *pool, packager_kernel *kernel, void *co
     pool->job.step++;
     atomic_store_explicit(&pool->in_run, true, memory_order_relaxed);
     atomic_store_explicit(&pool->failure, NO_FAILURE, memory_order_relaxed);
+    atomic_store_explicit(&pool->wants_merge, false, memory_order_relaxed);
     atomic_store_explicit(&pool->unfinished, (uint32_t)tasks, memory_order_relaxed);
 
     /* The caller starts first, so the longer ranges go to the front. */
@@ -242,7 +248,9 @@ int32_t packager_pool_run(packager_pool *pool, packager_kernel *kernel, void *co
     work(&pool->workers[0]);
     wait_for_stragglers(pool);
     uint64_t failure = atomic_load_explicit(&pool->failure, memory_order_relaxed);
-    return failure == NO_FAILURE ? 0 : (int32_t)(uint32_t)failure;
+    if (failure != NO_FAILURE) return (int32_t)(uint32_t)failure;
+    if (!atomic_load_explicit(&pool->wants_merge, memory_order_relaxed)) return 0;
+    return kernel(arguments, pool->common, 0, PACKAGER_MERGE, pool->common);
 }
 
 void packager_pool_rest(packager_pool *pool) {
@@ -266,6 +274,7 @@ int packager_pool_create(int32_t threads, char *scratch, size_t scratch_stride,
     if (!allocation) return PACKAGER_NO_MEMORY;
     packager_pool *pool = (packager_pool *)(allocation + -(uintptr_t)allocation % CACHE_LINE_PAIR);
     pool->allocation = allocation;
+    pool->common = scratch;
     pool->threads = threads;
     for (int32_t index = 0; index < threads; index++) {
         pool->workers[index].pool = pool;

@@ -11,9 +11,22 @@ typedef struct packager_pool packager_pool;
 int packager_pool_create(int32_t threads, char *scratch, size_t scratch_stride,
                          packager_pool **created);
 
-/* Runs every task once. Returns 0, or the result of the lowest task that failed. */
+/* Runs every task once, and then their merge if one asks for it. Returns 0, or the result of the
+ * lowest task that failed. */
 int32_t packager_pool_run(packager_pool *pool, packager_kernel *kernel, void *const *arguments,
                           int32_t tasks);
+
+/* The same with no other thread. */
+static inline int32_t packager_run_in_turn(packager_kernel *kernel, void *const *arguments,
+                                           void *scratch, int32_t tasks) {
+    int32_t wish = 0;
+    for (int32_t task = 0; task < tasks; task++) {
+        int32_t result = kernel(arguments, scratch, task, task - 1, scratch);
+        if (result > 0) return result;
+        wish |= result;
+    }
+    return wish ? kernel(arguments, scratch, 0, PACKAGER_MERGE, scratch) : 0;
+}
 
 /* A pool, or NULL, with packager_pool_run: for code that a CUDA library links without pool.c. */
 typedef struct {

@@ -4,13 +4,15 @@
 
 #include "types.h"
 
-/* A result n > 0 ends the run with the step's failures[n - 1]. */
+/* As Step in plan/plan.py describes it. */
 typedef int32_t packager_kernel(void *const *arguments, void *scratch, int32_t task,
-                                int32_t previous);
+                                int32_t previous, void *common);
+
+#define PACKAGER_MERGE (-2) /* as a kernel's result, and then as its `previous` */
 
 typedef enum {
     PACKAGER_ARENA, PACKAGER_PARAMS, PACKAGER_INPUT, PACKAGER_OUTPUT, PACKAGER_SIZES,
-    PACKAGER_STATE, PACKAGER_NEXT_STATE, PACKAGER_SEED
+    PACKAGER_STATE, PACKAGER_NEXT_STATE, PACKAGER_SEED, PACKAGER_REGIONS
 } packager_region;
 
 typedef struct {

@@ -17,11 +17,13 @@ from packager.kernel.memory import Buffer, MemorySpace, View
 from packager.target import Target
 
 Statement: TypeAlias = (
-    "Loop | Branch | Get | Set | Load | Store | Prefetch | Fence | Fail | DeviceStatement"
+    "Loop | Branch | Get | Set | Load | Store | Prefetch | Fence | Report | DeviceStatement"
 )
 # Which lanes of a vector touch memory: all, the first few, or those where a vector is true. The
 # builder turns a count that only a run knows into such a vector.
 Mask: TypeAlias = Expr | int | None
+
+MERGE = -2  # as PACKAGER_MERGE in runtime_c/runtime.h
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,8 +90,10 @@ class Fence:
 
 
 @dataclass(frozen=True)
-class Fail:
-    code: int
+class Report:
+    """Sets what the task returns."""
+
+    status: int
 
 
 class DeviceStatement:
@@ -200,12 +204,27 @@ class Kernel:
         """Make the run end in an error once this task has finished."""
         if failure not in self.failures:
             self.failures.append(failure)
-        self._block.append(Fail(self.failures.index(failure) + 1))
+        self._block.append(Report(self.failures.index(failure) + 1))
+
+    def ask_for_merge(self) -> None:
+        """Have the kernel called once more, after all tasks. It must precede any `fail`."""
+        self._block.append(Report(MERGE))
+
+    @property
+    def is_merge(self) -> Expr:
+        """Whether this is that call."""
+        return e.equal(self.previous_task, MERGE)
 
     def scratch(self, shape: Sequence[int], dtype: DType = DType.FLOAT32) -> View:
         """Thread-local memory, which lasts from one of its tasks to the next."""
-        buffer = Buffer(dtype, MemorySpace.SCRATCH, self.scratch_bytes)
-        line = self.target.cache_line
+        return self._reserve(MemorySpace.SCRATCH, shape, dtype)
+
+    def common_scratch(self, shape: Sequence[int]) -> View:
+        """For what tasks leave to their merge."""
+        return self._reserve(MemorySpace.COMMON, shape, DType.FLOAT32)
+
+    def _reserve(self, space: MemorySpace, shape: Sequence[int], dtype: DType) -> View:
+        buffer, line = Buffer(dtype, space, self.scratch_bytes), self.target.cache_line
         self.scratch_bytes += math.ceil(sizes.upper(math.prod(shape)) * dtype.size / line) * line
         return View.dense(buffer, shape)
 

@@ -16,6 +16,7 @@ from packager.kernel.expr import Expr, Index, weighted_sum
 class MemorySpace(Enum):
     ARGUMENT = auto()  # `position` counts the kernel's arguments
     SCRATCH = auto()  # the thread's own, or on a GPU the kernel's; `position` is a byte offset
+    COMMON = auto()  # scratch that a CPU's tasks all reach; `position` is a byte offset
     STACK = auto()  # small, and gone when the task ends; `position` is the length
     SHARED = auto()  # a GPU block's own; `position` is a byte offset
     TABLE = auto()  # `data`, compiled into the library

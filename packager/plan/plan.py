@@ -123,10 +123,13 @@ class Step:
     """One kernel call.
 
     The runtime calls `int32_t symbol(void *const *arguments, void *scratch, int32_t task,
-    int32_t previous)` once for each task, on any thread and in any order. `scratch` is the
-    thread's own. `previous` is the task of this step that the thread ran last, or -1, so that
-    a kernel can reuse what it left in scratch. A result n > 0 ends the run with
+    int32_t previous, void *common)` once for each task, on any thread and in any order. `scratch`
+    is the thread's own. `previous` is the task of this step that the thread ran last, or -1, so
+    that a kernel can reuse what it left in scratch. A result n > 0 ends the run with
     `failures[n - 1]`.
+
+    Tasks may leave partial results in `common`, which is the first thread's scratch, and return
+    MERGE. When all are done, that thread calls the kernel once more, with MERGE as `previous`.
 
     On a GPU, `symbol` names a PTX module, and a task is a block. The `launches` are those of
     its versions too, and all that have blocks run in order.

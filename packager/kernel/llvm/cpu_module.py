@@ -20,6 +20,7 @@ from packager.kernel.memory import Buffer, MemorySpace
 
 # LLVM takes quadratic time in a function's noalias pointers, and in values that are live together.
 _MAX_PARAMETERS = 128
+_ENTRY_PARAMETERS = "ptr %arguments, ptr %scratch, i32 %t, i32 %p, ptr %common"
 _NATIVE_HALVES = {DType.FLOAT16: "half", DType.BFLOAT16: "bfloat"}
 
 
@@ -73,7 +74,7 @@ class _FunctionWriter(ControlWriter):
                 "  %result = load i32, ptr %status",
                 "  ret i32 %result",
                 "}",
-                f"define {scope} i32 @{symbol}(ptr %arguments, ptr %scratch, i32 %t, i32 %p) #0 {{",
+                f"define {scope} i32 @{symbol}({_ENTRY_PARAMETERS}) #0 {{",
                 *self.parameters.values(),
                 "  %task = zext i32 %t to i64",
                 "  %previous = sext i32 %p to i64",
@@ -99,8 +100,8 @@ class _FunctionWriter(ControlWriter):
                 self._instruction(self.call("void", "prefetch.p0", [address, *hints]))
             case b.Fence():
                 self._instruction('call void asm sideeffect "", "~{memory}"()')
-            case b.Fail(code):
-                self._instruction(f"store i32 {code}, ptr %status")
+            case b.Report(status):
+                self._instruction(f"store i32 {status}, ptr %status")
 
     def _write(self, expr: Expr) -> str:
         target = self.kernel.target
@@ -146,15 +147,16 @@ class _FunctionWriter(ControlWriter):
             self.parameters["%slots"] = "  %slots = getelementptr ptr, ptr %arguments, i32 0"
             slot = self.assign(f"getelementptr ptr, ptr %slots, i32 {buffer.position}")
             return self.assign(f"load volatile ptr, ptr {slot}")  # or it is hoisted out of loops
-        name = f"%{buffer.space.name.lower()}{buffer.position}"
+        space = f"%{buffer.space.name.lower()}"
+        name = f"{space}{buffer.position}"
         if buffer.space is MemorySpace.ARGUMENT:
             self.parameters[name] = (
                 f"  {name}.slot = getelementptr ptr, ptr %arguments, i32 {buffer.position}\n"
                 f"  {name} = load ptr, ptr {name}.slot"
             )
-        elif buffer.space is MemorySpace.SCRATCH:
+        elif buffer.space in (MemorySpace.SCRATCH, MemorySpace.COMMON):
             self.parameters[name] = (
-                f"  {name} = getelementptr i8, ptr %scratch, i64 {buffer.position}"
+                f"  {name} = getelementptr i8, ptr {space}, i64 {buffer.position}"
             )
         elif buffer.space is MemorySpace.STACK:
             name = self.fresh("%stack")

@@ -16,7 +16,7 @@ from packager.target import Target
 
 _SYMBOL = "folded"
 _SIGNATURE = ctypes.CFUNCTYPE(
-    ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
+    ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p
 )
 
 
@@ -34,7 +34,7 @@ def execute(k: Kernel, arguments: Sequence[np.ndarray]) -> Failure | None:
     pointers = np.array([array.ctypes.data for array in arguments], np.uintp)
     scratch = np.empty(k.scratch_bytes // 8 + 1, np.int64)
     for task in range(k.tasks):
-        if code := function(pointers.ctypes.data, scratch.ctypes.data, task, task - 1):
+        if code := function(pointers.ctypes.data, scratch.ctypes.data, task, task - 1, None):
             return k.failures[int(code) - 1]
     return None
 

@@ -132,7 +132,7 @@ class _EntryWriter(ControlWriter):
                 self._load(result, buffer, offset)
             case b.Store(buffer, offset, value, None):
                 self._store(buffer, offset, value)
-            case b.Fail(code):
+            case b.Report(code):
                 self._instruction(f"store i32 {code}, {_GLOBAL} %status, align 4")
             case gpu.Barrier():
                 self._effect("barrier.cta.sync.aligned.all", [("i32", "0")])

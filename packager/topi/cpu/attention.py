@@ -85,9 +85,12 @@ class Attention(AttentionTemplate[AttentionSchedule]):
     @cached_property
     def skips_keys(self) -> bool:
         """Whether a task looks for the keys that a causal mask hides from all its queries."""
+        return sizes.is_ranged(self.extents[1]) and self.may_hide_keys and self.has_plain_weights
+
+    @cached_property
+    def has_plain_weights(self) -> bool:
+        """Whether they are the softmax's own, but for NaNs that become zero."""
         on_weights = self.attrs["on_weights"]
-        if not (sizes.is_ranged(self.extents[1]) and self.may_hide_keys):
-            return False
         if [(op, operands[::2]) for op, _, operands in on_weights] == [
             ("IsNaN", (-1,)),
             ("Where", (-1, -2)),

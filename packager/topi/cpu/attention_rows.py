@@ -1,10 +1,11 @@
 """Fused attention for one query at a time, as a decoder's token needs against its KV cache.
 
-    parallel for heads that share their keys and values, query:
+    parallel for heads that share their keys and values, span of keys, query:
         scores[head, key] = Q · K               # a tile of dot products along the depth
         softmax over the keys
         for block of keys:
             output[head, channel] += scores · V # micro-kernel, and at last the epilogue
+    merge the spans, if there are several       # key_spans.py
 
 It is bound by memory, so K and V are read where they lie, and once for all those heads. Vectors run
 along the depth, then along the keys, then along the channels.
@@ -12,6 +13,7 @@ along the depth, then along the keys, then along the channels.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Hashable, Iterator, Sequence
@@ -35,6 +37,7 @@ from packager.topi.cpu import cost
 from packager.topi.cpu.attention import FEW_QUERIES, Attention, AttentionNest, larger
 from packager.topi.cpu.epilogue import Epilogue, interleave
 from packager.topi.cpu.gemm import FLOAT_BYTES, Accumulators, register_tile_shapes
+from packager.topi.cpu.key_spans import SpanResults, span_count
 from packager.topi.cpu.tile_output import store_tile
 from packager.topi.cpu.tiles import each_group
 from packager.topi.loops import each_vector
@@ -49,6 +52,7 @@ _MAX_TILE_KEYS = 4  # as many as the narrowest vector has lanes
 _UNROLLED_VECTORS = 8  # of the depth
 _KEY_BLOCK = 16  # whose values stay in L1 for all tiles of channels
 _LEAST_SCALE = 2.0**-8
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class RowAttention(Attention):
         cold = (1 + (reads - 1) * cost.l2_misses(target, stored)) / reads
         waiting = cost.overlapped(arithmetic, stored / target.stream_bytes_per_cycle)
         each = cold * waiting + (1 - cold) * arithmetic
-        return cost.in_tasks(tasks * each, tasks, self.threads)
+        return cost.in_tasks(tasks * each, tasks * span_count(self), self.threads)
 
     def rounding(self, schedule: Any) -> Hashable:
         return None
@@ -101,11 +105,19 @@ class _RowNest(AttentionNest):
         super().__init__(k, template)
         self.rows, self.value_width = schedule.heads, schedule.value_vectors * k.lanes
         *outer, heads = template.heads or (1,)
-        group = template.group
-        *self.batch, self.source, self.part, self.query = k.parallel(
-            *outer, heads // group, group // self.rows, self.queries
+        group, spans = template.group, span_count(template)
+        *self.batch, self.source, self.span, self.part, self.query = k.parallel(
+            *outer, heads // group, spans, group // self.rows, self.queries
         )
+        self.results = None if spans == 1 else SpanResults(k, template)
+        self.is_split = e.index(spans) > 1
         self.vectors = math.ceil(self.keys / k.lanes)
+        self.first_vector, self.end_vector = (
+            e.assumed_below((self.span + n) * self.vectors // spans, self.vectors + n)
+            for n in (0, 1)
+        )
+        self.first_key = self.first_vector * k.lanes
+        self.end_key = e.minimum(self.end_vector * k.lanes, self.keys)
         # The scores' register tile: with it, a vector of each query and one of a key.
         room = (k.target.registers - 1 - (not k.target.has_fma)) // self.rows - 1
         self.tile_keys = min(1 << max(room, 1).bit_length() - 1, _MAX_TILE_KEYS)
@@ -120,20 +132,32 @@ class _RowNest(AttentionNest):
         return (*self.batch, number)[: len(self.template.heads)]
 
     def write(self) -> None:
+        k = self.k
+        if not self.results:
+            self._write_task()
+            return
+        with k.when(~k.is_merge):
+            with k.when(self.is_split):
+                k.ask_for_merge()
+            self._write_task()
+        with k.when(k.is_merge):
+            self.results.merge()
+
+    def _write_task(self) -> None:
         k, template = self.k, self.template
         queries = self.with_ops("on_queries", template.inputs[0])
         if self._only_scales_keys():  # as the queries are fewer, they take the scale
             queries = self.with_ops("on_keys", queries)
             self.key_tensor = repeated_heads(template.inputs[1], template.group)
-        self._prefetch(1, 0, 0, _KEYS_AHEAD)
+        self._prefetch(1, self.first_key, 0, _KEYS_AHEAD)
         with k.loop(self.rows) as row:
             for start, lane in each_vector(k, self.depth):
                 value = self.run(queries, (*self._head(row), self.query, start), -1, lane.payload)
                 k.store(self.scaled_queries.buffer, self.scaled_queries.offset((row, start)), value)
-        with k.loop(self.vectors) as vector:
+        with k.loop(self.end_vector, self.first_vector) as vector:
             self._score(vector * k.lanes)
         with k.loop(e.minimum(e.index(self.keys), _KEY_BLOCK)) as key:
-            self._prefetch(2, key, 0, self.channels)
+            self._prefetch(2, self.first_key + key, 0, self.channels)
         self._softmax()
         self._weigh_values()
 
@@ -232,10 +256,11 @@ class _RowNest(AttentionNest):
     def _softmax(self) -> None:
         """Of all the heads at once, which then share a mask's loads and hide each other's waits."""
         k, rows = self.k, range(self.rows)
-
-        highest = [k.local(k.vector(-math.inf)) for _ in rows]
+        own = (self.first_vector, self.end_vector) if self.results else None
+        # Finite, so that a span that is masked throughout has a total of zero.
+        highest = [k.local(k.vector(_LOWEST)) for _ in rows]
         for inputs in self._each_form_of_inputs():
-            for first, lane in each_vector(k, self.keys):
+            for first, lane in each_vector(k, self.keys, own):
                 scores = [self._get(row, first) for row in rows]
                 for row, score in enumerate(
                     self._applied("on_scores", first, lane, scores, inputs)
@@ -247,15 +272,22 @@ class _RowNest(AttentionNest):
         peaks = [k.get(k.local(fold_lanes("max", k.get(each)))) for each in highest]
         totals = [k.local(k.vector(0)) for _ in rows]
         blocks = BlockedSums(k, totals, self.vectors)
-        with k.loop(self.vectors) as vector:
+        with k.loop(self.end_vector, self.first_vector) as vector:
             powers = [decay(self._get(row, vector * k.lanes) - peaks[row]) for row in rows]
             interleave(k, powers)
             for row, power in enumerate(powers):
                 self._put(row, vector * k.lanes, power)
                 k.set(totals[row], k.get(totals[row]) + power)
             blocks.count(1)
-        factors = [k.get(k.local(1 / fold_lanes("sum", blocks.total(each)))) for each in totals]
-        for first, lane in each_vector(k, self.keys):
+        sums = [fold_lanes("sum", blocks.total(each)) for each in totals]
+        if self.results:
+            with k.when(self.is_split):
+                for row, peak, total in zip(rows, peaks, sums, strict=True):
+                    self.results.put_softmax((*self._head(row), self.query), self.span, peak, total)
+            # Such a span's weights are zero, and only the merge knows whether they should be NaN.
+            sums = [e.select(self.is_split & e.equal(each, 0), 1, each) for each in sums]
+        factors = [k.get(k.local(1 / each)) for each in sums]
+        for first, lane in each_vector(k, self.keys, own):
             weights = [self._get(row, first) * factors[row] for row in rows]
             for row, weight in enumerate(self._applied("on_weights", first, lane, weights)):
                 self._put(row, first, weight)
@@ -266,7 +298,7 @@ class _RowNest(AttentionNest):
         epilogue = Epilogue(k, self.template.workload, len(perm) - 1)
 
         def write_tile(first: Expr, start: Expr, counts: Sequence[int]) -> None:
-            has_later = first + self.key_block < self.keys
+            has_later = first + self.key_block < self.end_key
             ahead = e.select(has_later, e.index(self.key_block), 0)
 
             def position(row: Index, channel: Index) -> Sequence[Index]:
@@ -283,12 +315,18 @@ class _RowNest(AttentionNest):
                 return self.run(self.value_tensor, at, -1, counts[n])
 
             acc = Accumulators(k, self.rows, len(counts), self.key_block)
-            acc.accumulate(e.clamp(self.keys - first, 0, self.key_block), weight, value, None)
+            acc.accumulate(e.clamp(self.end_key - first, 0, self.key_block), weight, value, None)
             cell = lambda row, n: sums.offset((row, start + n * k.lanes))
-            acc.carry_partial_sums(sums.buffer, cell, first > 0, has_later)
-            with k.when(~has_later):
+            acc.carry_partial_sums(sums.buffer, cell, first > self.first_key, has_later)
+            with k.when(~has_later & ~self.is_split):
                 store_tile(k, epilogue, acc, counts, position)
+            if self.results:
+                with k.when(~has_later & self.is_split):
+                    for row, n in itertools.product(range(self.rows), range(len(counts))):
+                        own = (*self._head(row), self.query)
+                        at = self.results.offset(own, self.span, start + n * k.lanes)
+                        k.store(self.results.buffer, at, acc.get(row, n))
 
-        with k.loop(math.ceil(self.keys / self.key_block)) as block:
+        with k.loop((self.end_key - self.first_key - 1) // self.key_block + 1) as block:
             for start, counts in each_group(k, self.channels, self.value_width):
-                write_tile(block * self.key_block, start, counts)
+                write_tile(self.first_key + block * self.key_block, start, counts)

@@ -47,14 +47,12 @@ EXPORTED void harness_rest(void) {
 /* As a model runs a step. */
 EXPORTED int32_t harness_run(packager_kernel *kernel, void *const *arguments, int32_t tasks) {
     if (pool && tasks > 1) return packager_pool_run(pool, kernel, arguments, tasks);
-    int32_t result = 0;
-    for (int32_t task = 0; task < tasks && result == 0; task++)
-        result = kernel(arguments, scratch, task, task - 1);
-    return result;
+    return packager_run_in_turn(kernel, arguments, scratch, tasks);
 }
 
-static int32_t touch_share(void *const *arguments, void *unused, int32_t task, int32_t previous) {
-    (void)unused, (void)previous;
+static int32_t touch_share(void *const *arguments, void *unused, int32_t task, int32_t previous,
+                           void *common) {
+    (void)unused, (void)previous, (void)common;
     const touch_job *job = arguments[0];
     for (const span *each = job->spans; each < job->spans + job->count; each++) {
         size_t lines = (each->bytes + LINE - 1) / LINE;

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #define KERNEL(name) \
-    int32_t name(void *const *arguments, void *scratch, int32_t task, int32_t previous)
+    int32_t name(void *const *arguments, void *scratch, int32_t task, int32_t previous, void *common)
 
 /* arguments[2][task] = arguments[0][task] + arguments[1][task] */
 KERNEL(add) {

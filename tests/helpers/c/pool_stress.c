@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "runtime.h"
@@ -20,16 +21,24 @@ enum { CELLS = 512, STEPS = 40, RUNS = 60, CALLERS = 3 };
 static void nap(long microseconds) { nanosleep(&(struct timespec){0, microseconds * 1000}, NULL); }
 
 /* Adds one to each cell of the last step and mirrors them, so cells pass between threads.
- * Arguments: source, destination, and an offset into the arena that stands for the task count. */
-static int32_t mirror(void *const *arguments, void *scratch, int32_t task, int32_t previous) {
+ * Arguments: source, destination, and an offset into the arena that stands for the task count.
+ * An odd number of tasks leave their cells to a merge. */
+static int32_t mirror(void *const *arguments, void *scratch, int32_t task, int32_t previous,
+                      void *common) {
     const int32_t *from = arguments[0];
-    int32_t *to = arguments[1], *last = scratch;
+    int32_t *last = scratch, *unmerged = (int32_t *)common + 1;
     int32_t tasks = (int32_t)((char *)arguments[2] - (char *)arguments[3]);
+    if (previous == PACKAGER_MERGE) {
+        CHECK(tasks % 2 == 1);
+        memcpy(arguments[1], unmerged, 4 * CELLS);
+        return 0;
+    }
+    int32_t *to = tasks % 2 ? unmerged : arguments[1];
     CHECK(previous == -1 || previous == *last);
     *last = task;
     for (int32_t cell = task; cell < CELLS; cell += tasks) to[cell] = from[CELLS - 1 - cell] + 1;
     if (from[0] % 97 == 0 && task == tasks - 1) nap(3000); /* everyone else falls asleep */
-    return 0;
+    return tasks % 2 && task == tasks / 2 ? PACKAGER_MERGE : 0;
 }
 
 static const int64_t shape[] = {CELLS};
@@ -47,7 +56,7 @@ static const packager_program program = {
     .addresses = addresses[0],
     .n_addresses = 4 * STEPS,
     .arena_bytes = 2 * 4 * CELLS,
-    .scratch_bytes = 4,
+    .scratch_bytes = 4 + 4 * CELLS,
 };
 
 static void *call_repeatedly(void *model) {

@@ -1,7 +1,7 @@
 /* Runs all of a kernel's tasks on a thread of 128 KB, half of which its caller has used. */
 #include <pthread.h>
 
-#include "runtime.h"
+#include "pool.h"
 
 typedef struct {
     packager_kernel *kernel;
@@ -14,8 +14,8 @@ static void *run_tasks(void *argument) {
     call *wanted = argument;
     char callers_frames[64 << 10];
     __asm__ volatile("" ::"r"(callers_frames) : "memory");
-    for (int32_t task = 0; task < wanted->tasks && wanted->status == 0; task++)
-        wanted->status = wanted->kernel(wanted->arguments, wanted->scratch, task, task - 1);
+    wanted->status =
+        packager_run_in_turn(wanted->kernel, wanted->arguments, wanted->scratch, wanted->tasks);
     return NULL;
 }
 
