@@ -303,7 +303,7 @@ class Cases:
         heads = self.pick(((), (3,), (2, 2), (2, 6)))
         shared = tuple(self.pick((n, n, 1)) for n in heads)[self.pick((0, 0, 1)) :]
         queries = few_queries or self.pick((8, 9, 17, 24, 33, 70))
-        keys = self.pick((*EXTENTS[bool(few_queries) :], 70))
+        keys = self.pick((*EXTENTS[1:], 70, 128, 150, 531) if few_queries else (*EXTENTS, 70))
         depth, channels = self.pick(CHANNELS[bool(few_queries) : 19]), self.pick(CHANNELS[:19])
         q = self.source((*heads, queries, depth), len(heads) + 1)
         if heads == (2, 6):
