@@ -10,9 +10,10 @@ import onnx
 from onnx import TensorProto
 
 from packager.import_.survey import nested_nodes
+from packager.ir.dtype import DType
+from packager.topi.operators.activation_blocks import LEAST_BLOCK, LONGEST_BLOCK
 
 _HIGHEST_BYTE, _HIGHEST_SHORT = 2**7 - 1, 2**15 - 1
-_LEAST_BLOCK, _LONGEST_BLOCK = 16, 128  # as passes/quantization/blocks.py has them for shorts
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 _NARROWER = (TensorProto.INT4, TensorProto.UINT4, TensorProto.INT2, TensorProto.UINT2)
 
@@ -27,7 +28,7 @@ def block_products(graph: onnx.GraphProto) -> dict[str, Blocks]:
     return {
         name: each
         for name, each in _candidates(graph)
-        if each.length >= _LEAST_BLOCK or each.highest == _HIGHEST_BYTE
+        if each.length >= LEAST_BLOCK or each.highest == _HIGHEST_BYTE
     }
 
 
@@ -51,7 +52,7 @@ def _candidates(graph: onnx.GraphProto) -> Iterator[tuple[str, Blocks]]:
 
 
 def _shorts(length: int) -> Blocks:
-    return Blocks(math.gcd(length, _LONGEST_BLOCK), _HIGHEST_SHORT)
+    return Blocks(math.gcd(length, LONGEST_BLOCK[DType.INT16]), _HIGHEST_SHORT)
 
 
 def _integers(node: onnx.NodeProto) -> dict[str, int]:

@@ -12,16 +12,18 @@ from packager.ir.graph import Value
 from packager.passes.quantization.weights import Weights
 from packager.passes.replacement import Replacement
 from packager.topi.cpu.panels import in_panels
-from packager.topi.operators.activation_blocks import QUANTIZE_BLOCKS, SCALED_MATMUL
+from packager.topi.operators.activation_blocks import (
+    LEAST_BLOCK,
+    LONGEST_BLOCK,
+    QUANTIZE_BLOCKS,
+    SCALED_MATMUL,
+)
 from packager.topi.operators.weight_blocks import (
     BLOCK_MATMUL,
     SCALE_COLUMNS,
     pack_words,
     unsigned_codes,
 )
-
-_LEAST_BLOCK = 16  # of activations: the widest vector, and the most codes in a word
-_LONGEST_BLOCK = {DType.INT8: 32, DType.INT16: 128}  # whose sums cannot overflow
 
 
 def in_blocks(new: Replacement, a: Value, weights: Weights, device: Device) -> Value | None:
@@ -50,9 +52,9 @@ def in_blocks(new: Replacement, a: Value, weights: Weights, device: Device) -> V
     if dtype.is_float:
         return new.add(BLOCK_MATMUL, a, constant(codes), *grid, **attrs)
     to = DType.INT8 if new.original.attrs.get("in_bytes") and bits <= 4 else DType.INT16
-    length = math.gcd(block, depth, _LONGEST_BLOCK[to])
+    length = math.gcd(block, depth, LONGEST_BLOCK[to])
     has_dot = device.sums_blocks and (to is DType.INT8 or device.has_short_dot)
-    if length < _LEAST_BLOCK or not has_dot:
+    if length < LEAST_BLOCK or not has_dot:
         packed = pack_words(codes, bits, a.dtype.size, DType.UINT8)
         return new.add(BLOCK_MATMUL, a, constant(packed), *grid, **attrs)
     rounded, grids = new.add_several(2, QUANTIZE_BLOCKS, a, block_size=length, to=to.value)

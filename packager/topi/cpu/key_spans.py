@@ -72,7 +72,7 @@ class SpanResults:
         k, template, perm = self.k, self.template, self.template.attrs["perm"]
         epilogue = Epilogue(k, template.workload, len(perm) - 1)
         shares = k.stack((_most_spans(template),))
-        row = [e.axis(extent) for extent in (*template.heads, template.rows)]
+        row = tuple(map(e.axis, (*template.heads, template.rows)))
 
         def write_tile(start: Expr, counts: Sequence[int]) -> None:
             def mean(n: int, span: Expr) -> Expr:

@@ -22,6 +22,8 @@ from packager.topi.routine import positions, tasks
 from packager.topi.tensor import Routine, Tensor, compute
 
 QUANTIZE_BLOCKS, SCALED_MATMUL = "QuantizeBlocks", "BlockScaledMatMul"
+LEAST_BLOCK = 16  # the widest vector, and the most codes in a word
+LONGEST_BLOCK = {DType.INT8: 32, DType.INT16: 128}  # whose sums cannot overflow
 _LEAST_MAGNITUDE = 2.0**-110  # below, the inverse of a scale would overflow
 _OPERATIONS = 8  # for an element
 
