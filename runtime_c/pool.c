@@ -155,9 +155,9 @@ static bool run_from(worker *self, uint32_t task) {
     bool wants_merge = false;
     do {
         int32_t result = kernel(arguments, self->scratch, (int32_t)task, previous, pool->common);
-        previous = result > 0 ? -1 : (int32_t)task; /* a failed task leaves nothing to reuse */
-        if (result > 0) record_failure(pool, task, result);
-        wants_merge |= result == PACKAGER_MERGE;
+        if (result == PACKAGER_MERGE) wants_merge = true, result = 0;
+        previous = result ? -1 : (int32_t)task; /* a failed task leaves nothing to reuse */
+        if (result) record_failure(pool, task, result);
         done++;
     } while (take_own(self, &task));
     self->last_step = pool->job.step;

@@ -2,6 +2,8 @@
 #ifndef PACKAGER_POOL_H
 #define PACKAGER_POOL_H
 
+#include <stdbool.h>
+
 #include "runtime.h"
 
 typedef struct packager_pool packager_pool;
@@ -19,13 +21,15 @@ int32_t packager_pool_run(packager_pool *pool, packager_kernel *kernel, void *co
 /* The same with no other thread. */
 static inline int32_t packager_run_in_turn(packager_kernel *kernel, void *const *arguments,
                                            void *scratch, int32_t tasks) {
-    int32_t wish = 0;
+    bool wants_merge = false;
     for (int32_t task = 0; task < tasks; task++) {
         int32_t result = kernel(arguments, scratch, task, task - 1, scratch);
-        if (result > 0) return result;
-        wish |= result;
+        if (result == PACKAGER_MERGE)
+            wants_merge = true;
+        else if (result)
+            return result;
     }
-    return wish ? kernel(arguments, scratch, 0, PACKAGER_MERGE, scratch) : 0;
+    return wants_merge ? kernel(arguments, scratch, 0, PACKAGER_MERGE, scratch) : 0;
 }
 
 /* A pool, or NULL, with packager_pool_run: for code that a CUDA library links without pool.c. */
