@@ -1,7 +1,11 @@
-/* bandwidth THREADS: prints the most bytes a second that so many threads read from memory.
+/* bandwidth THREADS: for each line of input, prints the most bytes a second that so many threads
+ * read from memory.
  *
  * Each thread reads its own part of a buffer on huge pages, as 1 to 8 streams, with and without
- * prefetches. The way that does best is timed again, since the best of noisy times is too good. */
+ * prefetches. The way that does best is timed again, since the best of noisy times is too good.
+ *
+ * One process serves all rounds. A virtual machine hands freed memory back to its host some two
+ * seconds later, which slows whichever engine is then being timed. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdint.h>
@@ -64,12 +68,7 @@ static double median_rate(const char *buffer, size_t threads, size_t streams, si
     return rates[PASSES / 2];
 }
 
-int main(int argc, char **argv) {
-    size_t threads = argc > 1 ? strtoul(argv[1], NULL, 10) : 0;
-    char *buffer = aligned_alloc(HUGE_PAGE, BYTES);
-    if (threads < 1 || threads > MAX_THREADS || !buffer) return 2;
-    madvise(buffer, BYTES, MADV_HUGEPAGE);
-    memset(buffer, 1, BYTES);
+static double best_rate(const char *buffer, size_t threads) {
     double best = 0;
     size_t best_streams = 1, best_ahead = 0;
     for (size_t streams = 1; streams <= 8; streams *= 2)
@@ -77,5 +76,17 @@ int main(int argc, char **argv) {
             double found = median_rate(buffer, threads, streams, ahead);
             if (found > best) best = found, best_streams = streams, best_ahead = ahead;
         }
-    printf("%.0f\n", median_rate(buffer, threads, best_streams, best_ahead));
+    return median_rate(buffer, threads, best_streams, best_ahead);
+}
+
+int main(int argc, char **argv) {
+    size_t threads = argc > 1 ? strtoul(argv[1], NULL, 10) : 0;
+    char *buffer = aligned_alloc(HUGE_PAGE, BYTES);
+    if (threads < 1 || threads > MAX_THREADS || !buffer) return 2;
+    madvise(buffer, BYTES, MADV_HUGEPAGE);
+    memset(buffer, 1, BYTES);
+    while (getchar() == '\n') {
+        printf("%.0f\n", best_rate(buffer, threads));
+        fflush(stdout);
+    }
 }

@@ -13,7 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -101,19 +101,23 @@ def _token_bytes(bundle: Path, cached: int) -> float:
     return float(weights + manifest["state_bytes"] * statistics.mean(shares))
 
 
-@cache
-def _bandwidth_program(folder: Path) -> Path:
-    program, source = folder / "bandwidth", Path(__file__).with_name("bandwidth.c").read_text()
+def _start_reader(options: argparse.Namespace) -> subprocess.Popen[str]:
+    program, source = (
+        options.work / "bandwidth",
+        Path(__file__).with_name("bandwidth.c").read_text(),
+    )
     program.write_bytes(link_program(source, resolve_target("host").link_triple))
     program.chmod(0o755)
-    return program
+    command = [str(program), str(options.threads)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def _reading_turn(options: argparse.Namespace, size: float) -> _Seconds:
+def _reading_turn(reader: subprocess.Popen[str], size: float) -> _Seconds:
     """For an engine that did nothing but read so many bytes."""
-    command = [str(_bandwidth_program(options.work)), str(options.threads)]
+    assert reader.stdin and reader.stdout
     wait_until_idle()
-    seconds = size / float(subprocess.check_output(command))
+    print(file=reader.stdin, flush=True)
+    seconds = size / float(reader.stdout.readline())
     return seconds, seconds
 
 
@@ -157,11 +161,12 @@ def _measure(
     stored = read_manifest(bundles[UNTUNED])["params_bytes"] / case.model.stat().st_size
     facts = [name, built, f"{stored:.2f}", *_accuracy(name, engines, texts)]
 
+    reader = stack.enter_context(_start_reader(options))
     speedups, rows = [], []
     for text in texts:
         turns = {key: partial(_take_turn, decoder, text) for key, decoder in engines.items()}
         read = _token_bytes(bundles[UNTUNED], len(text.prompt) + _TOKENS // 2)
-        turns[_MEMORY] = partial(_reading_turn, options, read)
+        turns[_MEMORY] = partial(_reading_turn, reader, read)
         rounds = take_turns(turns, options.rounds)
         medians = {key: np.median(each, 0) for key, each in rounds.items()}
         times = {key: joined(f"{s * 1e3:.1f}" for s in each) for key, each in medians.items()}
