@@ -16,6 +16,7 @@ TARGETS = {
     "cuda": {"target": "a100"},
     "cuda-fp16": {"target": "a100", "precision": "fp16"},
 }
+_DATA_SIZED = ("Compress", "NonMaxSuppression", "NonZero", "Unique")  # which a GPU refuses
 
 
 def _rare_layers():
@@ -57,13 +58,14 @@ def _token():
     return net.model(y), net.feeds
 
 
-def _operators():
+def _operators(*, data_sized):
     """One of ONNX's own cases for each."""
     usable = (
         case
         for case in all_cases()
         if not (case.out_of_scope or case.has_other_floats or case.has_narrow_types)
         and "_expanded" not in case.name
+        and (case.operator in _DATA_SIZED) == data_sized
     )
     return joined(list({case.operator: case for case in usable}.values()))
 
@@ -74,11 +76,13 @@ MODELS = {
     "transformer": partial(networks.transformer, 2, 50, width=128, layers=1),
     "rare_layers": _rare_layers,
     "token": _token,
-    "operators": _operators,
+    "operators": partial(_operators, data_sized=False),
+    "data_sized": partial(_operators, data_sized=True),
 }
 BUILDS = {
     f"{model}/{target}": (model, options)
     for model in MODELS
     for target, options in TARGETS.items()
     if (model, target) != ("operators", "cuda-fp16")
+    and not (model == "data_sized" and "cuda" in target)
 }
