@@ -63,7 +63,9 @@ def verdict(number, folder, pool):
         return "accepted"
     assert list(actual) == list(expected)
     is_open = leaves_values_open(onnx.ModelProto.FromString(content), feeds)
-    for name, array in expected.items():
+    for name, given in expected.items():
+        is_float8 = actual[name].dtype.name.startswith("float8")  # onnxruntime gives its bytes
+        array = given.view(actual[name].dtype) if is_float8 and given.dtype == np.uint8 else given
         assert (actual[name].dtype, actual[name].shape) == (array.dtype, array.shape)
         # What is all but zero is rounding alone.
         if not is_open and not np.allclose(actual[name], array, rtol=0, atol=1e-6):
