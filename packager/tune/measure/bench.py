@@ -21,7 +21,7 @@ from packager.kernel import expr as e
 from packager.plan.arena import aligned
 from packager.support.tolerance import SINGLE, Accuracy
 from packager.topi.operators.convolution import is_phase_tap
-from packager.tune.measure.magnitudes import has_exact_sums, magnitudes
+from packager.tune.measure.magnitudes import grid_values, has_exact_sums, magnitudes
 from packager.tune.measure.operands import (
     BFLOAT_OPERATOR,
     HALF_OPERATOR,
@@ -176,6 +176,8 @@ class Bench(ABC, Generic[_AnyHarness]):
                     for n, each in enumerate(self._inputs)
                 ]
             )
+            for number, value in grid_values(problem.workload).items():
+                self._inputs[number].tensor(data.inputs[number])[...] = value
             if (anchor := problem.workload.anchor) and (
                 taps := dict(anchor.attrs).get("phase_taps")
             ):

@@ -35,6 +35,25 @@ def magnitudes(workload: Workload) -> dict[int, float]:
     return found
 
 
+def grid_values(workload: Workload) -> dict[int, float]:
+    """For the scalars that place codes in their range. At random, they could clip every code."""
+    found: dict[int, float] = {}
+    for stage in workload.stages:
+        if stage.op in ("QuantizeLinear", "DequantizeLinear"):
+            scale, zero = (*stage.inputs, None)[1:3]
+            places = {zero: 0.5}
+            found |= {} if scale is None else {scale: 1 / _STEPS}
+        elif stage.op == REQUANTIZE:  # its zero point and its limits
+            places = dict(zip(stage.inputs[3:], (0.5, 0.05, 0.95), strict=False))
+        else:
+            continue
+        for number, place in places.items():
+            if number is not None and (dtype := workload.types[number].dtype).is_integer:
+                found[number] = round(dtype.lowest + place * (dtype.highest - dtype.lowest))
+    scalars = (n for n, each in enumerate(workload.inputs) if each.type.size == 1)
+    return {n: found[n] for n in scalars if n in found}
+
+
 def has_exact_sums(workload: Workload) -> bool:
     return all(stage.outputs[0].dtype.is_integer for stage in workload.stages if stage.algorithms)
 
